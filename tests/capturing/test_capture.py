@@ -167,6 +167,14 @@ def test_produced_gradient_is_the_modules_own_share(tmp_path):
     assert torch.equal(saved["Residual.backward.0.output.0"], x.grad)
 
 
+def test_identity_shortcut_does_not_take_the_gradient_of_the_branch(tmp_path):
+    model = Function(lambda x: model.after(model.branch(x) + model.shortcut(x)))
+    model.branch, model.shortcut, model.after = nn.Tanh(), nn.Identity(), nn.Identity()
+    saved = record(model, tmp_path, torch.ones(3, requires_grad=True))
+    assert "shortcut.Identity.backward.0" not in saved.order
+    assert saved["after.Identity.backward.0.output.0"] is saved["after.Identity.backward.0.input.0"]
+
+
 def test_in_place_op_on_a_view_keeps_its_input_and_both_gradients(tmp_path):
     saved = record(Residual(), tmp_path, torch.randn(2, 5, 8))
     before = saved["branch.1.ReLU.forward.0.input.0"]

@@ -36,10 +36,21 @@ class _Input:
     base_edge: Edge | None  # an in-place op on a view sends its gradient to the view's base
 
 
+@dataclass(frozen=True, slots=True)
+class _PassThrough:
+    """A hook on a tensor that a call returned as it came, as Identity does."""
+
+    edge: Edge
+    first_node: int
+    handle: RemovableHandle
+
+
 class CallStart:
     """The place of a call's inputs in the graph, noted before an in-place op can move it."""
 
-    def __init__(self, inputs: Leaves) -> None:
+    def __init__(self, inputs: Leaves, enclosing: "CallStart | None") -> None:
+        self.enclosing = enclosing
+        self.passed_through: list[_PassThrough] = []  # by this call, or by one inside it
         self.first_node: int = torch.autograd._get_sequence_nr()  # type: ignore[attr-defined, unused-ignore]
         self.inputs = {
             path: _Input(tensor, tensor._version, _edge(tensor), _base_edge(tensor))
@@ -70,6 +81,7 @@ class GradientWatch:
         for path, source in start.inputs.items():
             if source.edge not in edges.values():
                 self._watch_input(path, source, uses)
+        _unhook_shared(start, uses)
 
     def settle(self) -> None:
         """Store the shares still open: some node that might have added to them was not on the way to the loss."""
@@ -89,6 +101,8 @@ class GradientWatch:
                 tensor, select = base, _window(tensor, base)
         hook = partial(self._arrive, path, passed_through, select)
         self.handles.append(tensor.register_hook(hook))  # type: ignore[no-untyped-call, unused-ignore]
+        if passed_through:
+            start.passed_through.append(_PassThrough(edge, start.first_node, self.handles[-1]))
 
     def _watch_input(self, path: str, source: _Input, uses: Uses) -> None:
         routes: list[tuple[Edge, Select]] = [(source.edge, _whole)]
@@ -121,6 +135,18 @@ class GradientWatch:
         self._awaited[path] -= 1
         if not self._awaited[path] and path in self._sums:
             self.produced[path] = self._writer.put(self._sums.pop(path))
+
+
+def _unhook_shared(start: CallStart, uses: Uses) -> None:
+    """Record no gradient for a passed-through tensor that earlier code used too, as beside an identity shortcut.
+
+    Its gradient includes that code's share, so a fault there would show here, before its own place in backward order.
+    """
+    for each in start.passed_through:
+        if not all(_made_since(node, each.first_node) for node, _ in uses.get(each.edge, ())):
+            each.handle.remove()
+        elif start.enclosing is not None:
+            start.enclosing.passed_through.append(each)
 
 
 def _differentiable(leaves: Leaves) -> dict[str, torch.Tensor]:

@@ -80,7 +80,8 @@ class StepRecorder:
             return
         inputs = input_leaves(args, kwargs)
         call = self._new_call(module, inputs) if backward_pass() is None else self._recomputed_call(module, inputs)
-        start = CallStart(inputs) if call and torch.is_grad_enabled() else None
+        enclosing = self._frames[-1].start if self._frames else None
+        start = CallStart(inputs, enclosing) if call and torch.is_grad_enabled() else None
         self._frames.append(_Frame(module, call, start))
 
     def _new_call(self, module: nn.Module, inputs: Leaves) -> _Call:
