@@ -1,0 +1,37 @@
+"""What the zoo's models are fed: English text and smooth images, different in each step."""
+
+import torch
+from torch.nn import functional
+
+ROWS, LENGTH = 2, 16
+IGNORED = -100  # the label of a padded position
+TEXT = (
+    "The river had been rising since Tuesday, and by Friday morning the lower bridge was closed to traffic. "
+    "Farmers moved their cattle to the high fields behind the church, while the school sent the children home early. "
+    "Nobody in the village could remember so much rain in October. An engineer from the county measured the water "
+    "every hour and wrote the numbers on a board outside the post office. On Sunday the wind changed, the clouds "
+    "broke up, and the level began to fall. It took three more weeks to clear the mud from the mill, and the baker "
+    "said that the bread tasted of it until Christmas."
+)
+
+Batch = dict[str, torch.Tensor]
+
+
+def text_batch(tokens: torch.Tensor, step: int, padded: bool) -> Batch:
+    """The step's rows of the text. In a padded batch the last row is shorter than the others."""
+    positions = step * ROWS * LENGTH + torch.arange(ROWS * LENGTH).view(ROWS, LENGTH)
+    mask = torch.ones(ROWS, LENGTH, dtype=torch.long)
+    if padded:
+        mask[-1, LENGTH // 2 + 1 :] = 0
+    labels = tokens[(positions + 1) % len(tokens)].masked_fill(mask == 0, IGNORED)
+    return {"input_ids": tokens[positions % len(tokens)] * mask, "attention_mask": mask, "labels": labels}
+
+
+def image_batch(side: int, step: int) -> Batch:
+    """Images whose detail fades with its frequency, as that of photographs does."""
+    generator = torch.Generator().manual_seed(step)
+    pixels = torch.zeros(ROWS, 3, side, side)
+    for cells in (2, 4, 8, 16, 32):
+        brightness, colour = (torch.randn(ROWS, channels, cells, cells, generator=generator) for channels in (1, 3))
+        pixels += functional.interpolate(brightness + colour / 2, size=side, mode="bicubic") / cells**0.7
+    return {"pixel_values": pixels / pixels.std(), "labels": torch.randint(1000, (ROWS,), generator=generator)}
