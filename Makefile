@@ -1,0 +1,36 @@
+# Each target sets up what it needs in .venv. Only python3 (3.11 or later), pip and make are required.
+PYTHON ?= python3
+BIN := .venv/bin
+
+# Python starts several times slower with no bytecode, and the tests start it often.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test lint lock
+
+demo: .venv/installed
+	@$(BIN)/tensordrift demo
+
+test: .venv/installed-dev
+	$(BIN)/pytest -n 2 --dist loadgroup
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+lock: $(BIN)/python
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv pip compile pyproject.toml --extra dev --universal --python-version 3.11 --no-annotate \
+		--custom-compile-command "make lock" --quiet --output-file requirements.lock
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml requirements.lock | $(BIN)/python
+	$(BIN)/pip install --quiet --constraint requirements.lock --editable .
+	@touch $@
+
+.venv/installed-dev: pyproject.toml requirements.lock | $(BIN)/python
+	$(BIN)/pip install --quiet --constraint requirements.lock --editable '.[dev]'
+	@touch $@ .venv/installed

@@ -1,0 +1,1 @@
+"""Default settings and examples, installed as `tensordrift.conf`."""

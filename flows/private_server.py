@@ -1,0 +1,39 @@
+"""The private Prefect server's own process: `python -m tensordrift.flows.private_server SOCKET`.
+
+It serves a socket that its parent has bound to loopback, and stops when its standard input closes, so it cannot
+outlive even a parent that is killed.
+"""
+
+import gc
+import os
+import sys
+import threading
+
+_GRACE_SECONDS = 5.0
+
+
+def serve(descriptor: int) -> None:
+    gc.disable()  # collecting during these imports takes a third of the start
+    import socket
+
+    import uvicorn
+    from prefect.server.api.server import create_app
+
+    app = create_app(ephemeral=True, final=True)
+    server = uvicorn.Server(uvicorn.Config(app, log_level="error", access_log=False, ws="auto"))
+    gc.freeze()
+    gc.enable()
+
+    def stop_with_parent() -> None:
+        sys.stdin.read()
+        server.should_exit = True
+        threading.Event().wait(_GRACE_SECONDS)
+        os._exit(0)
+
+    threading.Thread(target=stop_with_parent, daemon=True).start()
+    server.run([socket.socket(fileno=descriptor)])
+    os._exit(0)  # the database is closed, and tearing down the interpreter takes a second
+
+
+if __name__ == "__main__":
+    serve(int(sys.argv[1]))

@@ -1,0 +1,22 @@
+"""Compare the tensor dumps of two runs of a model, and name the first op that went wrong.
+
+Only the names in `__all__` are the Python interface. They load on first use, so that the command line starts quickly.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tensordrift.errors import InputError
+
+if TYPE_CHECKING:
+    from tensordrift.api import Result, compare
+
+__all__ = ["InputError", "Result", "compare"]
+
+_HOMES = {"Result": "api", "compare": "api"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

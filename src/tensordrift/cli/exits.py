@@ -1,0 +1,18 @@
+"""Exit codes. Scripts depend on them."""
+
+from enum import IntEnum
+
+from tensordrift.vocabulary import Verdict
+
+
+class Exit(IntEnum):
+    PASS = 0
+    FAIL = 1
+    CANNOT_RUN = 2
+    INCOMPLETE = 3
+    BUG = 4
+    INTERRUPTED = 130
+
+    @classmethod
+    def of(cls, verdict: Verdict) -> "Exit":
+        return cls[verdict.name]

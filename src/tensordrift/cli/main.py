@@ -1,0 +1,75 @@
+"""The entry point: the commands, and the one place where an error becomes a message and an exit code."""
+
+import gc
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from cyclopts import App, CycloptsError, Parameter
+
+from tensordrift import startup
+from tensordrift.cli import compare, queries
+from tensordrift.cli.exits import Exit
+from tensordrift.errors import InputError
+from tensordrift.reports.console import printable
+
+
+def _version() -> str:
+    from importlib.metadata import version
+
+    return version("tensordrift")
+
+
+app = App(
+    name="tensordrift",
+    help="Compare the tensor dumps of two runs of a model, and name the first op that went wrong.",
+    help_epilogue="Exit codes: 0 pass, 1 a fault, 2 could not run, 3 incomplete, 4 a bug of ours, 130 interrupted.",
+    help_format="plaintext",
+    version=_version,
+    default_parameter=Parameter(negative=(), show_default=False),
+)
+_COMMANDS: list[Callable[..., Exit | None]] = [
+    compare.demo,
+    compare.compare,
+    queries.runs,
+    queries.sql,
+]
+for order, command in enumerate(_COMMANDS):
+    app.command(command, sort_key=order)
+
+
+def run(arguments: Sequence[str]) -> int:
+    try:
+        function, bound, _ = app.parse_args(arguments, print_error=False, exit_on_error=False)
+        code = function(*bound.args, **bound.kwargs) or Exit.PASS
+        sys.stdout.flush()
+        return int(code) if arguments else Exit.CANNOT_RUN
+    except CycloptsError as error:
+        return _complain(f"{error} See `tensordrift --help`.", Exit.CANNOT_RUN)
+    except InputError as error:
+        return _complain(str(error), Exit.CANNOT_RUN)
+    except KeyboardInterrupt:
+        return _complain("Interrupted.", Exit.INTERRUPTED)
+    except BrokenPipeError:  # the reader has gone, as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except Exception:
+        return _complain(f"{traceback.format_exc()}This is a bug in tensordrift. Please report it.", Exit.BUG)
+
+
+def main() -> NoReturn:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # we do no linear algebra, and its threads slow the start
+    startup.tune_collector()
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    code = run(sys.argv[1:])
+    gc.freeze()  # a last collection is not worth waiting for
+    sys.exit(code)
+
+
+def _complain(message: str, code: Exit) -> Exit:
+    print("tensordrift: " + "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+    return code

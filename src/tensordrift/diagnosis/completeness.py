@@ -1,0 +1,65 @@
+"""Why a run that shows no fault still cannot pass."""
+
+from collections import defaultdict
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tensordrift.pairing.parts import number_ranges
+from tensordrift.vocabulary import JUDGED, Evidence, Role, Status
+
+_SHOWN = 3
+
+
+def problems(tensors: pa.Table, max_unpaired: float) -> list[str]:
+    """A sentence for each way in which the comparison falls short. `tensors` has been judged."""
+    rows = tensors.select(["step", "rank", "role", "status", "evidence", "reason"])
+    found = [*_unreadable(rows), *_missing_parts(rows)]
+    return found or _too_little(rows, max_unpaired)
+
+
+def _unreadable(rows: pa.Table) -> list[str]:
+    reasons = _with_status(rows, Status.UNREADABLE)["reason"].unique().to_pylist()
+    more = [f"{len(reasons) - _SHOWN:,} more files cannot be read."] if len(reasons) > _SHOWN else []
+    return [f"Unreadable: {reason}" for reason in reasons[:_SHOWN]] + more
+
+
+def _missing_parts(rows: pa.Table) -> list[str]:
+    """Steps and ranks of which one side has no row at all."""
+    found = []
+    for side, status in (("target", Status.ONLY_GOLDEN), ("golden", Status.ONLY_TARGET)):
+        lonely = _with_status(rows, status)
+        absent = lonely.filter(pc.starts_with(lonely["reason"], f"the {side} has no step"))
+        ranks = defaultdict(set)
+        for step, rank in set(zip(absent["step"].to_pylist(), absent["rank"].to_pylist(), strict=True)):
+            ranks[step].add(rank)
+        steps = defaultdict(list)
+        for step in sorted(ranks):
+            steps[number_ranges(ranks[step])].append(step)
+        found += [
+            f"The {side} is missing rank {listed} of step {number_ranges(numbers)}. "
+            "Dump it, or choose others with --step and --rank."
+            for listed, numbers in list(steps.items())[:_SHOWN]
+        ]
+    return found
+
+
+def _too_little(rows: pa.Table, max_unpaired: float) -> list[str]:
+    compared = _with_status(rows, *JUDGED, Status.SHAPE_MISMATCH)
+    if len(compared) == len(compared.filter(pc.equal(compared["evidence"], Evidence.SCALAR.value))):
+        return ["Nothing was compared: the two sides have no tensor in common. Check the paths, or give a --mapping."]
+    outputs = rows.filter(pc.is_in(rows["role"], pa.array([Role.OUTPUT.value, Role.GRADIENT.value])))
+    paired = len(_with_status(outputs, *JUDGED, Status.SHAPE_MISMATCH))
+    found = []
+    for side, status in (("target", Status.ONLY_TARGET), ("golden", Status.ONLY_GOLDEN)):
+        alone = len(_with_status(outputs, status))
+        if alone > max_unpaired * (alone + paired):
+            found.append(
+                f"Too little was paired: {alone:,} of the {side}'s {alone + paired:,} outputs have no partner "
+                f"(rules.max_unpaired is {max_unpaired:g}). Give a --mapping."
+            )
+    return found
+
+
+def _with_status(rows: pa.Table, *statuses: Status) -> pa.Table:
+    return rows.filter(pc.is_in(rows["status"], pa.array([status.value for status in statuses])))

@@ -1,0 +1,22 @@
+"""What a file of tensors holds, before a dump gives it a place."""
+
+from typing import NamedTuple
+
+from tensordrift.formats.records import Tensor
+from tensordrift.tensors.views import View
+from tensordrift.vocabulary import Role
+
+
+class Entry(NamedTuple):
+    key: str  # empty for the only tensor of a file that names none
+    view: View | None = None
+    scalar: bool | int | float | str | None = None
+    skip: str | None = None
+    damage: str | None = None
+
+    def as_tensor(self, name: str, slot: str, role: Role) -> Tensor:
+        if self.view:
+            return Tensor(name, slot, role, self.view.dtype, self.view.shape, self.view)
+        if self.scalar is not None:
+            return Tensor(name, slot, role, type(self.scalar).__name__, scalar=str(self.scalar))
+        return Tensor(name, slot, role, skip=self.skip, damage=self.damage)

@@ -1,0 +1,74 @@
+"""Walking a dump's folders, and reading step and rank numbers from their names."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tensordrift.errors import InputError
+
+_NUMBERED = re.compile(r"(step|rank)[_-]?(\d{1,9})", re.IGNORECASE)
+_SINGLE_PROCESS = re.compile(r"rank|proc\d+")
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: str
+    files: tuple[str, ...]
+    folders: tuple[str, ...]
+    step: int | None
+    rank: int | None
+    prefix: str  # its path inside the dump, less the folders that stand for a step or a rank
+
+
+def walk(root: str, *, closed: frozenset[str] = frozenset()) -> Iterator[Folder]:
+    """`root` and the folders below it, in natural order. Hidden names, and folders named in `closed`, are left out."""
+    seen = set()
+
+    def visit(path: str, step: int | None, rank: int | None, prefix: str) -> Iterator[Folder]:
+        if (real := os.path.realpath(path)) in seen:  # a link back to a folder above
+            return
+        seen.add(real)
+        files, folders = _listing(path)
+        yield Folder(path, files, folders, step, rank, prefix)
+        for name in folders:
+            axis, number = numbered(name)
+            if axis == "step" and step is None:
+                yield from visit(f"{path}/{name}", number, rank, prefix)
+            elif axis == "rank" and rank is None:
+                yield from visit(f"{path}/{name}", step, number, prefix)
+            elif name not in closed:
+                yield from visit(f"{path}/{name}", step, rank, f"{prefix}{name}/")
+        seen.remove(real)
+
+    return visit(root, *position(root), "")
+
+
+def position(folder: str) -> tuple[int | None, int | None]:
+    """The step and rank that a folder's own name, and its parent's, stand for."""
+    parent, name = os.path.split(folder)
+    own = numbered(name)
+    if own[0] is None and not _SINGLE_PROCESS.fullmatch(name):
+        return None, None
+    numbers = dict([numbered(os.path.basename(parent)), own])
+    return numbers.get("step"), numbers.get("rank")
+
+
+def numbered(name: str) -> tuple[str | None, int | None]:
+    found = _NUMBERED.fullmatch(name)
+    return (found[1].lower(), int(found[2])) if found else (None, None)
+
+
+def natural(name: str) -> tuple[list[str | int], str]:
+    """A sort key that puts layer2 before layer10."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d{1,30})", name))], name
+
+
+def _listing(path: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    try:
+        with os.scandir(path) as entries:
+            visible = [(entry.name, entry.is_dir()) for entry in entries if not entry.name.startswith(".")]
+    except PermissionError as error:
+        raise InputError(f"{path}: no permission to list this folder. Make it readable, or move it away.") from error
+    folders = sorted((name for name, is_folder in visible if is_folder), key=natural)
+    return tuple(name for name, is_folder in visible if not is_folder), tuple(folders)

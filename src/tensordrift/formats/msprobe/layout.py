@@ -1,0 +1,87 @@
+"""Finding an msprobe dump, and reading the JSON files of one rank into a trace."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from tensordrift.errors import UnreadableError
+from tensordrift.files import read_json
+from tensordrift.formats.manifests import find_manifests
+from tensordrift.formats.msprobe.calls import read_parents, read_sources
+from tensordrift.formats.msprobe.names import parse_name
+from tensordrift.formats.msprobe.ops import communication, without_buffers
+from tensordrift.formats.msprobe.values import DATA_FOLDER, Leaves
+from tensordrift.formats.records import Dump, Op, Tensor, Trace
+from tensordrift.settings import Settings
+from tensordrift.vocabulary import Phase, Role, Side
+
+_SECTIONS = (
+    ("input_args", "input", Role.INPUT),
+    ("input", "input", Role.INPUT),
+    ("input_kwargs", "input", Role.INPUT),
+    ("parameters", "parameters", Role.PARAMETER),
+    ("output", "output", Role.OUTPUT),
+)
+
+
+def find(path: str, _side: Side, _settings: Settings) -> Dump | None:
+    return find_manifests(path, "msprobe", ["dump.json", "debug.json"], _read, DATA_FOLDER)
+
+
+def _read(paths: Sequence[str]) -> Trace:
+    traces = [_read_file(path) for path in paths]
+    ops, notes = [op for trace in traces for op in trace.ops], [note for trace in traces for note in trace.notes]
+    return Trace(ops, all(trace.ordered for trace in traces), notes=notes)
+
+
+def _read_file(path: str) -> Trace:
+    document = read_json(path)
+    if not isinstance(document, dict) or not isinstance(document.get("data"), dict):
+        raise UnreadableError(f'{path}: not an msprobe dump: it has no "data" object')
+    if not document["data"]:
+        raise UnreadableError(f"{path}: it records no ops. The run ended early, or the dump's filters match nothing.")
+    folder = os.path.dirname(path)
+    leaves = Leaves(folder, document)
+    try:
+        if document.get("level") == "debug":
+            return Trace([_saved_value(name, value, leaves) for name, value in document["data"].items()], ordered=False)
+        notes: list[str] = []
+        parents, sources = read_parents(folder, notes), read_sources(folder, notes)
+        ops = [_op(name, record, leaves, parents, sources) for name, record in document["data"].items()]
+    except RecursionError as error:
+        raise UnreadableError(f"{path}: a value is nested too deeply") from error
+    return Trace(ops, ordered=True, notes=notes)
+
+
+def _op(name: str, record: Any, leaves: Leaves, parents: dict[str, str], sources: dict[str, str]) -> Op:
+    parsed = parse_name(name)
+    tensors: list[Tensor] = []
+    if not isinstance(record, dict):
+        tensors.append(Tensor(name, "", Role.OUTPUT, damage=f"{leaves.folder}: the record of {name} is damaged"))
+    elif parsed.holds_gradients:
+        for parameter, held in record.items():
+            if isinstance(held, list):
+                leaves.collect(held[0] if len(held) == 1 else held, name, parameter, Role.GRADIENT, tensors)
+    else:
+        for key, slot, role in _SECTIONS:
+            if (held := record.get(key)) is not None:
+                leaves.collect(held, name, slot, role, tensors)
+    return Op(
+        name,
+        parsed.signature,
+        without_buffers(parsed, tensors),
+        parsed.type,
+        parsed.phase,
+        parents.get(name) or parents.get(parsed.forward),
+        sources.get(parsed.forward),
+        parsed.forward if parsed.phase is Phase.BACKWARD else None,
+        communication(parsed, tensors),
+    )
+
+
+def _saved_value(name: str, value: Any, leaves: Leaves) -> Op:
+    """An entry of debug.json: `<name>.<n>.debug`, or `<name>_grad.<n>.debug` for its gradient."""
+    tensors: list[Tensor] = []
+    leaves.collect(value, name, "", Role.OUTPUT, tensors)
+    gradient = name.rsplit(".", 2)[0].endswith("_grad")
+    return Op(name, name, tensors, phase=Phase.BACKWARD if gradient else Phase.FORWARD)

@@ -1,0 +1,111 @@
+"""The values inside a record, flattened to one tensor a leaf."""
+
+import json
+from functools import partial
+from typing import Any
+
+from tensordrift.errors import UnreadableError
+from tensordrift.files import inside
+from tensordrift.formats import npy, torch_save
+from tensordrift.formats.records import Checksum, Statistics, Tensor
+from tensordrift.settings import RawFiles
+from tensordrift.tensors import dtypes
+from tensordrift.tensors.boxes import Shape
+from tensordrift.tensors.deferred import Deferred
+from tensordrift.tensors.regions import MemoryRegion
+from tensordrift.tensors.views import View, is_shape, stored
+from tensordrift.vocabulary import Role
+
+DATA_FOLDER = "dump_tensor_data"
+_NUMBERS = (float, int, bool)
+# These say where and in what precision a run computes, which is meant to differ between the two sides.
+_SET_UP = {"torch.dtype", "mindspore.dtype", "torch.device", "torch.memory_format"}
+
+
+class Leaves:
+    """Turns the leaves of one JSON file into tensors."""
+
+    def __init__(self, folder: str, header: dict[str, Any]) -> None:
+        self.folder = folder
+        self._data = f"{folder}/{DATA_FOLDER}"
+        self._has_files = header.get("task") == "tensor"
+        self._from_mindspore = header.get("framework") == "mindspore"
+
+    def collect(self, value: Any, op: str, slot: str, role: Role, into: list[Tensor]) -> None:
+        if type(value) is dict:
+            if type(value.get("type")) is str:
+                into.append(self._leaf(value, f"{op}.{slot}" if slot else op, slot, role))
+                return
+            if type(value.get("class_type")) is str:  # a point-to-point op stands for its tensor
+                self.collect(value.get("tensor"), op, slot, role, into)
+                return
+            children = value.items()
+        elif type(value) is list:
+            children = enumerate(value)  # type: ignore[assignment]
+        else:
+            scalar = None if value is None else str(value)
+            into.append(Tensor(f"{op}.{slot}" if slot else op, slot, role, scalar=scalar))
+            return
+        for key, child in children:
+            self.collect(child, op, f"{slot}.{key}" if slot else str(key), role, into)
+
+    def _leaf(self, leaf: dict[str, Any], name: str, slot: str, role: Role) -> Tensor:
+        if "dtype" not in leaf or "shape" not in leaf:
+            return _argument(leaf, name, slot, role)
+        dtype, shape, file = dtypes.canonical(str(leaf["dtype"])), leaf["shape"], leaf.get("data_name")
+        if not is_shape(shape):
+            return Tensor(name, slot, role, dtype, damage=f"{self.folder}: the shape of {name} is damaged")
+        shape = tuple(shape)
+        try:
+            view = self._view(file, dtype, shape)
+        except UnreadableError as error:
+            return Tensor(name, slot, role, dtype, shape, damage=str(error))
+        if type(view) is Deferred:
+            name = str(file).rpartition(".")[0]
+        return Tensor(name, slot, role, dtype, shape, view, _statistics(leaf, shape), self._checksum(leaf, dtype))
+
+    def _view(self, file: Any, dtype: str, shape: Shape) -> View | None:
+        if file is None or file == "-1":
+            empty = self._has_files and 0 in shape and dtype in dtypes.NAMES
+            return stored(MemoryRegion(self.folder, b""), dtype, shape) if empty else None
+        path = inside(self._data, file)
+        if not path.endswith(".npy"):
+            return Deferred(dtype, shape, path, torch_save.open_tensor)
+        return Deferred(dtype, shape, path, partial(_open_npy, dtype=dtype))
+
+    def _checksum(self, leaf: dict[str, Any], dtype: str) -> Checksum | None:
+        """The key is called md5, but holds a CRC-32 or an XOR of the bytes. MindSpore widens bfloat16 first."""
+        digest = leaf.get("md5")
+        if type(digest) is not str or not digest:
+            return None
+        summed = "float32" if self._from_mindspore and dtype == "bfloat16" else dtype
+        return Checksum(digest, f"{'xor' if digest.startswith('0x') else 'crc32'} of {dtype} as {summed}")
+
+
+def _open_npy(path: str, dtype: str) -> View:
+    return npy.open_npy(path, RawFiles(dtype=dtype) if dtype in dtypes.NAMES else None)
+
+
+def _argument(leaf: dict[str, Any], name: str, slot: str, role: Role) -> Tensor:
+    kind = leaf["type"]
+    value = leaf.get("value", leaf.get("group_ranks", leaf.get("format")))
+    if value is None:
+        return Tensor(name, slot, role, kind, skip=f"the dump gives no value for this {kind}")
+    text = json.dumps(value) if type(value) is list else str(value)
+    is_set_up = kind in _SET_UP or slot == "input.device"
+    return Tensor(name, slot, role, kind, scalar=text, skip="a dtype, device or layout" if is_set_up else None)
+
+
+def _statistics(leaf: dict[str, Any], shape: Shape) -> Statistics | None:
+    given = leaf.get("Min"), leaf.get("Max"), leaf.get("Mean"), leaf.get("Norm")
+    low, high, mean, norm = [_number(value) for value in given]
+    if low is None and high is None and mean is None and norm is None:
+        return None
+    # The norm of a 0-d tensor keeps the value's sign.
+    return Statistics(low, high, mean, abs(norm) if norm and not shape else norm)
+
+
+def _number(value: Any) -> float | None:
+    if type(value) is float:
+        return value
+    return float(value) if type(value) in _NUMBERS and abs(value) < 1e308 else None

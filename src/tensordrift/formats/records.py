@@ -1,0 +1,93 @@
+"""What every reader yields: a dump is parts, a part is a trace of ops, and an op holds tensors."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tensordrift.tensors.boxes import Shape
+from tensordrift.tensors.views import View
+from tensordrift.vocabulary import Phase, Role
+
+
+class Statistics(NamedTuple):
+    """As a dump reports them, which may be rounded to the tensor's own dtype."""
+
+    min: float | None
+    max: float | None
+    mean: float | None
+    norm: float | None
+
+
+class Checksum(NamedTuple):
+    digest: str
+    method: str  # digests compare only when made the same way
+
+
+class Tensor(NamedTuple):
+    """A value of an op, with whatever the dump knows of it. With only names and a role, it stands for None."""
+
+    name: str  # the source's own
+    slot: str  # its place in the op, such as "input.0"; partners have the same
+    role: Role
+    dtype: str | None = None
+    shape: Shape | None = None
+    view: View | None = None
+    statistics: Statistics | None = None
+    checksum: Checksum | None = None
+    scalar: str | None = None  # an argument that is no tensor, as text
+    skip: str | None = None  # why it is not to be compared
+    damage: str | None = None  # why it cannot be read
+
+    @property
+    def is_none(self) -> bool:
+        return self.shape is None and self.scalar is None and self.skip is None and self.damage is None
+
+
+class Communication(NamedTuple):
+    """How an op exchanges tensors with other ranks."""
+
+    kind: str  # "send", "recv", or the name of a collective
+    group: tuple[int, ...] | None = None  # None: all ranks
+    peer: int | None = None
+
+
+class Op(NamedTuple):
+    name: str
+    signature: str  # the name less its call counter: ops that could be partners share it
+    tensors: Sequence[Tensor]  # inputs, parameters, outputs
+    type: str | None = None
+    phase: Phase | None = None
+    parent: str | None = None  # the name of the op that encloses it
+    source: str | None = None  # the line of the user's code that called it
+    forward: str | None = None  # of a backward op, the name of its forward op
+    communication: Communication | None = None
+
+
+@dataclass(frozen=True)
+class Trace:
+    ops: Sequence[Op]
+    ordered: bool  # whether the ops are in order of completion
+    lone: bool = False  # one unnamed tensor, from a file given by itself: its name is no identity
+    notes: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Part:
+    """What one process dumped in one step. A number is None where the dump does not give one."""
+
+    path: str
+    step: int | None
+    rank: int | None
+    read: Callable[[], Trace]  # runs in a worker, so it must pickle
+    model: str | None = None
+
+
+@dataclass(frozen=True)
+class Dump:
+    path: str
+    format: str
+    parts: Sequence[Part]
+    # The path leads into one step, or one rank: the user chose it, and the others are not missing.
+    one_step: bool = False
+    one_rank: bool = False
+    notes: Sequence[str] = ()

@@ -1,0 +1,77 @@
+"""Measuring the chunks of a pair of views: the one path that every format's values take."""
+
+import math
+from functools import lru_cache
+
+import numpy as np
+
+from tensordrift.metrics import exact, fast
+from tensordrift.metrics.sums import SUMS, Sums
+from tensordrift.tensors import dtypes
+from tensordrift.tensors.boxes import Chunks, Shape
+from tensordrift.tensors.views import Array, View
+
+MIN_ROW = 64  # a shorter row says little about its own error, and does not fill the vector loops
+
+_KINDS = {
+    np.dtype(np.float32): fast.FLOAT32,
+    dtypes.to_numpy("bfloat16"): fast.BFLOAT16,
+    np.dtype(np.float16): fast.FLOAT16,
+}
+
+
+def measure(target: View, golden: View, chunks: Chunks, which: range) -> Sums:
+    """A record for each of the chosen chunks of two views of one shape."""
+    records = np.zeros(len(which), SUMS)
+    row, floors = row_length(target.shape), (dtypes.lowest(target.dtype), dtypes.lowest(golden.dtype))
+    for at, index in enumerate(which):
+        box, start = chunks.box(index)
+        t, g = target.read(box).ravel(), golden.read(box).ravel()
+        if not _scan_fast(t, g, row, floors[0], records, at):
+            records[at] = 0
+            exact.scan(*_widen(t, g), row, floors, records, at)
+        if start:
+            records["worst_index"][at] += start
+    return records
+
+
+@lru_cache(maxsize=1024)
+def row_length(shape: Shape) -> int:
+    """The last axis, with as many of those before it as make a row of at least MIN_ROW elements."""
+    lengths = (math.prod(shape[axis:]) for axis in reversed(range(len(shape))))
+    return next((length for length in lengths if length >= MIN_ROW), MIN_ROW)
+
+
+def _scan_fast(t: Array, g: Array, row: int, floor: float, records: Sums, at: int) -> bool:
+    if not (t.size and _fits_float32(t) and _fits_float32(g)):
+        return False
+    return fast.scan(*_as_bytes(t), *_as_bytes(g), row, floor, records, at)
+
+
+def _fits_float32(chunk: Array) -> bool:
+    return chunk.itemsize <= 2 or chunk.dtype == np.float32
+
+
+def _as_bytes(chunk: Array) -> tuple[Array, int]:
+    if chunk.dtype not in _KINDS or not chunk.flags.aligned:
+        chunk = chunk.astype(np.float32)
+    raw = chunk.view(np.uint8)
+    raw.flags.writeable = False  # Numba would compile once for each kind of array
+    return raw, _KINDS[chunk.dtype]
+
+
+def _widen(t: Array, g: Array) -> tuple[Array, Array, Array]:
+    """Both chunks and their difference, in float64 or complex128."""
+    wide = np.complex128 if "c" in (t.dtype.kind, g.dtype.kind) else np.float64
+    with np.errstate(all="ignore"):
+        t_wide, g_wide = t.astype(wide), g.astype(wide)
+        return t_wide, g_wide, (t_wide - g_wide) + (_lost(t, t_wide) - _lost(g, g_wide))
+
+
+def _lost(chunk: Array, wide: Array) -> Array | float:
+    """What rounding to float64 took from 64-bit integers."""
+    if chunk.dtype.kind not in "iu" or chunk.itemsize < 8:
+        return 0.0
+    low = chunk & 0xFFFF
+    lost: Array = ((chunk - low).astype(np.float64) - wide.real) + low
+    return lost

@@ -1,0 +1,1 @@
+"""Deciding what is compared with what, from metadata alone."""

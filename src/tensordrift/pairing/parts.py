@@ -1,0 +1,90 @@
+"""Pairing the parts of two dumps by their step and rank numbers."""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from tensordrift.errors import InputError
+from tensordrift.formats.records import Dump, Part
+from tensordrift.pairing.traces import Pairing, pair_traces
+
+_Place = tuple[int, int, str]  # step, rank, model
+
+
+@dataclass(frozen=True)
+class Unit:
+    """One step of one rank. A side that lacks it is None."""
+
+    step: int
+    rank: int
+    model: str | None
+    target: Part | None
+    golden: Part | None
+    pairing: Pairing = field(default=pair_traces)
+
+
+def pair_parts(target: Dump, golden: Dump, steps: Collection[int] = (), ranks: Collection[int] = ()) -> list[Unit]:
+    """Every part of either dump, in order, with its partner. `steps` and `ranks` choose some; empty means all."""
+    step_axis = _Axis([p.step for p in target.parts], target.one_step, [p.step for p in golden.parts], golden.one_step)
+    rank_axis = _Axis([p.rank for p in target.parts], target.one_rank, [p.rank for p in golden.parts], golden.one_rank)
+    targets = _by_place((part, part.step or 0, part.rank or 0) for part in target.parts)
+    if rank_axis.golden == {None}:  # a single process is the golden of every rank
+        every_rank = sorted({rank for _, rank, _ in targets})
+        goldens = _by_place((p, step_axis.partner(p.step), rank) for p in golden.parts for rank in every_rank)
+    else:
+        goldens = _by_place((p, step_axis.partner(p.step), rank_axis.partner(p.rank)) for p in golden.parts)
+    places = sorted(targets.keys() | goldens.keys())
+    _require("step", steps, [step for step, _, _ in places])
+    _require("rank", ranks, [rank for _, rank, _ in places])
+    steps, ranks = steps or step_axis.chosen(), ranks or rank_axis.chosen()
+    units = [
+        Unit(step, rank, model or None, targets.get((step, rank, model)), goldens.get((step, rank, model)))
+        for step, rank, model in places
+        if (not steps or step in steps) and (not ranks or rank in ranks)
+    ]
+    if not units:
+        raise InputError("Neither dump has the chosen ranks in the chosen steps. Change --step or --rank.")
+    return units
+
+
+def number_ranges(numbers: Iterable[int]) -> str:
+    """Such as "0-3, 7"."""
+    runs: list[list[int]] = []
+    for number in sorted(set(numbers)):
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+
+
+class _Axis:
+    """The steps, or the ranks, of both sides. A side is *fixed* when its path leads into one of them."""
+
+    def __init__(
+        self, target: Sequence[int | None], target_fixed: bool, golden: Sequence[int | None], golden_fixed: bool
+    ) -> None:
+        self.target, self.golden = set(target), set(golden)
+        self._target_fixed, self._golden_fixed = target_fixed, golden_fixed
+        unnumbered = {None} in (self.target, self.golden)
+        # With one on each side, the user has paired them: by giving both paths, or as one side has no number.
+        self._forced = len(self.target) == len(self.golden) == 1 and (unnumbered or (target_fixed and golden_fixed))
+
+    def partner(self, golden: int | None) -> int:
+        """The target's number for one of the golden's."""
+        return (next(iter(self.target)) if self._forced else golden) or 0
+
+    def chosen(self) -> set[int]:
+        """The one number that a path chose, or none."""
+        if self._forced:
+            return set()
+        numbers = self.target if self._target_fixed else self.golden if self._golden_fixed else set()
+        return {number for number in numbers if number is not None}
+
+
+def _by_place(parts: Iterable[tuple[Part, int, int]]) -> dict[_Place, Part]:
+    return {(step, rank, part.model or ""): part for part, step, rank in parts}
+
+
+def _require(axis: str, wanted: Collection[int], present: Collection[int]) -> None:
+    if absent := set(wanted) - set(present):
+        raise InputError(f"Neither dump has {axis} {number_ranges(absent)}. They hold {axis} {number_ranges(present)}.")

@@ -1,0 +1,55 @@
+"""Pairing the ops of two traces, and the tensors inside each pair of ops."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tensordrift.formats.records import Op, Tensor, Trace
+from tensordrift.pairing.alignment import align, interleave
+
+TensorPair = tuple[Tensor | None, Tensor | None]  # target, golden
+
+
+class OpPair(NamedTuple):
+    """An op with its partner, and their tensors side by side. Every way of pairing ends in a list of these."""
+
+    target: Op | None
+    golden: Op | None
+    tensors: Sequence[TensorPair]
+
+
+@dataclass(frozen=True)
+class Paired:
+    """How the tensors of one step and rank go together."""
+
+    ops: Sequence[OpPair]
+    ordered: bool  # whether the ops are in order of completion
+    notes: Sequence[str] = ()
+    problems: Sequence[str] = ()  # each makes the run incomplete
+    tables: Mapping[str, Sequence[Mapping[str, Any]]] = field(default_factory=dict)  # rows for the store's other tables
+
+
+Pairing = Callable[[Trace, Trace], Paired]  # of target and golden; it runs in a worker, so it must pickle
+
+
+def pair_traces(target: Trace, golden: Trace) -> Paired:
+    partners = {0: 0} if target.lone and golden.lone else align(target.ops, golden.ops)
+    ops = [
+        pair_ops(None if t is None else target.ops[t], None if g is None else golden.ops[g])
+        for t, g in interleave(partners, len(target.ops), len(golden.ops))
+    ]
+    return Paired(ops, (target if target.ops else golden).ordered)
+
+
+def pair_ops(target: Op | None, golden: Op | None) -> OpPair:
+    """Tensors pair by slot."""
+    goldens = golden.tensors if golden else ()
+    waiting = {tensor.slot: index for index, tensor in enumerate(goldens)}
+    pairs: list[TensorPair] = []
+    taken = set()
+    for tensor in target.tensors if target else ():
+        index = waiting.pop(tensor.slot, None)
+        pairs.append((tensor, None if index is None else goldens[index]))
+        taken.add(index)
+    pairs += [(None, tensor) for index, tensor in enumerate(goldens) if index not in taken]
+    return OpPair(target, golden, pairs)

@@ -1,0 +1,120 @@
+"""Stage 4: convert and compare. Workers read each batch through its views, a chunk at a time, into the kernel."""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_COMPLETED, wait
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from tensordrift.errors import InputError, UnreadableError, WorkerLostError
+from tensordrift.metrics.sums import SUMS, Sums
+from tensordrift.pipeline import scratch
+from tensordrift.pipeline.pair import UnitPlan
+from tensordrift.pipeline.rows import Job
+from tensordrift.pipeline.run import Run
+from tensordrift.pipeline.split import Batch, Piece
+from tensordrift.tensors.boxes import Chunks
+
+_MOST_KILLERS = 20  # more files than this do not kill workers: the machine does
+_TICK_SECONDS = 1.0
+
+
+class Measured(NamedTuple):
+    """What a batch found."""
+
+    pieces: list[Piece]  # those that were measured
+    sums: Sums  # a record for each of their chunks
+    failures: list[tuple[Piece, str]]
+
+
+def measure_all(
+    run: Run, batches: Sequence[Batch], attempt: Callable[[Batch], None], advance: Callable[[int], None]
+) -> list[Batch]:
+    """Run every batch through `attempt`, which retries. Returns the batches that hold the results.
+
+    When a batch still loses its worker, the piece that it died on is tried alone, and the rest goes on without it.
+    """
+    finished, killers = [], 0
+    with run.workers.threads() as start:
+        running = {start(attempt, batch): batch for batch in batches}
+        while running:
+            done, _ = wait(running, _TICK_SECONDS, FIRST_COMPLETED)
+            size = 0
+            for future in done:
+                batch = running.pop(future)
+                try:
+                    future.result()
+                except WorkerLostError as error:
+                    if smaller := _isolate(batch, error):
+                        running |= {start(attempt, part): part for part in smaller}
+                        continue
+                    if (killers := killers + 1) > _MOST_KILLERS:
+                        raise _machine_trouble(error) from error
+                finished.append(batch)
+                size += batch.bytes
+            advance(size)
+    return finished
+
+
+def measure(run: Run, batch: Batch, last_attempt: bool) -> None:
+    run.workers.call(measure_batch, batch, last_attempt)
+
+
+def measure_batch(batch: Batch, last_attempt: bool) -> None:
+    """In a worker. A damaged file is a result; an I/O error is raised, unless this is the last attempt."""
+    from tensordrift.metrics import kernel  # only workers pay for importing Numba
+
+    pieces, sums, failures = [], [], []
+    with batch.file("position").open("wb", buffering=0) as position:
+        for index, piece in enumerate(scratch.load(batch.file("pieces"))):
+            os.pwrite(position.fileno(), index.to_bytes(8), 0)  # outlives us, if this piece kills us
+            job = _job(batch, piece)
+            try:
+                which = range(piece.start, piece.stop)
+                sums.append(kernel.measure(job.target, job.golden, Chunks.of(job.target.shape), which).tobytes())
+                pieces.append(piece)
+            except UnreadableError as error:
+                failures.append((piece, str(error)))
+            except OSError as error:
+                if not last_attempt:
+                    raise
+                failures.append((piece, f"{_files(job)}: every attempt to read it failed: {error}"))
+    scratch.save(batch.file("measured"), Measured(pieces, np.frombuffer(b"".join(sums), SUMS), failures))
+
+
+def _isolate(batch: Batch, error: WorkerLostError) -> list[Batch]:
+    """The batch in two: the suspect, and the rest. If it was alone already, it is reported, and nothing is left."""
+    position = batch.file("position")
+    if not position.exists():
+        raise _machine_trouble(error) from error
+    pieces = scratch.load(batch.file("pieces"))
+    suspect = pieces.pop(int.from_bytes(position.read_bytes()))
+    if pieces:
+        return [Batch.of(batch.folder, f"{batch.name}a", [suspect]), Batch.of(batch.folder, f"{batch.name}b", pieces)]
+    reason = f"{_files(_job(batch, suspect))}: on every attempt to read it, {error}"
+    scratch.save(batch.file("measured"), Measured([], np.zeros(0, SUMS), [(suspect, reason)]))
+    return []
+
+
+def _machine_trouble(error: WorkerLostError) -> InputError:
+    return InputError(
+        f"Workers keep being lost, whatever they read: {error}. If memory is short, lower resources.workers "
+        "in --config; if the disk is slow, raise resources.timeout_seconds."
+    )
+
+
+def _job(batch: Batch, piece: Piece) -> Job:
+    return _jobs(batch.folder, piece.unit)[piece.job]
+
+
+@lru_cache(maxsize=1)  # batches come in unit order
+def _jobs(folder: Path, unit: int) -> list[Job]:
+    jobs: list[Job] = scratch.load(UnitPlan(folder, unit).jobs)
+    return jobs
+
+
+def _files(job: Job) -> str:
+    return " or ".join(list(dict.fromkeys([*job.target.paths(), *job.golden.paths()]))[:4])

@@ -1,0 +1,117 @@
+"""Stage 2: in the workers, read each unit's metadata and pair its tensors. The result is a plan in files."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from tensordrift.errors import UnreadableError, WorkerLostError
+from tensordrift.formats.records import Op, Part, Tensor, Trace
+from tensordrift.pairing.parts import Unit
+from tensordrift.pairing.traces import Paired, pair_ops, pair_traces
+from tensordrift.pipeline import scratch
+from tensordrift.pipeline.rows import tabulate
+from tensordrift.pipeline.run import Run
+from tensordrift.store import arrow, schema
+from tensordrift.tensors.boxes import Chunks
+from tensordrift.vocabulary import Role, Side
+
+SIZES = np.dtype([("row", np.int64), ("bytes", np.int64), ("chunks", np.int64)])
+
+
+class Planned(NamedTuple):
+    """What metadata alone says of a unit."""
+
+    tables: dict[str, pa.Table]
+    notes: Sequence[str]
+    problems: Sequence[str]
+
+
+@dataclass(frozen=True)
+class UnitPlan:
+    """Where the plan of one unit lies."""
+
+    folder: Path
+    number: int
+
+    @property
+    def rows(self) -> Path:
+        """A Planned."""
+        return self.folder / f"rows-{self.number}"
+
+    @property
+    def jobs(self) -> Path:
+        """A list of jobs."""
+        return self.folder / f"jobs-{self.number}"
+
+    @property
+    def sizes(self) -> Path:
+        """An array of SIZES, an item a job. It is written last."""
+        return self.folder / f"sizes-{self.number}"
+
+
+def pair(run: Run, units: Sequence[Unit], last_attempt: bool) -> list[UnitPlan]:
+    """Units that an earlier attempt finished are kept. On the last attempt, one that still fails becomes a row."""
+    plans = [UnitPlan(run.scratch, number) for number in range(len(units))]
+
+    def attempt(unit: Unit, plan: UnitPlan) -> None:
+        try:
+            run.workers.call(plan_unit, unit, plan, last_attempt)
+        except WorkerLostError as error:
+            if not last_attempt:
+                raise
+            paths = " and ".join(part.path for part in (unit.target, unit.golden) if part)
+            _save(
+                unit,
+                plan,
+                Paired([pair_ops(_damaged(paths, f"{paths}: on every attempt to read it, {error}"), None)], False),
+            )
+
+    with run.workers.threads() as start:
+        attempts = [start(attempt, *both) for both in zip(units, plans, strict=True) if not both[1].sizes.exists()]
+        failures = [error for future in attempts if (error := future.exception())]
+    if failures:
+        raise failures[0]
+    return plans
+
+
+def plan_unit(unit: Unit, plan: UnitPlan, last_attempt: bool) -> None:
+    target, target_absence = _read(unit.target, Side.TARGET, unit, last_attempt)
+    golden, golden_absence = _read(unit.golden, Side.GOLDEN, unit, last_attempt)
+    absence = target_absence or golden_absence
+    paired = (pair_traces if absence else unit.pairing)(target, golden)
+    _save(unit, plan, replace(paired, notes=[*target.notes, *golden.notes, *paired.notes]), absence)
+
+
+def _read(part: Part | None, side: Side, unit: Unit, last_attempt: bool) -> tuple[Trace, str | None]:
+    """A part's trace; and, if it is missing or damaged, why the other side's tensors have no partners."""
+    if part is None:
+        return Trace([], ordered=False), f"the {side} has no step {unit.step}, rank {unit.rank}"
+    try:
+        return part.read(), None
+    except (UnreadableError, OSError) as error:
+        if isinstance(error, OSError) and not last_attempt:
+            raise
+        cause = f"{part.path}: {error}" if isinstance(error, OSError) else str(error)
+        return Trace([_damaged(part.path, cause)], ordered=False), f"the {side}'s side cannot be read"
+
+
+def _damaged(path: str, cause: str) -> Op:
+    name = os.path.basename(path)
+    return Op(name, path, [Tensor(name, "", Role.OUTPUT, damage=cause)])
+
+
+def _save(unit: Unit, plan: UnitPlan, paired: Paired, absence: str | None = None) -> None:
+    columns, jobs = tabulate(unit, paired.ops, paired.ordered, absence or "no partner of this name")
+    tables = {"tensors": arrow.table({name: schema.TENSORS[name] for name in columns}, columns)}
+    place = {"step": unit.step, "rank": unit.rank, "model": unit.model}
+    for name, records in paired.tables.items():
+        tables[name] = arrow.from_records(schema.TABLES[name], [{**place, **record} for record in records])
+    sizes = [(job.row, job.target.nbytes + job.golden.nbytes, Chunks.of(job.target.shape).count) for job in jobs]
+    scratch.save(plan.rows, Planned(tables, paired.notes, paired.problems))
+    scratch.save(plan.jobs, jobs)
+    scratch.save(plan.sizes, np.array(sizes, SIZES))

@@ -1,0 +1,48 @@
+"""A run under way: its id, its scratch folder and its workers."""
+
+import errno
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+
+from tensordrift.errors import InputError
+from tensordrift.pipeline.budget import budget_for
+from tensordrift.pipeline.request import Request
+from tensordrift.pipeline.workers import Workers
+from tensordrift.store import folders
+
+
+class Run:
+    """What every stage is given. Not a dataclass, so that Prefect does not walk through it for futures."""
+
+    def __init__(self, request: Request, run_id: str, started_at: datetime, scratch: Path) -> None:
+        self.request, self.id, self.started_at, self.scratch = request, run_id, started_at, scratch
+        self.settings = request.settings
+        self.budget = budget_for(self.settings.resources)
+        self.workers = Workers(self.budget.workers, self.settings.resources.timeout_seconds)
+        self.flow_run_id: str | None = None
+        self.notes: list[str] = []  # for the user; they do not bear on the verdict
+        self.problems: list[str] = []  # each makes the run incomplete
+        self._began = time.monotonic()
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._began
+
+
+@contextmanager
+def open_run(request: Request) -> Iterator[Run]:
+    """At its end, however that comes, the workers are stopped and the scratch folder is gone."""
+    started_at = datetime.now(UTC)
+    run_id = folders.new_run_id(started_at)
+    with folders.staging(request.store, run_id) as scratch:
+        run = Run(request, run_id, started_at, scratch)
+        with closing(run.workers):
+            try:
+                yield run
+            except OSError as error:
+                full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+                remedy = f"Free some space for the store {request.store}" if full else "Check the file system"
+                raise InputError(f"The run stopped on an I/O error: {error}. {remedy}, and run again.") from error

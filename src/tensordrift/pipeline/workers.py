@@ -1,0 +1,112 @@
+"""Worker processes. Each slot is an executor of one worker, so a death fails only the call that it was serving."""
+
+import contextvars
+import os
+import queue
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import BrokenExecutor, CancelledError, Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from loky import ProcessPoolExecutor
+
+from tensordrift import startup
+from tensordrift.errors import WorkerLostError
+
+T = TypeVar("T")
+Start = Callable[..., Future[Any]]
+
+# Workers do no linear algebra, and BLAS would start a thread a core in each.
+_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+
+
+class Workers:
+    """Up to `count` processes, started when first needed. With 0, calls run in the calling thread."""
+
+    def __init__(self, count: int, timeout: float) -> None:
+        self._count, self._timeout = count, timeout
+        self._idle: queue.LifoQueue[ProcessPoolExecutor | None] = queue.LifoQueue()
+        self._alive: set[ProcessPoolExecutor] = set()
+        self._lock = threading.Lock()
+        self._closed = False
+        for _ in range(count):
+            self._idle.put(None)
+
+    def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Run a function in the next free worker, and wait for it."""
+        if not self._count:
+            return function(*arguments)
+        slot = self._idle.get()
+        try:
+            slot = slot or self._start()
+            future: Future[T] = slot.submit(function, *arguments)
+            try:
+                future.exception(self._timeout)
+            except TimeoutError as error:
+                raise BrokenExecutor(f"took more than {self._timeout:g} s") from error
+            return future.result()
+        except RuntimeError as error:
+            if self._closed:
+                raise CancelledError from error
+            if not isinstance(error, BrokenExecutor):
+                raise
+            self._stop(slot)
+            slot = None
+            raise WorkerLostError("the worker " + (str(error) if type(error) is BrokenExecutor else "died")) from error
+        finally:
+            self._idle.put(slot)
+
+    def warm_up(self, function: Callable[[], object], count: int) -> None:
+        """Have a few workers start, and prepare with `function`, while the caller gets on with something else."""
+        slots = [self._idle.get() or self._start() for _ in range(min(count, self._count))]
+        for slot in reversed(slots):
+            slot.submit(function)
+            self._idle.put(slot)
+
+    @contextmanager
+    def threads(self) -> Iterator[Start]:
+        """Starts calls that will wait for a worker, as many at a time as there are workers.
+
+        Each runs in a copy of the caller's context, where Prefect keeps its flow run. A failure ends all workers.
+        """
+        with ThreadPoolExecutor(max(self._count, 1)) as pool:
+            try:
+                yield lambda function, *arguments: pool.submit(contextvars.copy_context().run, function, *arguments)
+            except BaseException:
+                pool.shutdown(wait=False, cancel_futures=True)
+                self.close()
+                raise
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        for slot in list(self._alive):
+            self._stop(slot)
+
+    def _start(self) -> ProcessPoolExecutor:
+        with self._lock:
+            if self._closed:
+                raise CancelledError
+            slot = ProcessPoolExecutor(1, initializer=_prepare, initargs=(os.getpid(),), env=_ENVIRONMENT)
+            self._alive.add(slot)
+            return slot
+
+    def _stop(self, slot: ProcessPoolExecutor) -> None:
+        slot.shutdown(wait=True, kill_workers=True)
+        self._alive.discard(slot)
+
+
+def _prepare(parent: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
+    startup.tune_collector()
+    startup.spare_pandas()
+
+
+def _exit_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)

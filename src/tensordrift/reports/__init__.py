@@ -1,0 +1,1 @@
+"""Presenting results. Names and paths come from users' files, and stay plain text everywhere."""

@@ -1,0 +1,67 @@
+"""The few facts about a run that every report begins with."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tensordrift.diagnosis.faults import Fault
+from tensordrift.vocabulary import Evidence, Status, Verdict
+
+_WORST = 5
+_OF_WORST = ["step", "rank", "name", "status", "rel_l2", "cosine", "max_abs_err"]
+
+
+@dataclass(frozen=True)
+class Summary:
+    run_id: str
+    store: Path
+    target: str
+    golden: str
+    seconds: float
+    verdict: Verdict
+    counts: dict[str, int]  # rows by status
+    evidence: dict[str, int]  # rows by what they rest on
+    first_fault: Fault | None
+    fault_count: int
+    worst: list[dict[str, Any]]
+    problems: list[str]  # why it cannot pass, fault or no fault
+    notes: list[str]
+
+    def as_json(self) -> dict[str, Any]:
+        keys = ("step", "rank", "op", "tensor", "kind", "detail")
+        fault = {key: getattr(self.first_fault, key) for key in keys} if self.first_fault else None
+        return {"run_id": self.run_id, "verdict": self.verdict, "counts": self.counts, "first_fault": fault}
+
+
+def summarise(store: Path, tables: Mapping[str, pa.Table]) -> Summary:
+    [run] = tables["runs"].drop_columns("started_at").to_pylist()
+    tensors, faults = tables["tensors"], tables["faults"]
+    first = faults.slice(0, 1).select([field.name for field in fields(Fault)]).to_pylist()
+    return Summary(
+        **{key: run[key] for key in ("run_id", "target", "golden", "seconds", "problems", "notes")},
+        store=store,
+        verdict=Verdict(run["verdict"]),
+        counts=_tally(tensors["status"], list(Status)),
+        evidence=_tally(tensors["evidence"], list(Evidence)),
+        first_fault=Fault(**first[0]) if first else None,
+        fault_count=len(faults),
+        worst=_worst(tensors),
+    )
+
+
+def _tally(column: pa.ChunkedArray, order: list[str]) -> dict[str, int]:
+    counts = {entry["values"]: entry["counts"] for entry in column.value_counts().to_pylist()}
+    return {str(word): counts[word] for word in order if word in counts}
+
+
+def _worst(tensors: pa.Table) -> list[dict[str, Any]]:
+    """The tensors with the largest error; faults come before the rest."""
+    off = tensors.select(_OF_WORST).filter(pc.greater(tensors["rel_l2"], 0))
+    off = off.append_column("born", pc.equal(off["status"], Status.FAULT.value))
+    order = pc.sort_indices(off, [("born", "descending"), ("rel_l2", "descending")])
+    worst: list[dict[str, Any]] = off.take(order[:_WORST]).select(_OF_WORST).to_pylist()
+    return worst

@@ -1,0 +1,50 @@
+"""The summary of a run, on one screen."""
+
+import shlex
+
+from tensordrift.reports import text
+from tensordrift.reports.console import columns, show
+from tensordrift.reports.summary import Summary
+from tensordrift.store import folders
+from tensordrift.vocabulary import Status, Verdict
+
+_STYLES = {Verdict.PASS: "bold green", Verdict.FAIL: "bold red", Verdict.INCOMPLETE: "bold yellow"}
+_MOST_NOTES = 3
+
+
+def print_summary(summary: Summary) -> None:
+    show((summary.verdict.upper(), _STYLES[summary.verdict]), f": {text.headline(summary)}")
+    _facts(text.fault_facts(summary.first_fault) if summary.first_fault else [])
+    _facts([("Incomplete", problem) for problem in summary.problems])
+    _facts(text.run_facts(summary))
+    _facts([("Note", note) for note in summary.notes[:_MOST_NOTES]])
+    if len(summary.notes) > _MOST_NOTES:
+        _facts([("Note", f"{len(summary.notes) - _MOST_NOTES} more are in the column runs.notes.")])
+    if summary.worst:
+        header, *lines = columns(text.WORST_HEADER, text.worst_rows(summary))
+        show()
+        show(("Worst tensors", "bold"))
+        show((header, "dim"))
+        for line in lines:
+            show(line)
+    show()
+    _facts([("Results", f"{folders.run_folder(summary.store, summary.run_id)}  ({summary.seconds:.1f} s)")])
+    _facts([("Next", command) for command in _next_commands(summary)])
+
+
+def _facts(facts: list[tuple[str, str]]) -> None:
+    for label, value in facts:
+        show((f"{label:<13}", "bold"), value)
+
+
+def _next_commands(summary: Summary) -> list[str]:
+    store = "" if summary.store == folders.locate(None) else f" --store {shlex.quote(str(summary.store))}"
+    of_run = f"run_id = '{summary.run_id}'"
+    if summary.first_fault:
+        query = f"SELECT position, step, rank, op, kind, detail FROM faults WHERE {of_run}"
+    elif summary.problems:
+        wanted = ", ".join(f"'{s}'" for s in (Status.UNREADABLE, Status.ONLY_TARGET, Status.ONLY_GOLDEN))
+        query = f"SELECT step, rank, name, reason FROM tensors WHERE {of_run} AND status IN ({wanted})"
+    else:
+        query = f"SELECT name, rel_l2 FROM tensors WHERE {of_run} ORDER BY rel_l2 DESC LIMIT 20"
+    return [f'tensordrift sql "{query}"{store}']

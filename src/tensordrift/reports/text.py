@@ -1,0 +1,45 @@
+"""Wording that the terminal and Markdown summaries share."""
+
+from typing import Any
+
+from tensordrift.diagnosis.faults import Fault
+from tensordrift.reports.summary import Summary
+
+WORST_HEADER = ("step", "rank", "status", "rel_l2", "cosine", "max_abs_err", "name")
+
+
+def headline(summary: Summary) -> str:
+    if summary.fault_count:
+        return f"{summary.fault_count:,} fault{'s' * (summary.fault_count > 1)}"
+    return (
+        "no fault found, but not everything was compared" if summary.problems else "the target agrees with the golden"
+    )
+
+
+def place(fault: Fault) -> str:
+    rank = "" if fault.rank is None else f", rank {fault.rank}"
+    return f"step {fault.step}{rank}" + (f", model {fault.model}" if fault.model else "")
+
+
+def fault_facts(fault: Fault) -> list[tuple[str, str]]:
+    facts = {
+        "First fault": f"{fault.op}  ({place(fault)})",
+        "Kind": fault.kind,
+        "Evidence": fault.detail,
+        "Tensor": fault.tensor if fault.tensor != fault.op else None,
+        "Inside": fault.module,
+        "Source": fault.source,
+    }
+    return [(label, value) for label, value in facts.items() if value]
+
+
+def run_facts(summary: Summary) -> list[tuple[str, str]]:
+    return [("Tensors", _tally(summary.counts)), ("Rests on", _tally(summary.evidence))]
+
+
+def worst_rows(summary: Summary) -> list[list[Any]]:
+    return [[row[name] for name in WORST_HEADER] for row in summary.worst]
+
+
+def _tally(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {word}" for word, count in counts.items()) or "nothing"

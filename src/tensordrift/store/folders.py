@@ -1,0 +1,92 @@
+"""Where things lie in a store, and how a run appears in it: whole, by one rename, or not at all.
+
+<store>/runs/<run id>/{runs,tensors,faults}.parquet     published runs
+<store>/staging/<run id>/                               runs under way, each locked by its process
+"""
+
+import fcntl
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+
+from tensordrift.errors import InputError
+from tensordrift.files import StrPath
+
+DEFAULT = "data/store"
+_RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}")
+
+
+def locate(store: StrPath | None) -> Path:
+    """The absolute path of the store that was given, or else named by TENSORDRIFT_STORE, or else the default."""
+    return Path(os.path.abspath(os.path.expanduser(store or os.environ.get("TENSORDRIFT_STORE") or DEFAULT)))
+
+
+def new_run_id(started_at: datetime) -> str:
+    return f"{started_at:%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
+
+
+def run_folder(store: Path, run_id: str) -> Path:
+    return store / "runs" / run_id
+
+
+def run_ids(store: Path) -> list[str]:
+    return sorted(path.parent.name for path in (store / "runs").glob("*/runs.parquet"))
+
+
+@contextmanager
+def staging(store: Path, run_id: str) -> Iterator[Path]:
+    """A scratch folder on the store's file system, removed at the end. Those of killed runs are removed first."""
+    folder = store / "staging" / run_id
+    try:
+        for made in (store / "runs", folder.parent):
+            made.mkdir(parents=True, exist_ok=True)
+        # Held while the folder is made and locked, so that another run cannot take it for abandoned in between.
+        with _locked(folder.parent):
+            _sweep(folder.parent)
+            folder.mkdir()
+            descriptor = _lock(folder, fcntl.LOCK_EX)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to the store {store}: {error.strerror}. Choose another with --store."
+        ) from error
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        os.close(descriptor)
+
+
+def _sweep(folder: Path) -> None:
+    for other in folder.iterdir():
+        try:
+            os.close(_lock(other, fcntl.LOCK_EX | fcntl.LOCK_NB))
+        except OSError:
+            continue
+        if _RUN_ID.fullmatch(other.name):
+            shutil.rmtree(other, ignore_errors=True)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    descriptor = _lock(folder, fcntl.LOCK_EX)
+    try:
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _lock(folder: Path, mode: int) -> int:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, mode)
+    except OSError:
+        # Some network file systems have no such locks. Runs go on there, and nothing is swept.
+        if mode & fcntl.LOCK_NB:
+            os.close(descriptor)
+            raise
+    return descriptor

@@ -1,0 +1,40 @@
+"""Writing a run's Parquet files, and reading them back."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tensordrift.errors import InputError
+from tensordrift.store import arrow, folders, schema
+
+
+def publish(store: Path, run_id: str, scratch: Path, tables: Mapping[str, pa.Table]) -> Path:
+    """Write the tables in `scratch`, then move them into the store together."""
+    staged = scratch / "tables"
+    staged.mkdir(exist_ok=True)
+    for name, table in tables.items():
+        _write(table, staged / f"{name}.parquet")
+    return staged.rename(folders.run_folder(store, run_id))
+
+
+def read(store: Path, run_id: str, name: str) -> pa.Table:
+    """One table of a stored run, with today's columns."""
+    path = folders.run_folder(store, run_id) / f"{name}.parquet"
+    try:
+        with path.open("rb") as file:
+            table = pq.ParquetFile(file).read()
+    except (OSError, pa.ArrowException) as error:
+        raise InputError(f"{path} cannot be read ({error}). Restore it, or remove that run's folder.") from error
+    return arrow.table(schema.TABLES[name], {column: table[column] for column in table.column_names})
+
+
+def _write(table: pa.Table, path: Path) -> None:
+    # Parquet's minimum and maximum leave NaN out, and a reader that trusts them would hide it.
+    summarised = [field.name for field in table.schema if field.type in (pa.string(), pa.int64())]
+    with path.open("wb") as file:
+        pq.write_table(table, file, write_statistics=summarised, use_dictionary=summarised, row_group_size=1 << 17)
+        file.flush()
+        os.fsync(file.fileno())

@@ -1,0 +1,32 @@
+"""A run's tables, put together from its measurements and their judgement."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+import pyarrow as pa
+
+from tensordrift.diagnosis.faults import Judgement
+from tensordrift.store import arrow, schema
+from tensordrift.vocabulary import Verdict
+
+_MOST_REMARKS = 100
+
+
+def assemble(record: Mapping[str, Any], measured: Mapping[str, pa.Table], judgement: Judgement) -> dict[str, pa.Table]:
+    """`record` is the row of `runs`, less what the judgement adds. `measured` holds `tensors` and any others."""
+    problems, notes = (
+        list(dict.fromkeys([*record[key], *judged]))[:_MOST_REMARKS]
+        for key, judged in (("problems", judgement.problems), ("notes", judgement.notes))
+    )
+    verdict = Verdict.FAIL if judgement.faults else Verdict.INCOMPLETE if problems else Verdict.PASS
+    run = {**record, "verdict": verdict, "problems": problems, "notes": notes, "format_version": schema.FORMAT_VERSION}
+    faults = [{"position": position, **asdict(fault)} for position, fault in enumerate(judgement.faults, 1)]
+    tables = {
+        **measured,
+        "runs": arrow.from_records(schema.RUNS, [run]),
+        "tensors": arrow.with_columns(measured["tensors"], {"status": judgement.statuses, "reason": judgement.reasons}),
+        "faults": arrow.from_records(schema.FAULTS, faults),
+    }
+    run_id = pa.scalar(record["run_id"], pa.string())
+    return {name: arrow.with_columns(rows, {"run_id": pa.repeat(run_id, len(rows))}) for name, rows in tables.items()}

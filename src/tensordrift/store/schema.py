@@ -1,0 +1,64 @@
+"""The tables, in DuckDB's types. Users' queries depend on them: columns may be added, and never changed."""
+
+FORMAT_VERSION = 1
+
+TEXT, INT, FLOAT, BOOL, TIME = "VARCHAR", "BIGINT", "DOUBLE", "BOOLEAN", "TIMESTAMP"
+TEXTS, INTS, LABELS = "VARCHAR[]", "BIGINT[]", "MAP(VARCHAR, VARCHAR)"
+
+
+def _columns(kind: str, names: str) -> dict[str, str]:
+    return dict.fromkeys(names.split(), kind)
+
+
+def _side(side: str) -> dict[str, str]:
+    numbers = {f"{side}_{name}": FLOAT for name in ("min", "max", "mean", "std", "norm")}
+    return numbers | {f"{side}_nan": INT, f"{side}_inf": INT, f"{side}_checksum": TEXT, f"{side}_value": TEXT}
+
+
+RUNS = {
+    **_columns(TEXT, "run_id kind"),
+    "parent_run_ids": TEXTS,
+    "name": TEXT,
+    "started_at": TIME,  # UTC
+    "seconds": FLOAT,
+    **_columns(TEXT, "target golden verdict flow_run_id"),
+    "labels": LABELS,
+    **_columns(TEXT, "settings arguments"),  # JSON
+    **_columns(TEXTS, "problems notes"),
+    "format_version": INT,
+}
+
+TENSORS = {
+    "run_id": TEXT,
+    **_columns(INT, "step rank"),
+    "model": TEXT,
+    "seq": INT,
+    **_columns(TEXT, "op op_type phase role name golden_name"),
+    **_columns(INT, "golden_step golden_rank"),
+    **_columns(TEXT, "evidence dtype golden_dtype"),
+    **_columns(INTS, "shape golden_shape"),
+    **_columns(TEXT, "status reason"),
+    **_columns(FLOAT, "rel_l2 cosine l2_dist rmse max_abs_err mean_abs_err"),
+    "worst_index": INT,
+    **_columns(FLOAT, "max_rel_err mean_rel_err sum_rel_err within_1e3 within_5e3 kl_divergence"),
+    **_columns(INT, "n n_masked n_diff n_nonfinite_diff"),
+    **_side("target"),
+    **_side("golden"),
+    # What judging needs, so that a run can be judged again without its dumps.
+    **_columns(FLOAT, "err_alignment err_concentration mean_row_err max_row_err noise_rel_l2"),
+    "op_seq": INT,
+    "ordered": BOOL,
+    **_columns(TEXT, "parent forward_op source communication"),
+    "group_ranks": INTS,
+    "peer_rank": INT,
+}
+
+FAULTS = {
+    "run_id": TEXT,
+    **_columns(INT, "position step rank"),
+    **_columns(TEXT, "op tensor kind detail source module model"),
+    "seq": INT,
+}
+
+TABLES = {"runs": RUNS, "tensors": TENSORS, "faults": FAULTS}
+OF_EVERY_RUN = ("runs", "tensors", "faults")  # a run has a file of any other table only if it has rows for it

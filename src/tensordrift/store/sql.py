@@ -1,0 +1,102 @@
+"""Read-only SQL over a store. Each connection is an in-memory database with views, so no writer is ever blocked."""
+
+import glob
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import duckdb
+
+from tensordrift.errors import InputError
+from tensordrift.store import folders, schema
+
+
+@contextmanager
+def connect(store: Path) -> Iterator[duckdb.DuckDBPyConnection]:
+    """The views of a store, as it is now. The connection can read nothing else, and write nothing."""
+    if not (store / "runs").is_dir():
+        raise InputError(f"There is no store at {store}. Run `tensordrift compare` first, or name one with --store.")
+    run_ids = folders.run_ids(store)
+    config: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+    with duckdb.connect(config=config | {"temp_directory": ""}) as database:
+        try:
+            for name, columns in schema.TABLES.items():
+                paths = (folders.run_folder(store, run_id) / f"{name}.parquet" for run_id in run_ids)
+                files = [str(path) for path in paths if name in schema.OF_EVERY_RUN or path.exists()]
+                database.execute(f"CREATE VIEW {name} AS {_source(columns, files)}")
+            _refuse_newer(database, store)
+        except duckdb.Error as error:
+            raise InputError(f"The store {store} is damaged: {error}\nRestore or remove that run's folder.") from error
+        database.execute(f"SET allowed_directories = [{_literal(str(store))}]")
+        database.execute("SET enable_external_access = false; SET enable_progress_bar = false")
+        database.execute("SET lock_configuration = true")
+        yield database
+
+
+@contextmanager
+def query(store: Path, text: str) -> Iterator[tuple[list[str], Iterator[tuple[Any, ...]]]]:
+    """The header and rows of a user's query. Only what can stand in a FROM clause is accepted, so none can write."""
+    with connect(store) as database:
+        try:
+            cursor = database.execute(_as_subquery(database, text))
+            batches = iter(lambda: cursor.fetchmany(10_000), [])
+            yield [column[0] for column in cursor.description], (row for batch in batches for row in batch)
+        except duckdb.Error as error:
+            raise InputError(f"{error}\nThe views are: {', '.join(schema.TABLES)}. DESCRIBE lists columns.") from error
+
+
+def records(store: Path, text: str, parameters: Sequence[Any] = ()) -> list[dict[str, Any]]:
+    """The rows of one of our own queries."""
+    with connect(store) as database:
+        cursor = database.execute(text, parameters)
+        names = [column[0] for column in cursor.description]
+        return [dict(zip(names, row, strict=True)) for row in cursor.fetchall()]
+
+
+def resolve_run(store: Path, run: str | None) -> str:
+    """The id of the latest run, or of the latest that has this id, start of an id, or name."""
+    found = records(store, "SELECT run_id, name FROM runs ORDER BY started_at DESC")
+    named = [row["run_id"] for row in found if run in (None, "latest", row["run_id"], row["name"])]
+    begun = [row["run_id"] for row in found if row["run_id"].startswith(run or "")]
+    if not named and len(begun) != 1:
+        cause = f"{len(begun)} runs begin with {run!r}" if begun else f"There is no run {run!r}" if run else "No runs"
+        raise InputError(f"{cause} in {store}. `tensordrift runs` lists them.")
+    return str((named or begun)[0])
+
+
+def _as_subquery(database: duckdb.DuckDBPyConnection, text: str) -> str:
+    database.extract_statements(text)  # a syntax error is reported against the user's own text
+    encoded, tokens = text.encode(), [start for start, _ in duckdb.tokenize(text)]
+    while tokens and encoded[tokens[-1] : tokens[-1] + 1] == b";":
+        encoded = encoded[: tokens.pop()]
+    wrapped = f"FROM (\n{encoded.decode()}\n)"
+    try:
+        if len(database.extract_statements(wrapped)) == 1:
+            return wrapped
+    except duckdb.ParserException:
+        pass
+    raise InputError("The store is read-only. Give one query: SELECT, FROM, WITH, DESCRIBE, SUMMARIZE or PIVOT.")
+
+
+def _source(columns: dict[str, str], files: Sequence[str]) -> str:
+    """The empty, typed SELECT gives every column its place, also in an empty store."""
+    empty = "SELECT " + ", ".join(f'NULL::{kind} AS "{name}"' for name, kind in columns.items()) + " WHERE false"
+    if not files:
+        return empty
+    listed = ", ".join(_literal(glob.escape(file)) for file in files)
+    options = "hive_partitioning = false, union_by_name = true, can_have_nan = true"
+    return f"{empty} UNION ALL BY NAME FROM read_parquet([{listed}], {options})"
+
+
+def _refuse_newer(database: duckdb.DuckDBPyConnection, store: Path) -> None:
+    newer = f"SELECT run_id, format_version FROM runs WHERE format_version > {schema.FORMAT_VERSION} LIMIT 1"
+    for run_id, version in database.execute(newer).fetchall():
+        raise InputError(
+            f"Run {run_id} in {store} has store format {version}; this release reads up to {schema.FORMAT_VERSION}. "
+            "Upgrade tensordrift."
+        )
+
+
+def _literal(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"

@@ -1,0 +1,68 @@
+"""Boxes, the unit in which every tensor is read, and the cutting of a tensor into chunks."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+Shape = tuple[int, ...]
+Box = tuple[slice, ...]  # a start and a stop for each axis
+
+# Large enough to hide Python's cost per chunk, small enough for a pair of chunks to stay in the CPU's cache.
+CHUNK_ELEMENTS = 1 << 19
+
+
+def whole(shape: Shape) -> Box:
+    return tuple([slice(0, size) for size in shape])
+
+
+def extent(box: Box) -> Shape:
+    return tuple([side.stop - side.start for side in box])
+
+
+def row_major_strides(shape: Shape) -> tuple[int, ...]:
+    strides, stride = [], 1
+    for size in reversed(shape):
+        strides.append(stride)
+        stride *= size
+    return tuple(reversed(strides))
+
+
+def squeezed(shape: Shape) -> Shape:
+    return tuple([size for size in shape if size != 1])
+
+
+def unravel(index: int, shape: Shape) -> tuple[int, ...]:
+    """The coordinates of a row-major position."""
+    return tuple([index // stride % size for size, stride in zip(shape, row_major_strides(shape), strict=True)])
+
+
+@dataclass(frozen=True, slots=True)
+class Chunks:
+    """A tensor cut into boxes that follow each other in row-major order. The cuts depend on the shape alone."""
+
+    shape: Shape
+    axis: int  # each chunk has one index on the axes before this one, and all of those after it
+    step: int
+    count: int
+
+    @classmethod
+    def of(cls, shape: Shape, limit: int = CHUNK_ELEMENTS) -> "Chunks":
+        if math.prod(shape) <= limit:
+            return cls(shape, 0, 0, 1)
+        axis, inner = next((axis, size) for axis, size in enumerate(row_major_strides(shape)) if size <= limit)
+        step = limit // inner
+        return cls(shape, axis, step, math.prod(shape[:axis]) * -(-shape[axis] // step))
+
+    def box(self, index: int) -> tuple[Box, int]:
+        """A chunk's box, and the flat position of its first element."""
+        if self.count == 1:
+            return whole(self.shape), 0
+        size, inner = self.shape[self.axis], self.shape[self.axis + 1 :]
+        outer, cut = divmod(index, -(-size // self.step))
+        start = cut * self.step
+        leading = [slice(at, at + 1) for at in unravel(outer, self.shape[: self.axis])]
+        box = (*leading, slice(start, min(start + self.step, size)), *whole(inner))
+        return box, (outer * size + start) * math.prod(inner)
+
+    def __iter__(self) -> Iterator[tuple[Box, int]]:
+        return map(self.box, range(self.count))

@@ -1,0 +1,115 @@
+"""Regions: runs of bytes in a file, in a compressed archive or in memory."""
+
+import mmap
+import os
+import zipfile
+import zlib
+from dataclasses import dataclass
+from functools import cached_property
+from typing import IO, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensordrift.errors import UnreadableError
+from tensordrift.files import open_binary, open_descriptor
+
+Bytes = NDArray[np.uint8]
+
+
+class Region(Protocol):
+    @property
+    def path(self) -> str: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def read(self, offset: int, count: int, *, sparse: bool = False) -> Bytes:
+        """`count` bytes from `offset`. `sparse` says that the caller will look at only a few of them."""
+
+
+@dataclass(frozen=True, slots=True)
+class FileRegion:
+    path: str
+    start: int
+    size: int
+
+    def read(self, offset: int, count: int, *, sparse: bool = False) -> Bytes:
+        descriptor = open_descriptor(self.path)
+        try:
+            return (self._map if sparse else self._copy)(descriptor, self.start + offset, count)
+        finally:
+            os.close(descriptor)
+
+    def _copy(self, descriptor: int, position: int, count: int) -> Bytes:
+        content = np.empty(count, np.uint8)
+        filled = 0
+        while filled < count:
+            got = os.preadv(descriptor, [content[filled:].data], position + filled)
+            if not got:
+                raise self._cut(descriptor)
+            filled += got
+        return content
+
+    def _map(self, descriptor: int, position: int, count: int) -> Bytes:
+        if os.fstat(descriptor).st_size < position + count:
+            raise self._cut(descriptor)
+        slack = position % mmap.ALLOCATIONGRANULARITY
+        mapped = mmap.mmap(descriptor, slack + count, access=mmap.ACCESS_READ, offset=position - slack)
+        return np.frombuffer(mapped, np.uint8, count, slack)
+
+    def _cut(self, descriptor: int) -> UnreadableError:
+        return cut_short(self.path, os.fstat(descriptor).st_size, self.start + self.size)
+
+
+@dataclass(frozen=True)
+class CompressedRegion:
+    """A compressed member of a ZIP archive. Reading on is cheap; going back inflates it again from its start."""
+
+    path: str
+    member: str
+    size: int
+
+    def read(self, offset: int, count: int, *, sparse: bool = False) -> Bytes:
+        try:
+            self._stream.seek(offset)
+            content = self._stream.read(count)
+        except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, NotImplementedError, RuntimeError) as error:
+            raise UnreadableError(f"{self.path}: the member {self.member} is damaged ({error})") from error
+        if len(content) < count:
+            raise cut_short(f"{self.path}, member {self.member}", offset + len(content), self.size)
+        if offset + count == self.size:
+            del self.__dict__["_stream"]
+        return np.frombuffer(content, np.uint8)
+
+    @cached_property
+    def _stream(self) -> IO[bytes]:
+        with zipfile.ZipFile(self.path) as archive:
+            return archive.open(self.member)  # keeps the file open for as long as it lives
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in self.__dict__.items() if name != "_stream"}
+
+
+@dataclass(frozen=True, slots=True)
+class MemoryRegion:
+    path: str  # where the bytes came from
+    content: bytes
+
+    @property
+    def size(self) -> int:
+        return len(self.content)
+
+    def read(self, offset: int, count: int, *, sparse: bool = False) -> Bytes:
+        return np.frombuffer(self.content, np.uint8, count, offset)
+
+
+def whole_file(path: str) -> FileRegion:
+    with open_binary(path) as file:
+        return FileRegion(path, 0, os.fstat(file.fileno()).st_size)
+
+
+def cut_short(path: str, size: int, needed: int) -> UnreadableError:
+    return UnreadableError(
+        f"{path}: the file is cut short: it has {size:,} bytes of {needed:,}. Dump or copy it again."
+    )

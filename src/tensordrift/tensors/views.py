@@ -1,0 +1,119 @@
+"""Views: tensors that know their dtype and shape, and read only the box that is asked for."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensordrift.errors import UnreadableError
+from tensordrift.tensors import dtypes
+from tensordrift.tensors.boxes import Box, Shape, extent, row_major_strides, whole
+from tensordrift.tensors.regions import Region, cut_short
+
+Array = NDArray[Any]
+
+MAX_AXES = 32
+# A box whose elements lie further apart than this is gathered in slabs, so that memory stays flat.
+_SLAB_BYTES = 32 << 20
+
+
+@dataclass(frozen=True)
+class View(ABC):
+    dtype: str
+    shape: Shape
+
+    @abstractmethod
+    def read(self, box: Box) -> Array:
+        """The elements of a box, in native byte order. The array may be read-only, and wider than `dtype`."""
+
+    @abstractmethod
+    def paths(self) -> Iterator[str]:
+        """The files behind the view."""
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * dtypes.itemsize(self.dtype)
+
+    def read_all(self) -> Array:
+        return self.read(whole(self.shape))
+
+
+@dataclass(frozen=True)
+class Stored(View):
+    """Elements as they lie in a region. Make one with `stored`, which checks the bounds."""
+
+    region: Region
+    offset: int  # bytes
+    strides: tuple[int, ...]  # elements
+    big_endian: bool
+
+    def read(self, box: Box) -> Array:
+        dtype, shape = dtypes.to_numpy(self.dtype), extent(box)
+        if 0 in shape:
+            return np.empty(shape, dtype)
+        strides = [stride * dtype.itemsize for stride in self.strides]
+        reach = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+        span = sum(reach) + dtype.itemsize
+        sparse = span > 4 * math.prod(shape) * dtype.itemsize
+        if sparse and span > _SLAB_BYTES:
+            return self._gather(box, reach.index(max(reach)))
+        first = self.offset + sum([side.start * stride for side, stride in zip(box, strides, strict=True)])
+        array: Array = np.ndarray(shape, dtype, self.region.read(first, span, sparse=sparse), 0, strides)
+        if self.big_endian:
+            return _swapped(array)
+        return array.copy(order="K") if sparse else array
+
+    def _gather(self, box: Box, axis: int) -> Array:
+        start, stop = box[axis].start, box[axis].stop
+        halves = slice(start, (start + stop) // 2), slice((start + stop) // 2, stop)
+        return np.concatenate([self.read((*box[:axis], half, *box[axis + 1 :])) for half in halves], axis)
+
+    def paths(self) -> Iterator[str]:
+        yield self.region.path
+
+
+def stored(
+    region: Region,
+    dtype: str,
+    shape: Shape,
+    *,
+    offset: int = 0,
+    strides: tuple[int, ...] | None = None,
+    big_endian: bool = False,
+) -> Stored:
+    """A view of a region, row-major unless strides are given. Every element must lie inside the region."""
+    if dtype not in dtypes.NAMES:
+        raise UnreadableError(f"{region.path}: elements of type {dtype} cannot be read")
+    if not is_shape(shape):
+        raise UnreadableError(f"{region.path}: the header is damaged: {shape!r:.80} is not a shape")
+    strides = row_major_strides(shape) if strides is None else strides
+    if len(strides) != len(shape) or not all(type(number) is int and number >= 0 for number in (offset, *strides)):
+        raise UnreadableError(f"{region.path}: the header is damaged: its offset or strides are not valid")
+    last = sum([(size - 1) * stride for size, stride in zip(shape, strides, strict=True)])
+    needed = offset + (last + 1) * dtypes.itemsize(dtype)
+    if needed > region.size and 0 not in shape:
+        raise cut_short(region.path, region.size, needed)
+    return Stored(dtype, shape, region, offset, strides, big_endian)
+
+
+def is_shape(shape: object) -> bool:
+    """Whether a file's idea of a shape is one: a few whole numbers, with a product that can be indexed."""
+    if not isinstance(shape, tuple | list) or len(shape) > MAX_AXES:
+        return False
+    elements = 1
+    for size in shape:
+        if type(size) is not int or size < 0:
+            return False
+        elements *= size or 1
+    return elements < 1 << 48
+
+
+def _swapped(array: Array) -> Array:
+    """Swapped as plain integers, which serves the dtypes that NumPy does not know."""
+    width = array.itemsize // (2 if array.dtype.kind == "c" else 1)
+    words = np.ascontiguousarray(array).reshape(-1).view(f"u{width}")
+    return words.byteswap().view(array.dtype).reshape(array.shape)

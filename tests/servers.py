@@ -1,0 +1,91 @@
+"""Real processes for the tests: the command line, and Prefect's server on loopback."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+import httpx
+
+TENSORDRIFT = [sys.executable, "-m", "tensordrift"]
+
+
+def command(*arguments, **options):
+    return subprocess.run([*TENSORDRIFT, *map(str, arguments)], capture_output=True, text=True, timeout=300, **options)
+
+
+def start(*arguments, **options):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([*TENSORDRIFT, *map(str, arguments)], **pipes, **options)
+
+
+def until(condition, seconds=120):
+    """The first true value of a condition that takes a while to come about."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return value
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@dataclass
+class Server:
+    url: str
+
+    def get(self, path, **parameters):
+        return httpx.get(self.url + path, params=parameters, trust_env=False, timeout=60).raise_for_status().json()
+
+    def post(self, path, **body):
+        return httpx.post(self.url + path, json=body, trust_env=False, timeout=60).raise_for_status().json()
+
+    def of_flow_run(self, kind, flow_run_id):
+        """A flow run's "task_runs" or "artifacts"."""
+        return self.post(f"/{kind}/filter", flow_runs={"id": {"any_": [flow_run_id]}})
+
+    def ended_tasks(self, flow_run_id, last="publish"):
+        """Task states are recorded late, so wait until the last task, and all before it, have ended."""
+
+        def ended():
+            tasks = self.of_flow_run("task_runs", flow_run_id)
+            final = all(task["state_type"] in ("COMPLETED", "FAILED") for task in tasks)
+            return final and any(task["name"] == last for task in tasks) and tasks
+
+        return until(ended)
+
+    def answers(self):
+        with suppress(httpx.HTTPError):
+            return self.get("/health")
+
+
+@contextmanager
+def running_server(home):
+    port = free_port()
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")} | {
+        "PREFECT_HOME": str(home),
+        "DO_NOT_TRACK": "1",
+        "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+        "PREFECT_SERVER_UI_ENABLED": "false",
+        "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
+    }
+    serve = [sys.executable, "-m", "prefect", "server", "start", "--host", "127.0.0.1", "--port", str(port)]
+    with (home / "server.log").open("w") as log:
+        process = subprocess.Popen(serve, env=environment, cwd=home, stdout=log, stderr=log, stdin=subprocess.DEVNULL)
+    try:
+        server = Server(f"http://127.0.0.1:{port}/api")
+        until(lambda: process.poll() is not None or server.answers(), 240)
+        assert process.poll() is None, (home / "server.log").read_text()
+        yield server
+    finally:
+        process.terminate()
+        try:
+            process.wait(20)
+        except subprocess.TimeoutExpired:
+            process.kill()
