@@ -5,8 +5,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from tensordrift.metrics import exact, fast
-from tensordrift.metrics.sums import SUMS, Sums
+from tensordrift.metrics import native
+from tensordrift.metrics.sums import BFLOAT16, BLOCK, FLOAT16, FLOAT32, SUMS, Sums
 from tensordrift.tensors import dtypes
 from tensordrift.tensors.boxes import Chunks, Shape
 from tensordrift.tensors.views import Array, View
@@ -14,9 +14,9 @@ from tensordrift.tensors.views import Array, View
 MIN_ROW = 64  # a shorter row says little about its own error, and does not fill the vector loops
 
 _KINDS = {
-    np.dtype(np.float32): fast.FLOAT32,
-    dtypes.to_numpy("bfloat16"): fast.BFLOAT16,
-    np.dtype(np.float16): fast.FLOAT16,
+    np.dtype(np.float32): FLOAT32,
+    dtypes.to_numpy("bfloat16"): BFLOAT16,
+    np.dtype(np.float16): FLOAT16,
 }
 
 
@@ -27,9 +27,10 @@ def measure(target: View, golden: View, chunks: Chunks, which: range) -> Sums:
     for at, index in enumerate(which):
         box, start = chunks.box(index)
         t, g = target.read(box).ravel(), golden.read(box).ravel()
-        if not _scan_fast(t, g, row, floors[0], records, at):
+        assert t.size == g.size, "the compiled passes check no bounds"
+        if not _scan_fast(t, g, row, floors[0], records[at:]):
             records[at] = 0
-            exact.scan(*_widen(t, g), row, floors, records, at)
+            _scan_exactly(t, g, row, floors, records[at:])
         if start:
             records["worst_index"][at] += start
     return records
@@ -42,22 +43,35 @@ def row_length(shape: Shape) -> int:
     return next((length for length in lengths if length >= MIN_ROW), MIN_ROW)
 
 
-def _scan_fast(t: Array, g: Array, row: int, floor: float, records: Sums, at: int) -> bool:
+def load() -> None:
+    """Have the machine code ready. Measuring loads it too, when it is first needed."""
+    native.entry("fast")
+
+
+def _scan_fast(t: Array, g: Array, row: int, floor: float, out: Sums) -> bool:
     if not (t.size and _fits_float32(t) and _fits_float32(g)):
         return False
-    return fast.scan(*_as_bytes(t), *_as_bytes(g), row, floor, records, at)
+    t, g, blocks = _readable(t), _readable(g), np.empty((2, BLOCK), np.float32)
+    chunks = _address(t), _KINDS[t.dtype], _address(g), _KINDS[g.dtype]
+    return bool(native.entry("fast")(*chunks, _address(blocks), t.size, row, floor, _address(out)))
+
+
+def _scan_exactly(t: Array, g: Array, row: int, floors: tuple[float, float], out: Sums) -> None:
+    arrays = *_widen(t, g), np.zeros(t.size, bool)
+    scan = native.entry("exact_complex" if arrays[0].dtype.kind == "c" else "exact_real")
+    scan(*map(_address, arrays), t.size, row, *floors, _address(out))
 
 
 def _fits_float32(chunk: Array) -> bool:
     return chunk.itemsize <= 2 or chunk.dtype == np.float32
 
 
-def _as_bytes(chunk: Array) -> tuple[Array, int]:
-    if chunk.dtype not in _KINDS or not chunk.flags.aligned:
-        chunk = chunk.astype(np.float32)
-    raw = chunk.view(np.uint8)
-    raw.flags.writeable = False  # Numba would compile once for each kind of array
-    return raw, _KINDS[chunk.dtype]
+def _readable(chunk: Array) -> Array:
+    return chunk if chunk.dtype in _KINDS and chunk.flags.aligned else chunk.astype(np.float32)
+
+
+def _address(array: Array) -> int:
+    return array.ctypes.data
 
 
 def _widen(t: Array, g: Array) -> tuple[Array, Array, Array]:
@@ -65,7 +79,9 @@ def _widen(t: Array, g: Array) -> tuple[Array, Array, Array]:
     wide = np.complex128 if "c" in (t.dtype.kind, g.dtype.kind) else np.float64
     with np.errstate(all="ignore"):
         t_wide, g_wide = t.astype(wide), g.astype(wide)
-        return t_wide, g_wide, (t_wide - g_wide) + (_lost(t, t_wide) - _lost(g, g_wide))
+        difference = t_wide - g_wide
+        difference += _lost(t, t_wide) - _lost(g, g_wide)
+    return t_wide, g_wide, difference
 
 
 def _lost(chunk: Array, wide: Array) -> Array | float:

@@ -11,6 +11,9 @@ from numpy.typing import NDArray
 Sums = NDArray[np.void]
 Numbers = NDArray[np.float64]
 
+FLOAT32, BFLOAT16, FLOAT16 = range(3)  # the kinds of chunk that the fast pass reads
+BLOCK = 2048  # the elements that it widens at a time
+
 _COUNTS = (
     *("n", "n_masked", "n_diff", "n_nonfinite_diff", "n_within_1e3", "n_within_5e3", "n_rows"),
     *("target_nan", "target_inf", "golden_nan", "golden_inf"),

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensordrift.errors import InputError, UnreadableError, WorkerLostError
+from tensordrift.metrics import kernel
 from tensordrift.metrics.sums import SUMS, Sums
 from tensordrift.pipeline import scratch
 from tensordrift.pipeline.pair import UnitPlan
@@ -65,8 +66,6 @@ def measure(run: Run, batch: Batch, last_attempt: bool) -> None:
 
 def measure_batch(batch: Batch, last_attempt: bool) -> None:
     """In a worker. A damaged file is a result; an I/O error is raised, unless this is the last attempt."""
-    from tensordrift.metrics import kernel  # only workers pay for importing Numba
-
     pieces, sums, failures = [], [], []
     with batch.file("position").open("wb", buffering=0) as position:
         for index, piece in enumerate(scratch.load(batch.file("pieces"))):

@@ -19,8 +19,14 @@ from tensordrift.errors import WorkerLostError
 T = TypeVar("T")
 Start = Callable[..., Future[Any]]
 
-# Workers do no linear algebra, and BLAS would start a thread a core in each.
-_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+_ENVIRONMENT = {
+    # Workers do no linear algebra, and BLAS would start a thread a core in each.
+    "OPENBLAS_NUM_THREADS": "1",
+    "OMP_NUM_THREADS": "1",
+    # glibc would hand each chunk's memory back to the system, and fault it in again for the next.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
+}
 
 
 class Workers:

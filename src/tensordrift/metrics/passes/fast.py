@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tensordrift.metrics.compiled import (
+from tensordrift.metrics.passes.compiled import (
     bits,
     compiled,
     count,
@@ -18,33 +18,30 @@ from tensordrift.metrics.compiled import (
     sort_key,
     vectorised,
 )
+from tensordrift.metrics.sums import BFLOAT16, BLOCK, FLOAT16, FLOAT32
 from tensordrift.tensors.views import Array
 
-FLOAT32, BFLOAT16, FLOAT16 = range(3)
-_BLOCK = 2048
+Chunk = tuple[int, Array, Array]  # a kind, and the same memory as float32 and as 16-bit words
+
 _LARGEST = 1e38  # differences of smaller numbers fit in float32
 _LARGEST_FLOAT16 = 65504.0
 
 
 @compiled
-def scan(
-    target: Array, target_kind: int, golden: Array, golden_kind: int, row: int, floor: float, records: Array, at: int
-) -> bool:
-    """Fill `records[at]` from the bytes of two chunks. False if they need the exact pass.
+def scan(target: Chunk, golden: Chunk, blocks: Array, row: int, floor: float, out: Any) -> bool:
+    """Fill the record `out` from two chunks. False if they need the exact pass.
 
     `row` is the length of a row, and `floor` the number at which the target may hold a mask.
     """
-    n = target.size // (4 if target_kind == FLOAT32 else 2)
-    target_block, golden_block = np.empty(_BLOCK, np.float32), np.empty(_BLOCK, np.float32)
+    n = target[1].size
     t_min, t_max, g_min, g_max = math.inf, -math.inf, math.inf, -math.inf
     t_sum = g_sum = tt = gg = tg = dd = dg = d4 = d_abs = row_dd = row_gg = 0.0
-    worst, out = -1.0, records[at]
-    for start in range(0, n, _BLOCK):
-        stop = min(start + _BLOCK, n)
-        t = _widen(target, target_kind, start, stop, target_block)
-        g = _widen(golden, golden_kind, start, stop, golden_block)
+    worst = -1.0
+    for start in range(0, n, BLOCK):
+        stop = min(start + BLOCK, n)
+        t, g = _widen(target, start, stop, blocks[0]), _widen(golden, start, stop, blocks[1])
         t_low, t_high, g_low, g_high, d_high, r_high, r_sum, differ, past_1e3, past_5e3 = _extremes_and_ratios(t, g)
-        ordinary = _ordinary(t_low, t_high, target_kind) and _ordinary(g_low, g_high, golden_kind)
+        ordinary = _ordinary(t_low, t_high, target[0]) and _ordinary(g_low, g_high, golden[0])
         if not ordinary or t_low <= floor or not r_sum < _LARGEST:
             return False
         t_min, t_max, g_min, g_max = min(t_min, t_low), max(t_max, t_high), min(g_min, g_low), max(g_max, g_high)
@@ -94,10 +91,10 @@ def close_chunk(out: Any, tt: float, gg: float, dd: float, tg: float, dg: float,
 
 
 @vectorised
-def _widen(raw: Array, kind: int, start: int, stop: int, block: Array) -> Array:
+def _widen(chunk: Chunk, start: int, stop: int, block: Array) -> Array:
+    kind, halves = chunk[0], chunk[2][start:stop]
     if kind == FLOAT32:
-        return raw[4 * start : 4 * stop].view(np.float32)
-    halves = raw[2 * start : 2 * stop].view(np.uint16)
+        return chunk[1][start:stop]
     if kind == BFLOAT16:
         for i in range(halves.size):
             block[i] = from_bfloat16(halves[i])

@@ -8,19 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from tensordrift.metrics.compiled import compiled
-from tensordrift.metrics.fast import close_chunk, close_row
 from tensordrift.metrics.masks import is_mask
+from tensordrift.metrics.passes.compiled import compiled, power_of_two
+from tensordrift.metrics.passes.fast import close_chunk, close_row
 from tensordrift.tensors.views import Array
 
 _is_mask = compiled(is_mask)
 
 
 @compiled
-def scan(t: Array, g: Array, d: Array, row: int, floors: tuple[float, float], records: Array, at: int) -> None:
-    """Fill `records[at]`. The difference `d` is given, since float64 cannot work it out for large integers."""
-    out = records[at]
-    kept = _survey(t, g, d, floors, out)
+def scan(t: Array, g: Array, d: Array, kept: Array, row: int, floors: tuple[float, float], out: Any) -> None:
+    """Fill the record `out`. The difference `d` is given, since float64 cannot work it out for large integers."""
+    _survey(t, g, d, kept, floors, out)
     if out.n == 0:
         return
     # Scaled by powers of two, which is exact, so that no square overflows or underflows.
@@ -28,7 +27,9 @@ def scan(t: Array, g: Array, d: Array, row: int, floors: tuple[float, float], re
     g_scale = _scale(max(abs(out.golden_min), abs(out.golden_max)))
     d_scale = _scale(out.max_abs_err)
     # Spreads are summed around the first element, so that a large mean does not cancel them.
-    first = np.argmax(kept)
+    first = 0
+    while not kept[first]:
+        first += 1
     t_origin, g_origin = _real(t[first]) * t_scale, _real(g[first]) * g_scale
     t_sum = g_sum = t_spread = g_spread = tt = gg = tg = dd = dg = d4 = d_abs = 0.0
     for start in range(0, t.size, row):
@@ -54,13 +55,13 @@ def scan(t: Array, g: Array, d: Array, row: int, floors: tuple[float, float], re
 
 
 @compiled
-def _survey(t: Array, g: Array, d: Array, floors: tuple[float, float], out: Any) -> Array:
-    """Count, find the extremes, and mark the positions that the metrics cover."""
-    kept = np.zeros(t.size, np.bool_)
+def _survey(t: Array, g: Array, d: Array, kept: Array, floors: tuple[float, float], out: Any) -> None:
+    """Count, find the extremes, and mark in `kept` the positions that the metrics cover."""
     t_min, t_max, g_min, g_max, worst = math.inf, -math.inf, math.inf, -math.inf, -1.0
+    low = floors[0] if floors[0] > -64000 else -64000.0  # no mask lies above this
     for i in range(t.size):
         x, y = _real(t[i]), _real(g[i])
-        if x < 0 and _is_mask(x, y, floors[0], floors[1]):
+        if x <= low and _is_mask(x, y, floors[0], floors[1]):
             out.n_masked += 1
         elif not (np.isfinite(t[i]) and np.isfinite(g[i])):
             _count_nonfinite(t[i], g[i], out)
@@ -71,14 +72,13 @@ def _survey(t: Array, g: Array, d: Array, floors: tuple[float, float], out: Any)
             r = error / abs(y) if y != 0 else 0.0
             out.n += 1
             out.n_diff += error > 0
-            out.n_within_1e3 += error == 0 or error < 1e-3 * abs(y)
-            out.n_within_5e3 += error == 0 or error < 5e-3 * abs(y)
+            out.n_within_1e3 += (error == 0) | (error < 1e-3 * abs(y))
+            out.n_within_5e3 += (error == 0) | (error < 5e-3 * abs(y))
             out.sum_rel_err += r
             out.max_rel_err = max(out.max_rel_err, r)
             if error > worst:
                 worst, out.max_abs_err, out.worst_index = error, error, i
     out.target_min, out.target_max, out.golden_min, out.golden_max = t_min, t_max, g_min, g_max
-    return kept
 
 
 @compiled
@@ -96,7 +96,7 @@ def _count_nonfinite(t: Any, g: Any, out: Any) -> None:
 @compiled
 def _real(x: Any) -> Any:
     """The number that the per-side statistics describe: the modulus, if it is complex."""
-    return abs(x) if np.iscomplexobj(x) else x.real
+    return abs(x) if isinstance(x, complex) else x
 
 
 @compiled
@@ -107,5 +107,4 @@ def _dot(x: Any, y: Any) -> Any:
 @compiled
 def _scale(largest: float) -> float:
     """A power of two that brings `largest` near 1."""
-    exponent = math.frexp(largest)[1] if math.isfinite(largest) else 1024
-    return math.ldexp(1.0, -min(max(exponent, -1000), 1000))
+    return 1.0 / power_of_two(min(max(largest, 1e-300), 1e300))

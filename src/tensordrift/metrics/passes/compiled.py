@@ -11,19 +11,16 @@ from numba.extending import intrinsic
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def _compiler(**options: Any) -> Callable[[Function], Function]:
-    def compile_lazily(function: Function) -> Function:
-        try:
-            return cast("Function", numba.njit(cache=True, nogil=True, error_model="numpy", **options)(function))
-        except RuntimeError:  # nowhere to write the cache: compile in every process
-            return cast("Function", numba.njit(nogil=True, error_model="numpy", **options)(function))
-
-    return compile_lazily
+OPTIONS = {"error_model": "numpy"}  # dividing by zero gives Inf or NaN, and raises nothing
 
 
-compiled = _compiler()
-# Sums may be reordered, which lets them vectorise. NaN and Inf keep their meaning.
-vectorised = _compiler(fastmath={"reassoc", "contract"})
+def compiled(function: Function) -> Function:
+    return cast("Function", numba.njit(**OPTIONS)(function))
+
+
+def vectorised(function: Function) -> Function:
+    """Sums may be reordered, which lets them vectorise. NaN and Inf keep their meaning."""
+    return cast("Function", numba.njit(fastmath={"reassoc", "contract"}, **OPTIONS)(function))
 
 
 def _operation(signature: Any, emit: Callable[..., Any]) -> Any:
@@ -44,20 +41,23 @@ def _from_bfloat16(builder: Any, bits: Any) -> Any:
 
 
 def _from_float16(builder: Any, bits: Any) -> Any:
-    """By integer steps and one product, since not every CPU has an instruction for it.
+    """By arithmetic, since not every CPU has an instruction for it, and with no subnormal on the way, which is slow.
 
     Inf and NaN come out as finite numbers from 65536 up, which no float16 reaches.
     """
     word = builder.sext(bits, _INT)
-    moved = builder.and_(builder.shl(word, _word(13)), _word(-0x70002000))  # 0x8FFFE000: sign, exponent, fraction
-    return builder.fmul(builder.bitcast(moved, _FLOAT), ir.Constant(_FLOAT, 2.0**112))
+    moved = builder.and_(builder.shl(word, _word(13)), _word(0x0FFFE000))
+    normal = builder.bitcast(builder.add(moved, _word(112 << 23)), _FLOAT)
+    subnormal = builder.fsub(builder.fadd(normal, normal), ir.Constant(_FLOAT, 2.0**-14))
+    size = builder.select(builder.icmp_signed("<", moved, _word(1 << 23)), subnormal, normal)
+    return builder.bitcast(builder.or_(builder.bitcast(size, _INT), builder.and_(word, _word(-(1 << 31)))), _FLOAT)
 
 
 def _flip_negative(builder: Any, word: Any) -> Any:
     return builder.xor(word, builder.lshr(builder.ashr(word, _word(31)), _word(1)))
 
 
-_INT, _FLOAT = ir.IntType(32), ir.FloatType()
+_INT, _LONG, _FLOAT = ir.IntType(32), ir.IntType(64), ir.FloatType()
 _i32, _f32 = types.int32, types.float32
 
 from_bfloat16 = _operation(_f32(types.uint16), _from_bfloat16)
@@ -69,3 +69,8 @@ from_sort_key = _operation(_f32(_i32), lambda b, key: b.bitcast(_flip_negative(b
 bits = _operation(_i32(_f32), lambda b, value: b.bitcast(value, _INT))
 # Numba widens int32 arithmetic to 64 bits, which would halve the lanes of a vector.
 count = _operation(_i32(_i32, types.boolean), lambda b, so_far, flag: b.add(so_far, b.zext(flag, _INT)))
+# Masking a float64's fraction leaves the power of two at or below it.
+power_of_two = _operation(
+    types.float64(types.float64),
+    lambda b, value: b.bitcast(b.and_(b.bitcast(value, _LONG), ir.Constant(_LONG, 0x7FF << 52)), ir.DoubleType()),
+)
