@@ -28,13 +28,26 @@ def compare(
     store: str,
     steps: list[int] | None = None,
     ranks: list[int] | None = None,
+    mapping: list[str] | None = None,
+    noise_run: str | None = None,
     config: str | dict[str, Any] | None = None,
     name: str | None = None,
     labels: dict[str, str] | None = None,
 ) -> Summary:
     """Compare two dumps into a store. Paths must be absolute, since a worker runs flows in a temporary folder."""
-    require_absolute(target=target, golden=golden, store=store, config=config)
-    request = Request.of(target, golden, store=store, steps=steps, ranks=ranks, config=config, name=name, labels=labels)
+    require_absolute(target=target, golden=golden, store=store, mapping=mapping, noise_run=noise_run, config=config)
+    request = Request.of(
+        target,
+        golden,
+        store=store,
+        steps=steps,
+        ranks=ranks,
+        mapping=mapping,
+        noise_run=noise_run,
+        config=config,
+        name=name,
+        labels=labels,
+    )
     with open_run(request) as run:
         run.flow_run_id = flow_run.get_id()
         units = retried(discover, run)(run)
@@ -43,11 +56,11 @@ def compare(
         with progress(sum(batch.bytes for batch in batches)) as advance:
             finished = measure_all(run, batches, partial(retried(convert_and_compare, run), run), advance)
         merged = merge_ranks(run, plans, finished)
-        return publish(run, merged, judge(run, merged))
+        return publish(run, merged, judge(run, plans, merged))
 
 
 def run_request(request: Request) -> Summary:
     """Run the flow for a request that has been checked. Its parameters show in Prefect's UI."""
     settings = request.settings.model_dump(mode="json")
-    given = request.arguments() | {"config": settings, "name": request.name, "labels": request.labels}
+    given: dict[str, Any] = request.arguments() | {"config": settings, "name": request.name, "labels": request.labels}
     return cast("Summary", compare(request.target, request.golden, str(request.store), **given))

@@ -55,6 +55,8 @@ def compare(
     *,
     steps: Iterable[int] | None = None,
     ranks: Iterable[int] | None = None,
+    mapping: StrPath | Iterable[StrPath] | None = None,
+    noise_run: StrPath | None = None,
     config: StrPath | Mapping[str, Any] | None = None,
     store: StrPath | None = None,
     name: str | None = None,
@@ -64,5 +66,16 @@ def compare(
 
     `config` is a YAML file of settings, or a mapping of the same shape. Raises InputError if it cannot run.
     """
-    request = Request.of(target, golden, steps=steps, ranks=ranks, config=config, store=store, name=name, labels=labels)
+    request = Request.of(
+        target,
+        golden,
+        steps=steps,
+        ranks=ranks,
+        mapping=mapping,
+        noise_run=noise_run,
+        config=config,
+        store=store,
+        name=name,
+        labels=labels,
+    )
     return Result(direct.compare(request))

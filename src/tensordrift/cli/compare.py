@@ -27,6 +27,8 @@ def compare(
     *,
     step: options.Steps = None,
     rank: options.Ranks = None,
+    mapping: list[Path] | None = None,
+    noise_run: Path | None = None,
     config: options.Config = None,
     name: options.Name = None,
     label: options.Labels = None,
@@ -42,11 +44,26 @@ def compare(
         The run under test: a dump's folder, a step, a rank or one file.
     golden
         The trusted run.
+    mapping
+        A YAML file that says which names go together: ours, or one of msprobe's. May be repeated.
+    noise_run
+        A dump of the golden's code in the target's precision, which measures the noise.
     """
     from tensordrift.pipeline.request import Request
 
     labels = options.parse_labels(label)
-    request = Request.of(target, golden, store=store, steps=step, ranks=rank, config=config, name=name, labels=labels)
+    request = Request.of(
+        target,
+        golden,
+        store=store,
+        steps=step,
+        ranks=rank,
+        mapping=mapping,
+        noise_run=noise_run,
+        config=config,
+        name=name,
+        labels=labels,
+    )
     with _comparison(request, direct) as summary:
         return options.present(summary, as_json)
 

@@ -23,6 +23,14 @@ class Checksum(NamedTuple):
     method: str  # digests compare only when made the same way
 
 
+class Check(NamedTuple):
+    """Marks a pair that tests something other than target against golden, such as a replica against its primary."""
+
+    kind: str  # of the fault, if the two differ
+    detail: str
+    rank: int | None = None  # to blame
+
+
 class Tensor(NamedTuple):
     """A value of an op, with whatever the dump knows of it. With only names and a role, it stands for None."""
 
@@ -37,6 +45,7 @@ class Tensor(NamedTuple):
     scalar: str | None = None  # an argument that is no tensor, as text
     skip: str | None = None  # why it is not to be compared
     damage: str | None = None  # why it cannot be read
+    check: Check | None = None
 
     @property
     def is_none(self) -> bool:
@@ -61,6 +70,9 @@ class Op(NamedTuple):
     source: str | None = None  # the line of the user's code that called it
     forward: str | None = None  # of a backward op, the name of its forward op
     communication: Communication | None = None
+    producers: tuple[str, ...] = ()  # the ops that feed it, where a graph says so
+    originals: tuple[str, ...] = ()  # the framework's ops that a compiler fused into it
+    round_off: float | None = None  # the precision that it computes in, if coarser than its dtypes say
 
 
 @dataclass(frozen=True)

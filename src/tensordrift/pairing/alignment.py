@@ -53,12 +53,9 @@ class _Aligner:
 
     def _pair_in_sequence(self, ours: list[int], theirs: list[int], keys: Sequence[_Key]) -> None:
         """Match by the strictest key, then look inside each gap with the next."""
-        codes: dict[Hashable, int] = {}
-        ours_coded = [codes.setdefault(keys[0](self._target[t]), len(codes)) for t in ours]
-        theirs_coded = [codes.setdefault(keys[0](self._golden[g]), len(codes)) for g in theirs]
+        runs = matching_runs([keys[0](self._target[t]) for t in ours], [keys[0](self._golden[g]) for g in theirs])
         at_ours = at_theirs = 0
-        # The hint starts a narrow band that doubles as needed: near-linear time for sequences that are alike.
-        for start, other, size in Levenshtein.editops(ours_coded, theirs_coded, score_hint=64).as_matching_blocks():
+        for start, other, size in runs:
             if len(keys) > 1 and at_ours < start and at_theirs < other:
                 self._pair_in_sequence(ours[at_ours:start], theirs[at_theirs:other], keys[1:])
             self._partners.update(zip(ours[start : start + size], theirs[other : other + size], strict=True))
@@ -72,6 +69,14 @@ class _Aligner:
         ours, theirs = self._left(ours, theirs)
         balanced = [t for t in ours if not calls[self._target[t].signature]]
         self._pair_singletons(balanced, theirs, lambda op: (op.name, op.signature))
+
+
+def matching_runs(ours: Sequence[Hashable], theirs: Sequence[Hashable]) -> list[tuple[int, int, int]]:
+    """The runs that two sequences share: a start in each, and a length. The last is empty, at both ends."""
+    codes: dict[Hashable, int] = {}
+    coded = [[codes.setdefault(key, len(codes)) for key in keys] for keys in (ours, theirs)]
+    # The hint starts a narrow band that doubles as needed: near-linear time for sequences that are alike.
+    return [(run.a, run.b, run.size) for run in Levenshtein.editops(*coded, score_hint=64).as_matching_blocks()]
 
 
 def interleave(partners: Partners, targets: int, goldens: int) -> Iterator[tuple[int | None, int | None]]:

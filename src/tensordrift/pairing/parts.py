@@ -20,6 +20,7 @@ class Unit:
     target: Part | None
     golden: Part | None
     pairing: Pairing = field(default=pair_traces)
+    is_noise: bool = False  # its target is the noise run
 
 
 def pair_parts(target: Dump, golden: Dump, steps: Collection[int] = (), ranks: Collection[int] = ()) -> list[Unit]:

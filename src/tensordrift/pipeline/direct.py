@@ -25,4 +25,4 @@ def compare(request: Request, *, show_progress: bool = False) -> Summary:
         with terminal_progress(sum(batch.bytes for batch in batches), show=show_progress) as advance:
             finished = measure_all(run, batches, partial(retry, measure, run), advance)
         merged = merge(run, plans, finished)
-        return publish(run, merged, judge(run, merged))
+        return publish(run, merged, judge(run, plans, merged))

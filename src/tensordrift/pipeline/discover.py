@@ -1,7 +1,11 @@
 """Stage 1: find the steps and ranks of both dumps, and pair them by number."""
 
+from dataclasses import replace
+
 from tensordrift.formats import discovery
+from tensordrift.pairing.mapping.loading import load_mapping
 from tensordrift.pairing.parts import Unit, pair_parts
+from tensordrift.pipeline.noise import noise_units
 from tensordrift.pipeline.run import Run
 from tensordrift.vocabulary import Side
 
@@ -13,4 +17,6 @@ def discover(run: Run) -> list[Unit]:
     run.notes += [*target.notes, *golden.notes]
     if request.target == request.golden:
         run.notes.append("The target and the golden are the same path.")
-    return pair_parts(target, golden, request.steps, request.ranks)
+    mapping = load_mapping(request.mapping)
+    units = [replace(unit, pairing=mapping) for unit in pair_parts(target, golden, request.steps, request.ranks)]
+    return [*units, *noise_units(run, golden, units)]

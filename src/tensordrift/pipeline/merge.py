@@ -12,6 +12,7 @@ from tensordrift.metrics import sums
 from tensordrift.metrics.derived import metric_columns
 from tensordrift.pipeline import scratch
 from tensordrift.pipeline.measure import Measured
+from tensordrift.pipeline.noise import with_noise
 from tensordrift.pipeline.pair import Planned, UnitPlan
 from tensordrift.pipeline.run import Run
 from tensordrift.pipeline.split import Batch, Piece
@@ -31,6 +32,9 @@ def merge(run: Run, plans: Sequence[UnitPlan], batches: Sequence[Batch]) -> Path
         first_rows = np.cumsum([0, *(len(unit.tables["tensors"]) for unit in planned)])
         job_rows = [(scratch.load(plan.sizes)["row"] + first_rows[plan.number]).tolist() for plan in plans]
         tables["tensors"] = _with_results(tables["tensors"], job_rows, batches)
+    if noise_rows := sum(len(unit.tables["tensors"]) for unit in planned if unit.is_noise):  # they come last
+        rows = tables["tensors"]
+        tables["tensors"] = with_noise(run, rows[:-noise_rows], rows[-noise_rows:])
     path = run.scratch / "merged"
     scratch.save(path, tables)
     return path

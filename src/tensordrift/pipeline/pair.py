@@ -29,6 +29,7 @@ class Planned(NamedTuple):
     tables: dict[str, pa.Table]
     notes: Sequence[str]
     problems: Sequence[str]
+    is_noise: bool
 
 
 @dataclass(frozen=True)
@@ -112,6 +113,6 @@ def _save(unit: Unit, plan: UnitPlan, paired: Paired, absence: str | None = None
     for name, records in paired.tables.items():
         tables[name] = arrow.from_records(schema.TABLES[name], [{**place, **record} for record in records])
     sizes = [(job.row, job.target.nbytes + job.golden.nbytes, Chunks.of(job.target.shape).count) for job in jobs]
-    scratch.save(plan.rows, Planned(tables, paired.notes, paired.problems))
+    scratch.save(plan.rows, Planned(tables, paired.notes, paired.problems, unit.is_noise))
     scratch.save(plan.jobs, jobs)
     scratch.save(plan.sizes, np.array(sizes, SIZES))

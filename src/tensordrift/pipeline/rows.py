@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tensordrift.formats.records import Communication, Statistics, Tensor
+from tensordrift.formats.records import Check, Communication, Statistics, Tensor
 from tensordrift.pairing.evidence import basis
 from tensordrift.pairing.parts import Unit
 from tensordrift.pairing.traces import OpPair
@@ -11,11 +11,12 @@ from tensordrift.tensors.transforms import reshape
 from tensordrift.tensors.views import View
 from tensordrift.vocabulary import Evidence, Role, Side
 
-_OF_OP = ("op_seq", "op", "op_type", "phase", "parent", "forward_op", "source")
+_OF_OP = ("op_seq", "op", "op_type", "phase", "parent", "forward_op", "source", "producers", "originals", "round_off")
 _OF_COMMUNICATION = ("communication", "group_ranks", "peer_rank")
-_OF_PAIR = ("role", "name", "golden_name", "evidence", "status", "reason")
+_OF_PAIR = ("role", "name", "golden_name", "evidence", "status", "reason", "check_kind", "check_detail", "check_rank")
 _ABSENT = Tensor("", "", Role.OUTPUT)
 _LOCAL = (None,) * len(Communication._fields)
+_NO_CHECK = (None,) * len(Check._fields)
 _NO_STATISTICS = Statistics(None, None, None, None)
 
 
@@ -36,12 +37,15 @@ def tabulate(
     for op_seq, pair in enumerate(pairs):
         op = pair.target or pair.golden
         assert op is not None
-        of_op = (op_seq, op.name, op.type, op.phase, op.parent, op.forward, op.source, *(op.communication or _LOCAL))
+        graph = op.producers or None, op.originals or None, op.round_off, *(op.communication or _LOCAL)
+        of_op = (op_seq, op.name, op.type, op.phase, op.parent, op.forward, op.source, *graph)
         for target, golden in pair.tensors:
             lead, found = target or golden or _ABSENT, basis(target, golden, absence)
             if found.evidence and target and golden and (job := _job(len(rows), found.evidence, target, golden)):
                 jobs.append(job)
-            rows.append((*of_op, lead.role, lead.name, golden.name if golden else None, *found))
+            rows.append(
+                (*of_op, lead.role, lead.name, golden.name if golden else None, *found, *(lead.check or _NO_CHECK))
+            )
             targets.append(target or _ABSENT)
             goldens.append(golden or _ABSENT)
     names = (*_OF_OP, *_OF_COMMUNICATION, *_OF_PAIR)

@@ -51,6 +51,10 @@ TENSORS = {
     **_columns(TEXT, "parent forward_op source communication"),
     "group_ranks": INTS,
     "peer_rank": INT,
+    **_columns(TEXTS, "producers originals"),
+    "round_off": FLOAT,
+    **_columns(TEXT, "check_kind check_detail"),
+    "check_rank": INT,
 }
 
 FAULTS = {

@@ -5,6 +5,8 @@ from typing import NamedTuple
 from tensordrift.vocabulary import Phase
 
 _PHASES = {"forward": Phase.FORWARD, "backward": Phase.BACKWARD, "parameters_grad": Phase.BACKWARD}
+# The families in which MindSpore mirrors PyTorch, name for name.
+_TORCH_FAMILIES = {"Mint": "Torch", "MintFunctional": "Functional", "MintDistributed": "Distributed"}
 
 
 class OpName(NamedTuple):
@@ -23,7 +25,14 @@ def parse_name(name: str) -> OpName:
     head, before, last = ("..." + name).rsplit(".", 2)
     head = head[3:]
     if last in _PHASES and before.isdecimal():
-        return OpName(f"{head}.{last}", head, _PHASES[last], f"{head}.{before}.forward", is_api=True)
+        family, dot, api = head.partition(".")
+        return OpName(
+            f"{_TORCH_FAMILIES.get(family, family)}{dot}{api}.{last}",
+            head,
+            _PHASES[last],
+            f"{head}.{before}.forward",
+            is_api=True,
+        )
     if before in _PHASES and last.isdecimal():
         # MindSpore calls a module a cell.
         signature = f"{'Module' + head[4:] if head.startswith('Cell.') else head}.{before}"

@@ -7,7 +7,7 @@ from tensordrift.formats.msprobe.names import OpName
 from tensordrift.formats.records import Communication, Tensor
 from tensordrift.vocabulary import Phase, Role
 
-_FAMILIES = ("Distributed.", "MintDistributed.")
+_DISTRIBUTED = "Distributed."
 _POINT_TO_POINT = {"send": "send", "isend": "send", "recv": "recv", "irecv": "recv"}
 _ALLOCATES = {"empty", "empty_like", "empty_strided", "empty_with_format", "new_empty", "new_empty_strided"}
 _TAKES_SHAPE_ONLY = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "new_tensor"}
@@ -21,7 +21,7 @@ _BUFFER = "an uninitialised buffer, or one whose values the op does not use"
 
 
 def communication(name: OpName, tensors: Sequence[Tensor]) -> Communication | None:
-    if not (name.is_api and name.phase is Phase.FORWARD and name.signature.startswith(_FAMILIES)):
+    if not (name.is_api and name.phase is Phase.FORWARD and name.signature.startswith(_DISTRIBUTED)):
         return None
     api = _api(name)
     arguments = {tensor.slot: tensor for tensor in tensors if tensor.role is Role.INPUT and tensor.scalar}
@@ -38,7 +38,7 @@ def without_buffers(name: OpName, tensors: list[Tensor]) -> list[Tensor]:
     api = _api(name)
     if api in _ALLOCATES:
         unused: tuple[str, ...] = ("input.", "output.")
-    elif api in _IGNORES_FIRST_ARGUMENT and (api not in _RECEIVES or name.signature.startswith(_FAMILIES)):
+    elif api in _IGNORES_FIRST_ARGUMENT and (api not in _RECEIVES or name.signature.startswith(_DISTRIBUTED)):
         unused = ("input.0.", "input.out.")
     elif any(tensor.slot == "input.out" for tensor in tensors):
         unused = ("input.out.",)

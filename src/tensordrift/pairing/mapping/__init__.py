@@ -1,0 +1,1 @@
+"""Users' mappings: which names go together, and how a tensor is rearranged to meet its partner."""

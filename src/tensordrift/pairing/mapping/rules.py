@@ -1,0 +1,110 @@
+"""Our own mapping file, as the user writes it."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from tensordrift import patterns
+from tensordrift.yaml_files import Strict
+
+
+def _listed(value: Any) -> Any:
+    return [] if value is None else value if isinstance(value, list | tuple) else [value]
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+
+
+def _require_captured(first: str, others: Sequence[str]) -> None:
+    for other in others:
+        if unknown := patterns.captures(other) - patterns.captures(first):
+            raise ValueError(f"{other!r} uses {{{min(unknown)}}}, which {first!r} does not capture")
+        if patterns.stars(other) > patterns.stars(first):
+            raise ValueError(f"{other!r} has more * than {first!r}")
+
+
+class Rename(Strict):
+    """Part of the target's op names, and what the golden calls it."""
+
+    target: Annotated[str, Field(min_length=1)]
+    golden: str
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        _require_captured(self.target, [self.golden])
+        return self
+
+
+class Slice(Strict):
+    axis: int
+    start: int | None = None
+    stop: int | None = None
+
+
+class Step(Strict):
+    """One way of rearranging. `concatenate` and `sum` make several tensors one; the others apply to each."""
+
+    transpose: tuple[int, ...] | None = None
+    reshape: tuple[int, ...] | None = None
+    slice: Slice | None = None
+    concatenate: int | None = None
+    sum: bool | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_word(cls, data: Any) -> Any:
+        return {data: () if data == "transpose" else True} if isinstance(data, str) else data
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if sum(value is not None and value is not False for _, value in self) != 1:
+            raise ValueError("a step is exactly one of: transpose, reshape, slice, concatenate, sum")
+        return self
+
+    @property
+    def joins(self) -> bool:
+        return self.concatenate is not None or bool(self.sum)
+
+
+class Source(Strict):
+    """One side of a rule: tensors by name, and the steps that make one tensor of them."""
+
+    name: Annotated[Names, Field(min_length=1)]
+    steps: Annotated[tuple[Step, ...], BeforeValidator(_listed)] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_name(cls, data: Any) -> Any:
+        return {"name": data} if isinstance(data, str | list) else data
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if len(self.name) > 1 and not any(step.joins for step in self.steps):
+            raise ValueError("several names need a step that joins them: concatenate or sum")
+        return self
+
+
+class TensorRule(Strict):
+    target: Source
+    golden: Source
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        _require_captured(self.target.name[0], [*self.target.name[1:], *self.golden.name])
+        return self
+
+
+class Padding(Strict):
+    """Leaves out the positions where a mask is 0."""
+
+    mask: str  # the name of a tensor in either dump, or a .npy file
+    match: Names = ("*",)
+    axes: tuple[int, ...] | None = None  # of the tensor, that the mask spans; its first ones by default
+
+
+class MappingFile(Strict):
+    rename: Annotated[tuple[Rename, ...], BeforeValidator(_listed)] = ()
+    tensors: Annotated[tuple[TensorRule, ...], BeforeValidator(_listed)] = ()
+    padding: Annotated[tuple[Padding, ...], BeforeValidator(_listed)] = ()
+    ignore: Names = ()

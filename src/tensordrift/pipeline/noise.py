@@ -1,0 +1,46 @@
+"""A noise run: the golden's code in the target's precision. It goes through the same stages, as extra units."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import pyarrow as pa
+
+from tensordrift.errors import InputError
+from tensordrift.formats import discovery
+from tensordrift.formats.records import Dump
+from tensordrift.pairing.parts import Unit, pair_parts
+from tensordrift.pipeline.run import Run
+from tensordrift.store import arrow, schema
+from tensordrift.vocabulary import Side, Status
+
+_KEY = ("golden_step", "golden_rank", "model", "golden_name")
+
+
+def noise_units(run: Run, golden: Dump, units: Sequence[Unit]) -> list[Unit]:
+    """The noise run's units, for the parts of the golden that are compared."""
+    if run.request.noise_run is None:
+        return []
+    noise = discovery.discover(run.request.noise_run, Side.TARGET, run.settings)
+    compared = {id(unit.golden) for unit in units if unit.golden}
+    found = [replace(u, is_noise=True) for u in pair_parts(noise, golden) if u.target and id(u.golden) in compared]
+    if not found:
+        raise InputError(f"The noise run {noise.path} has none of the golden's steps and ranks. Check its path.")
+    return found
+
+
+def with_noise(run: Run, rows: pa.Table, noise: pa.Table) -> pa.Table:
+    """Give each row the error that its golden tensor has in the noise run."""
+    levels: dict[tuple[object, ...], float] = {}
+    for key, error in zip(_keys(noise), noise["rel_l2"].to_pylist(), strict=True):
+        if error is not None and error < float("inf"):
+            levels[key] = max(error, levels.get(key, 0.0))
+    column = arrow.column([levels.get(key) for key in _keys(rows)], schema.FLOAT)
+    if column.null_count == len(column):
+        run.problems.append("The noise run has no values in common with the golden. Check --noise-run.")
+    if unreadable := noise["status"].to_pylist().count(Status.UNREADABLE):
+        run.notes.append(f"{unreadable:,} tensors of the noise run cannot be read; their noise is estimated instead.")
+    return arrow.with_columns(rows, {"noise_rel_l2": column})
+
+
+def _keys(rows: pa.Table) -> "zip[tuple[object, ...]]":
+    return zip(*(rows[name].to_pylist() for name in _KEY), strict=True)
