@@ -17,8 +17,14 @@ def serve(descriptor: int) -> None:
     import socket
 
     import uvicorn
+    from prefect.logging import configuration
     from prefect.server.api.server import create_app
+    from prefect.settings import Settings
 
+    # Each of these serialises all settings, in two seconds together. One keys a cache of apps, and we make one app;
+    # the other styles a log that nobody reads.
+    Settings.hash_key = lambda self: "private"  # type: ignore[method-assign]
+    configuration.setup_logging = lambda incremental=None: {}
     app = create_app(ephemeral=True, final=True)
     server = uvicorn.Server(uvicorn.Config(app, log_level="error", access_log=False, ws="auto"))
     gc.freeze()

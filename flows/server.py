@@ -16,6 +16,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from importlib import import_module
 from pathlib import Path
 from typing import IO, Any
 from urllib.parse import urlsplit
@@ -73,14 +74,12 @@ def _configured() -> bool:
 def _import_prefect() -> Any:
     """Prefect's settings."""
     gc.disable()  # as in the server
-    from prefect.logging.configuration import setup_logging
     from prefect.settings import get_current_settings
 
     import tensordrift.flows.compare  # noqa: F401
 
     gc.freeze()
     gc.enable()
-    setup_logging()
     if "PREFECT_LOGGING_LEVEL" not in os.environ:
         for handler in logging.getLogger().handlers:
             handler.setLevel(logging.CRITICAL)
@@ -116,6 +115,11 @@ def _private_server() -> Iterator[None]:
             # Proxies in the environment must not be handed our loopback traffic.
             os.environ["no_proxy"] = f"127.0.0.1,{os.environ.get('no_proxy') or os.environ.get('NO_PROXY', '')}"
             _import_prefect()
+            # The server needs a few seconds more. Use them for what the run would otherwise wait for.
+            from tensordrift.pipeline.workers import spares
+
+            stack.enter_context(spares(2))
+            import_module("fastapi.encoders")
             _await(url, log)
         from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_KEY, PREFECT_API_URL, temporary_settings
 

@@ -5,6 +5,7 @@ from collections import defaultdict
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tensordrift.columns import among
 from tensordrift.pairing.parts import number_ranges
 from tensordrift.vocabulary import JUDGED, Evidence, Role, Status
 
@@ -46,9 +47,9 @@ def _missing_parts(rows: pa.Table) -> list[str]:
 
 def _too_little(rows: pa.Table, max_unpaired: float) -> list[str]:
     compared = _with_status(rows, *JUDGED, Status.SHAPE_MISMATCH)
-    if len(compared) == len(compared.filter(pc.equal(compared["evidence"], Evidence.SCALAR.value))):
+    if len(compared) == len(compared.filter(among(compared["evidence"], Evidence.SCALAR))):
         return ["Nothing was compared: the two sides have no tensor in common. Check the paths, or give a --mapping."]
-    outputs = rows.filter(pc.is_in(rows["role"], pa.array([Role.OUTPUT.value, Role.GRADIENT.value])))
+    outputs = rows.filter(among(rows["role"], Role.OUTPUT, Role.GRADIENT))
     paired = len(_with_status(outputs, *JUDGED, Status.SHAPE_MISMATCH))
     found = []
     for side, status in (("target", Status.ONLY_TARGET), ("golden", Status.ONLY_GOLDEN)):
@@ -62,4 +63,4 @@ def _too_little(rows: pa.Table, max_unpaired: float) -> list[str]:
 
 
 def _with_status(rows: pa.Table, *statuses: Status) -> pa.Table:
-    return rows.filter(pc.is_in(rows["status"], pa.array([status.value for status in statuses])))
+    return rows.filter(among(rows["status"], *statuses))

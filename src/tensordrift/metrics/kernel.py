@@ -43,11 +43,6 @@ def row_length(shape: Shape) -> int:
     return next((length for length in lengths if length >= MIN_ROW), MIN_ROW)
 
 
-def load() -> None:
-    """Have the machine code ready. Measuring loads it too, when it is first needed."""
-    native.entry("fast")
-
-
 def _scan_fast(t: Array, g: Array, row: int, floor: float, out: Sums) -> bool:
     if not (t.size and _fits_float32(t) and _fits_float32(g)):
         return False

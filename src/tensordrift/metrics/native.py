@@ -22,7 +22,7 @@ _PROTOTYPES = {
     "exact_complex": _EXACT,
 }
 _DIGEST = hashlib.sha256().digest_size
-_ENGINES = []  # each owns the memory of its code
+_ENGINES: list[Any] = []  # each owns the memory of its code
 
 
 @cache

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from tensordrift.columns import among, text
 from tensordrift.metrics import sums
 from tensordrift.metrics.derived import metric_columns
 from tensordrift.pipeline import scratch
@@ -69,7 +70,7 @@ def _with_metrics(rows: pa.Table, measured: Rows, merged: sums.Sums) -> pa.Table
     position = np.full(len(rows), -1)
     position[measured] = np.arange(len(measured))
     lookup = pa.array(position, mask=position < 0)
-    by_values = pc.fill_null(pc.equal(rows["evidence"], Evidence.VALUES.value), False)
+    by_values = among(rows["evidence"], Evidence.VALUES)
     lacks = {side: pc.is_null(rows[f"{side}_max"]) for side in ("target", "golden")}
     columns = {}
     for name, (values, defined) in metric_columns(merged).items():
@@ -85,8 +86,8 @@ def _with_failures(rows: pa.Table, failures: dict[int, str]) -> pa.Table:
     reasons = arrow.column([failures.get(row) for row in range(len(rows))], schema.TEXT)
     failed = reasons.is_valid()
     columns = {
-        "status": pc.if_else(failed, Status.UNREADABLE.value, rows["status"]),
-        "evidence": pc.if_else(failed, None, rows["evidence"]),
+        "status": pc.if_else(failed, text(Status.UNREADABLE), rows["status"]),
+        "evidence": pc.if_else(failed, text(None), rows["evidence"]),
         "reason": pc.coalesce(reasons, rows["reason"]),
     }
     return arrow.with_columns(rows, columns)

@@ -41,6 +41,7 @@ def open_run(request: Request) -> Iterator[Run]:
         run = Run(request, run_id, started_at, scratch)
         with closing(run.workers):
             try:
+                run.workers.warm_up(2)
                 yield run
             except OSError as error:
                 full = error.errno in (errno.ENOSPC, errno.EDQUOT)

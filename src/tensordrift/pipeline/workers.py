@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any, TypeVar
 
 from loky import ProcessPoolExecutor
@@ -27,6 +28,7 @@ _ENVIRONMENT = {
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
 }
+_SPARES: list[ProcessPoolExecutor] = []
 
 
 class Workers:
@@ -65,11 +67,10 @@ class Workers:
         finally:
             self._idle.put(slot)
 
-    def warm_up(self, function: Callable[[], object], count: int) -> None:
-        """Have a few workers start, and prepare with `function`, while the caller gets on with something else."""
+    def warm_up(self, count: int) -> None:
+        """Have a few workers start now, side by side, and not each when it is first needed."""
         slots = [self._idle.get() or self._start() for _ in range(min(count, self._count))]
         for slot in reversed(slots):
-            slot.submit(function)
             self._idle.put(slot)
 
     @contextmanager
@@ -96,7 +97,7 @@ class Workers:
         with self._lock:
             if self._closed:
                 raise CancelledError
-            slot = ProcessPoolExecutor(1, initializer=_prepare, initargs=(os.getpid(),), env=_ENVIRONMENT)
+            slot = _SPARES.pop() if _SPARES else _new_slot()
             self._alive.add(slot)
             return slot
 
@@ -105,11 +106,29 @@ class Workers:
         self._alive.discard(slot)
 
 
+@contextmanager
+def spares(count: int) -> Iterator[None]:
+    """Start workers ahead of a run, while the caller has to wait anyway. The next run takes them over."""
+    _SPARES.extend(_new_slot() for _ in range(count))
+    try:
+        yield
+    finally:
+        while _SPARES:
+            _SPARES.pop().shutdown(wait=True, kill_workers=True)
+
+
+def _new_slot() -> ProcessPoolExecutor:
+    slot = ProcessPoolExecutor(1, initializer=_prepare, initargs=(os.getpid(),), env=_ENVIRONMENT)
+    slot.submit(int)  # an executor starts its process with its first call
+    return slot
+
+
 def _prepare(parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
     startup.tune_collector()
     startup.spare_pandas()
+    import_module("tensordrift.pipeline.measure")
 
 
 def _exit_with(parent: int) -> None:

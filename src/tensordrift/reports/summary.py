@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tensordrift.columns import among
 from tensordrift.diagnosis.faults import Fault
 from tensordrift.vocabulary import Evidence, Status, Verdict
 
@@ -60,8 +61,8 @@ def _tally(column: pa.ChunkedArray, order: list[str]) -> dict[str, int]:
 
 def _worst(tensors: pa.Table) -> list[dict[str, Any]]:
     """The tensors with the largest error; faults come before the rest."""
-    off = tensors.select(_OF_WORST).filter(pc.greater(tensors["rel_l2"], 0))
-    off = off.append_column("born", pc.equal(off["status"], Status.FAULT.value))
+    off = tensors.select(_OF_WORST).filter(pc.greater(tensors["rel_l2"], pa.scalar(0, pa.float64())))
+    off = off.append_column("born", among(off["status"], Status.FAULT))
     order = pc.sort_indices(off, [("born", "descending"), ("rel_l2", "descending")])
     worst: list[dict[str, Any]] = off.take(order[:_WORST]).select(_OF_WORST).to_pylist()
     return worst

@@ -9,7 +9,7 @@ from numba import carray, types
 
 from tensordrift.metrics.passes import exact, fast
 from tensordrift.metrics.passes.compiled import OPTIONS
-from tensordrift.metrics.sums import SUMS
+from tensordrift.metrics.sums import BLOCK, SUMS
 
 _INT, _FLOAT, _ADDRESS, _RECORD = types.int64, types.float64, types.voidptr, types.CPointer(numba.from_dtype(SUMS))
 _RUNTIME = ("NRT_", "numba_", "Py", "_Py")
@@ -18,7 +18,7 @@ _RUNTIME = ("NRT_", "numba_", "Py", "_Py")
 def _fast(t: Any, t_kind: int, g: Any, g_kind: int, scratch: Any, n: int, row: int, floor: float, out: Any) -> bool:
     target = t_kind, carray(t, n, np.float32), carray(t, n, np.uint16)
     golden = g_kind, carray(g, n, np.float32), carray(g, n, np.uint16)
-    return fast.scan(target, golden, carray(scratch, (2, fast.BLOCK), np.float32), row, floor, carray(out, 1)[0])
+    return fast.scan(target, golden, carray(scratch, (2, BLOCK), np.float32), row, floor, carray(out, 1)[0])
 
 
 def _exact(t: Any, g: Any, d: Any, kept: Any, n: int, row: int, t_floor: float, g_floor: float, out: Any) -> bool:

@@ -107,4 +107,4 @@ def _dot(x: Any, y: Any) -> Any:
 @compiled
 def _scale(largest: float) -> float:
     """A power of two that brings `largest` near 1."""
-    return 1.0 / power_of_two(min(max(largest, 1e-300), 1e300))
+    return float(1.0 / power_of_two(min(max(largest, 1e-300), 1e300)))
