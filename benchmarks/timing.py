@@ -1,0 +1,79 @@
+"""Timing whole commands side by side: the median wall time, CPU time and the memory of the largest process."""
+
+import compileall
+import os
+import statistics
+import subprocess
+import sys
+import sysconfig
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+DATA = Path(os.environ.get("TENSORDRIFT_BENCHMARK_DATA") or ROOT / "benchmarks" / ".data")
+TENSORDRIFT = [sys.executable, "-m", "tensordrift"]
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: float
+    cpu_seconds: float
+    peak_mb: float
+
+
+def compile_bytecode(*environments: Path) -> None:
+    """Ours and that of other virtual environments. Without it, a start takes several times as long."""
+    folders = [ROOT / name for name in ("src", "flows", "tasks")]
+    for folder in (*folders, Path(sysconfig.get_path("purelib")), *environments):
+        compileall.compile_dir(folder, quiet=2)
+
+
+def read_files(*folders: Path) -> Timing:
+    """Read every file once. This warms the page cache; the second time, it is the floor for any comparison."""
+    began, cpu, buffer = time.perf_counter(), time.process_time(), bytearray(1 << 20)
+    for folder in folders:
+        for path in filter(Path.is_file, folder.rglob("*")):
+            with path.open("rb", buffering=0) as file:
+                while file.readinto(buffer):
+                    pass
+    return Timing(time.perf_counter() - began, time.process_time() - cpu, 0)
+
+
+def time_command(
+    command: Sequence[object], env: Mapping[str, str] | None = None, codes: Sequence[int] = (0,)
+) -> Timing:
+    """A command that ends with another exit code than expected is an error, not a time."""
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    began = time.perf_counter()
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(list(map(str, command)), env=environment | dict(env or {}), **output) as process:
+        said = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode not in codes:
+        sys.exit(f"{command} exited {process.returncode}:\n{said[-2000:].decode(errors='replace')}")
+    return Timing(time.perf_counter() - began, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
+
+
+def side_by_side(
+    contenders: Mapping[str, Callable[[], Timing]], inputs: Sequence[Path], rounds: int = 3
+) -> dict[str, Timing]:
+    """Medians over rounds in which the contenders take turns, each on a warm page cache."""
+    found: dict[str, list[Timing]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, run in contenders.items():
+            read_files(*inputs)
+            found[name].append(run())
+    return {
+        name: Timing(*(statistics.median(values) for values in zip(*(vars(t).values() for t in timings), strict=True)))
+        for name, timings in found.items()
+    }
+
+
+def print_table(timings: Mapping[str, Timing], baseline: str) -> None:
+    print(f"| | Seconds | CPU seconds | Largest process, MB | Speed against {baseline} |\n|---|---|---|---|---|")
+    for name, timing in timings.items():
+        speed = timings[baseline].seconds / timing.seconds
+        print(f"| {name} | {timing.seconds:.2f} | {timing.cpu_seconds:.1f} | {timing.peak_mb:.0f} | {speed:.1f} x |")
