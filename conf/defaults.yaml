@@ -23,3 +23,7 @@ rules:
   max_unpaired: 0.1
   # A tensor fails when its relative L2 error is above this many round-offs of the coarser dtype.
   margin: 16
+
+checkpoint:
+  # A key passes with a relative L2 error up to this. 0: it must be equal, after rounding where the dtypes differ.
+  tolerance: 0

@@ -50,10 +50,15 @@ class Rules(Strict):
     margin: Positive
 
 
+class CheckpointRules(Strict):
+    tolerance: Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
 class Settings(Strict):
     resources: Resources
     raw_files: tuple[RawFiles, ...]
     rules: Rules
+    checkpoint: CheckpointRules
 
 
 def load_settings(config: Config = None, base: Mapping[str, Any] | None = None) -> Settings:

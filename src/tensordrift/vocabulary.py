@@ -26,6 +26,7 @@ class Evidence(StrEnum):
     STATISTICS = "statistics"
     CHECKSUM = "checksum"
     SCALAR = "scalar"
+    SHAPE = "shape"
 
 
 class Phase(StrEnum):

@@ -11,7 +11,7 @@ from typing import NoReturn
 from cyclopts import App, CycloptsError, Parameter
 
 from tensordrift import startup
-from tensordrift.cli import compare, queries
+from tensordrift.cli import checkpoint, compare, queries
 from tensordrift.cli.exits import Exit
 from tensordrift.errors import InputError
 from tensordrift.reports.console import printable
@@ -34,6 +34,7 @@ app = App(
 _COMMANDS: list[Callable[..., Exit | None]] = [
     compare.demo,
     compare.compare,
+    checkpoint.checkpoint,
     queries.runs,
     queries.sql,
 ]

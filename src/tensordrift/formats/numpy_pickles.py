@@ -1,14 +1,17 @@
 """Stand-ins for the NumPy arrays and scalars inside a pickle."""
 
+import math
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from tensordrift.errors import UnreadableError
 from tensordrift.formats.npy import array_view
+from tensordrift.formats.pickle_blobs import Blob, TextRegion
 from tensordrift.formats.pickles import StandIns
-from tensordrift.tensors.regions import MemoryRegion
-from tensordrift.tensors.views import View
+from tensordrift.tensors.regions import FileRegion, MemoryRegion, Region
+from tensordrift.tensors.views import View, is_shape
 
 
 class _PickledDType:
@@ -26,16 +29,32 @@ class PickledArray:
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self.shape, self.dtype, self.fortran, self.content = state[-4:]
 
-    def view(self, path: str) -> View:
+    def view(self, path: str, *, uint16: str = "uint16") -> View:
+        """`uint16` is the dtype that items of that type stand for."""
         code = getattr(self.dtype, "code", None)
-        if not (isinstance(self.content, bytes | bytearray) and isinstance(code, str) and code[:1] in "biufc"):
+        if not (isinstance(self.content, bytes | bytearray | Blob) and isinstance(code, str) and code[:1] in "biufc"):
             raise UnreadableError(f"{path}: holds a NumPy array that is not of plain numbers")
         try:
-            dtype = np.dtype(f"{self.dtype.order}{code}")
+            dtype, width, big_endian = _described(f"{self.dtype.order}{code}")
         except (TypeError, ValueError) as error:
             raise UnreadableError(f"{path}: holds a NumPy array of the unknown type {code!r:.40}") from error
-        region = MemoryRegion(path, bytes(self.content))
-        return array_view(region, 0, dtype.name, self.shape, bool(self.fortran), dtype.byteorder == ">")
+        region = self._region(path, width)
+        return array_view(region, 0, uint16 if dtype == "uint16" else dtype, self.shape, bool(self.fortran), big_endian)
+
+    def _region(self, path: str, width: int) -> Region:
+        if not isinstance(self.content, Blob):
+            return MemoryRegion(path, bytes(self.content))
+        region = FileRegion(path, self.content.start, self.content.size)
+        if self.content.as_text and is_shape(self.shape):
+            return TextRegion(region, math.prod(self.shape) * width)
+        return region
+
+
+@lru_cache(maxsize=64)
+def _described(code: str) -> tuple[str, int, bool]:
+    """A dtype's name and width, and whether it is big-endian. NumPy is slow to give the name."""
+    dtype = np.dtype(code)
+    return dtype.name, dtype.itemsize, dtype.byteorder == ">"
 
 
 STAND_INS: StandIns = {

@@ -63,7 +63,7 @@ class Attributes(dict[Any, Any]):
         pass
 
 
-def _encode(text: str, encoding: str) -> bytes:
+def encode(text: str, encoding: str) -> bytes:
     """How protocol 2 spells bytes. The encoding's name is not looked up."""
     if encoding != "latin1":
         raise pickle.UnpicklingError(f"it asks for the encoding {encoding!r}")
@@ -73,7 +73,7 @@ def _encode(text: str, encoding: str) -> bytes:
 _PLAIN: StandIns = {
     "collections.OrderedDict": Attributes,
     "collections.defaultdict": lambda _factory=None: Attributes(),
-    "_codecs.encode": _encode,
+    "_codecs.encode": encode,
     "builtins.bytes": lambda: b"",
     "builtins.tuple": tuple,
     "builtins.list": list,
@@ -108,8 +108,13 @@ def unpickle(file: IO[bytes], path: str, stand_ins: StandIns, persistent: Callab
         raise UnreadableError(f"{path}: its pickle is {cause}") from error
 
 
-def leaves(root: Any, path: str, *, into_inert: bool = False) -> Iterator[tuple[str, Any]]:
-    """The values inside nested dicts, lists and tuples, each with its keys joined by dots."""
+def leaves(
+    root: Any, path: str, *, into_inert: bool = False, is_leaf: Callable[[Any], bool] | None = None
+) -> Iterator[tuple[str, Any]]:
+    """The values inside nested dicts, lists and tuples, each with its keys joined by dots.
+
+    A container for which `is_leaf` holds is not opened.
+    """
     pending: list[tuple[tuple[str, ...], Any]] = [((), root)]
     opened: set[int] = set()
     for _ in range(MAX_VALUES):
@@ -118,7 +123,7 @@ def leaves(root: Any, path: str, *, into_inert: bool = False) -> Iterator[tuple[
         keys, value = pending.pop()
         if len(keys) > MAX_DEPTH:
             break
-        if isinstance(value, dict | list | tuple):
+        if isinstance(value, dict | list | tuple) and not (is_leaf and is_leaf(value)):
             children = list(value.items() if isinstance(value, dict) else enumerate(value))
             pending.extend(((*keys, _key(key)), child) for key, child in reversed(children))
             continue

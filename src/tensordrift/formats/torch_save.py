@@ -172,7 +172,8 @@ def _refuse(unknown: Any) -> Refused:
 
 def _subclass(rebuild: Any, _type: Any, arguments: tuple[Any, ...], _state: Any) -> Any:
     """A tensor subclass is read as the tensor beneath it. `rebuild` is a stand-in or inert, like all in a pickle."""
-    return rebuild(*arguments)
+    tensor = rebuild(*arguments)
+    return tensor if isinstance(tensor, _PickledTensor) else _refuse(tensor)  # a DTensor wraps its values
 
 
 STAND_INS: StandIns = {

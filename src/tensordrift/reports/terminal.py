@@ -13,13 +13,13 @@ _MOST_NOTES = 3
 
 
 def print_summary(summary: Summary) -> None:
-    show((summary.verdict.upper(), _STYLES[summary.verdict]), f": {text.headline(summary)}")
-    _facts(text.fault_facts(summary.first_fault) if summary.first_fault else [])
-    _facts([("Incomplete", problem) for problem in summary.problems])
-    _facts(text.run_facts(summary))
-    _facts([("Note", note) for note in summary.notes[:_MOST_NOTES]])
+    show_verdict(summary, text.headline(summary))
+    show_facts(text.fault_facts(summary.first_fault) if summary.first_fault else [])
+    show_facts([("Incomplete", problem) for problem in summary.problems])
+    show_facts(text.run_facts(summary))
+    show_facts([("Note", note) for note in summary.notes[:_MOST_NOTES]])
     if len(summary.notes) > _MOST_NOTES:
-        _facts([("Note", f"{len(summary.notes) - _MOST_NOTES} more are in the column runs.notes.")])
+        show_facts([("Note", f"{len(summary.notes) - _MOST_NOTES} more are in the column runs.notes.")])
     if summary.worst:
         header, *lines = columns(text.WORST_HEADER, text.worst_rows(summary))
         show()
@@ -28,17 +28,25 @@ def print_summary(summary: Summary) -> None:
         for line in lines:
             show(line)
     show()
-    _facts([("Results", f"{folders.run_folder(summary.store, summary.run_id)}  ({summary.seconds:.1f} s)")])
-    _facts([("Next", command) for command in _next_commands(summary)])
+    show_facts([("Results", f"{folders.run_folder(summary.store, summary.run_id)}  ({summary.seconds:.1f} s)")])
+    show_facts([("Next", command) for command in _next_commands(summary)])
 
 
-def _facts(facts: list[tuple[str, str]]) -> None:
+def show_verdict(summary: Summary, headline: str) -> None:
+    show((summary.verdict.upper(), _STYLES[summary.verdict]), f": {headline}")
+
+
+def sql_command(summary: Summary, query: str) -> str:
+    store = "" if summary.store == folders.locate(None) else f" --store {shlex.quote(str(summary.store))}"
+    return f'tensordrift sql "{query}"{store}'
+
+
+def show_facts(facts: list[tuple[str, str]]) -> None:
     for label, value in facts:
         show((f"{label:<13}", "bold"), value)
 
 
 def _next_commands(summary: Summary) -> list[str]:
-    store = "" if summary.store == folders.locate(None) else f" --store {shlex.quote(str(summary.store))}"
     of_run = f"run_id = '{summary.run_id}'"
     if summary.first_fault:
         query = f"SELECT position, step, rank, op, kind, detail FROM faults WHERE {of_run}"
@@ -47,4 +55,4 @@ def _next_commands(summary: Summary) -> list[str]:
         query = f"SELECT step, rank, name, reason FROM tensors WHERE {of_run} AND status IN ({wanted})"
     else:
         query = f"SELECT name, rel_l2 FROM tensors WHERE {of_run} ORDER BY rel_l2 DESC LIMIT 20"
-    return [f'tensordrift sql "{query}"{store}']
+    return [sql_command(summary, query)]

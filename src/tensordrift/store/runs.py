@@ -1,7 +1,6 @@
 """A run's tables, put together from its measurements and their judgement."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
 from typing import Any
 
 import pyarrow as pa
@@ -21,7 +20,7 @@ def assemble(record: Mapping[str, Any], measured: Mapping[str, pa.Table], judgem
     )
     verdict = Verdict.FAIL if judgement.faults else Verdict.INCOMPLETE if problems else Verdict.PASS
     run = {**record, "verdict": verdict, "problems": problems, "notes": notes, "format_version": schema.FORMAT_VERSION}
-    faults = [{"position": position, **asdict(fault)} for position, fault in enumerate(judgement.faults, 1)]
+    faults = [{"position": position, **vars(fault)} for position, fault in enumerate(judgement.faults, 1)]
     tables = {
         **measured,
         "runs": arrow.from_records(schema.RUNS, [run]),

@@ -64,5 +64,22 @@ FAULTS = {
     "seq": INT,
 }
 
-TABLES = {"runs": RUNS, "tensors": TENSORS, "faults": FAULTS}
+# Of checkpoints: the boxes of the target that a mapping puts into each golden key, and the checks made of a key.
+KEY_PIECES = {
+    **_columns(TEXT, "run_id name"),
+    "position": INT,
+    **_columns(INTS, "start stop"),
+    "source": TEXT,
+    **_columns(INTS, "source_start source_stop"),
+    "steps": TEXTS,
+}
+KEY_CHECKS = {
+    "run_id": TEXT,
+    "seq": INT,
+    **_columns(TEXT, "name kind detail"),
+    **_columns(INT, "n n_diff"),
+    "damage": TEXT,
+}
+
+TABLES = {"runs": RUNS, "tensors": TENSORS, "faults": FAULTS, "key_pieces": KEY_PIECES, "key_checks": KEY_CHECKS}
 OF_EVERY_RUN = ("runs", "tensors", "faults")  # a run has a file of any other table only if it has rows for it

@@ -1,0 +1,89 @@
+"""Telling which kind of checkpoint a path holds. Only the folder is listed; no file is opened."""
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from tensordrift.errors import InputError, UnreadableError
+from tensordrift.formats.checkpoints import paddle_flex, single, torch_dcp
+from tensordrift.formats.checkpoints.keys import Checkpoint
+from tensordrift.formats.folders import natural
+from tensordrift.formats.records import Part
+from tensordrift.vocabulary import Side
+
+_Reader = Callable[[], Checkpoint]
+
+_VERSIONED = re.compile(r"([0-9]+)\.metadata")
+_PICKLED = (".pdparams", ".pdopt", ".pt", ".pth", ".bin", ".ckpt")
+_USUAL_NAMES = ("model.safetensors", "pytorch_model.bin", "model_state.pdparams")  # beside a trainer's own files
+
+
+def find(path: str, side: Side) -> Part:
+    reader = _of_folder(path, side) if os.path.isdir(path) else _of_file(path)
+    return Part(path, None, None, partial(_read, reader, path, side))
+
+
+def _read(reader: _Reader, path: str, side: Side) -> Checkpoint:
+    """Without its list of keys nothing of a checkpoint can be checked, so that ends the run."""
+    try:
+        checkpoint = reader()
+    except UnreadableError as error:
+        raise InputError(f"The {side} cannot be read: {error}") from error
+    if not checkpoint.keys:
+        raise InputError(" ".join([f"The {side} {path} holds no tensors. Give a saved state dict.", *checkpoint.notes]))
+    return checkpoint
+
+
+def _of_file(path: str) -> _Reader:
+    name = os.path.basename(path).lower()
+    if name == ".metadata":
+        return partial(torch_dcp.read, path)
+    if _VERSIONED.fullmatch(name):
+        return partial(paddle_flex.read, path)
+    if name.endswith(".distcp"):
+        raise InputError(f"{path} is one rank's part of a checkpoint. Give its folder, {os.path.dirname(path)}.")
+    return partial(single.read_indexed if name.endswith(".json") else single.read_file, path)
+
+
+def _of_folder(folder: str, side: Side) -> _Reader:
+    try:
+        names = sorted(os.listdir(folder), key=natural)
+    except PermissionError as error:
+        raise InputError(f"{folder}: no permission to list this folder. Make it readable.") from error
+
+    def ending(*suffixes: str) -> list[str]:
+        return [name for name in names if name.lower().endswith(suffixes) and not name.startswith(".")]
+
+    versions = [name for name in names if _VERSIONED.fullmatch(name)]
+    if ".metadata" in names or versions:
+        return _of_file(f"{folder}/{'.metadata' if '.metadata' in names else versions[-1]}")
+    if ending(".distcp"):
+        raise InputError(
+            f"The {side} {folder} has .distcp files but no .metadata or <version>.metadata. "
+            "The save did not finish, or a copy left out hidden files."
+        )
+    whole = ending(".safetensors.index.json")
+    if not whole and _USUAL_NAMES[0] not in names and len(shards := ending(".safetensors")) > 1:
+        return partial(single.read_files, [f"{folder}/{name}" for name in shards])
+    usual = [name for name in _USUAL_NAMES if name in names][:1]
+    indexes = ending(*(f"{suffix}.index.json" for suffix in _PICKLED))
+    return _of_file(
+        _only(whole or usual or ending(".safetensors") or indexes or ending(*_PICKLED), folder, side, names)
+    )
+
+
+def _only(candidates: Sequence[str], folder: str, side: Side, names: Sequence[str]) -> str:
+    if len(candidates) == 1:
+        return f"{folder}/{candidates[0]}"
+    if candidates:
+        raise InputError(f"The {side} {folder} holds several checkpoints. Give one of: {_some(candidates)}.")
+    inner = [name for name in names if os.path.isdir(f"{folder}/{name}") and not name.startswith(".")]
+    raise InputError(
+        f"The {side} {folder} holds no checkpoint. Expected .metadata, <version>.metadata, an index, or a file ending "
+        f"in .safetensors, {', '.join(_PICKLED)}." + (f" Try a folder inside it: {_some(inner)}." if inner else "")
+    )
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")

@@ -1,0 +1,70 @@
+"""What every checkpoint reader yields."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tensordrift.formats.entries import Entry
+from tensordrift.formats.records import Trace
+from tensordrift.tensors.boxes import Shape
+from tensordrift.tensors.views import View
+
+LONE_KEY = "tensor"  # of a file that holds one tensor and no name
+
+
+class Replica(NamedTuple):
+    """A second copy of a part of a key, with the same part of the primary copy."""
+
+    place: str  # in words
+    primary: View
+    copy: View | None
+    damage: str | None = None
+
+
+class Key(NamedTuple):
+    """A global tensor. It has a view, or else damage; then its dtype and shape may be unknown."""
+
+    dtype: str | None
+    shape: Shape | None
+    view: View | None
+    damage: str | None = None
+    degree: int = 1  # how many boxes it was saved in
+    replicas: Sequence[Replica] = ()
+    untyped: bool = False  # the file says int8, and would say the same of float8
+
+    @classmethod
+    def of(cls, view: View) -> "Key":
+        return cls(view.dtype, view.shape, view)
+
+    @classmethod
+    def damaged(cls, cause: str) -> "Key":
+        return cls(None, None, None, cause)
+
+
+@dataclass(frozen=True)
+class Checkpoint(Trace):
+    """A trace with keys in place of ops: the pairing makes those."""
+
+    keys: Mapping[str, Key] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, keys: Mapping[str, Key], notes: Sequence[str] = ()) -> "Checkpoint":
+        return cls((), ordered=False, notes=notes, keys=keys)
+
+
+def from_entries(path: str, entries: Iterable[Entry]) -> Checkpoint:
+    """The tensors of one file. Other values are not keys."""
+    keys: dict[str, Key] = {}
+    foreign = []
+    for entry in entries:
+        name = entry.key or LONE_KEY
+        if entry.skip:
+            foreign.append(f"{name}: {entry.skip}")
+        elif name in keys and (entry.view or entry.damage):
+            keys[name] = Key.damaged(f"{path}: two tensors are named {name!r} once their nested names are joined")
+        elif entry.view:
+            keys[name] = Key.of(entry.view)
+        elif entry.damage:
+            keys[name] = Key.damaged(entry.damage)
+    more = f" (and {len(foreign) - 1:,} more)" if len(foreign) > 1 else ""
+    return Checkpoint.of(keys, [f"{path}: left unread: {first}{more}." for first in foreign[:1]])

@@ -1,0 +1,63 @@
+"""PyTorch's distributed checkpoint: `.metadata` says where each box of each key lies, as a torch.save archive."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any
+
+from tensordrift.errors import UnreadableError
+from tensordrift.files import inside
+from tensordrift.formats import torch_save
+from tensordrift.formats.checkpoints.keys import Checkpoint, Key
+from tensordrift.formats.checkpoints.metadata import damaged_metadata, fields_of, load_metadata, shape_of
+from tensordrift.formats.checkpoints.torch_items import Item
+from tensordrift.tensors.assembled import Corner, assemble
+from tensordrift.tensors.regions import FileRegion, cut_short, whole_file
+
+_Places = Mapping[Corner, Mapping[str, Any]]  # where each box of a key is stored
+_FileOf = Callable[[str], FileRegion]
+
+
+def read(path: str) -> Checkpoint:
+    """`path` is the metadata's. No archive is opened until its values are needed."""
+    metadata = load_metadata(path, torch_save.STAND_INS)
+    file_of = cache(lambda name: whole_file(inside(os.path.dirname(path), name)))
+    places: dict[str, dict[Corner, Mapping[str, Any]]] = defaultdict(dict)
+    with damaged_metadata(path):
+        for index, place in metadata["storage_data"].items():
+            if (corner := fields_of(index).get("offset")) is not None:
+                places[index.state["fqn"]][corner] = fields_of(place)
+        records = metadata["state_dict_metadata"].items()
+        tensors = {name: fields_of(r) for name, r in records if not r.origin.endswith(".BytesStorageMetadata")}
+        return Checkpoint.of({str(name): _key(path, name, f, places[name], file_of) for name, f in tensors.items()})
+
+
+def _key(path: str, name: str, fields: Mapping[str, Any], places: _Places, file_of: _FileOf) -> Key:
+    properties = fields["properties"].state
+    tag = properties["dtype"] if isinstance(properties, dict) else properties[0]
+    shape = shape_of(fields["size"])
+    if not isinstance(tag, torch_save.DTypeTag):
+        return Key(tag.origin, shape, None, f"{path}: elements of type {tag.origin} cannot be read")
+    chunks = [(shape_of(chunk.state["offsets"]), shape_of(chunk.state["sizes"])) for chunk in fields["chunks"]]
+    chunks = [(corner, sizes) for corner, sizes in chunks if 0 not in sizes and corner in places]
+    degree = len(chunks) or 1
+    try:
+        items = [(corner, Item(tag.name, sizes, _archive(places[corner], file_of))) for corner, sizes in chunks]
+        return Key(tag.name, shape, assemble(tag.name, shape, items), degree=degree)
+    except UnreadableError as error:
+        return Key(tag.name, shape, None, str(error), degree)
+    except ValueError as error:
+        cause = f"{path}: {name!r} is incomplete: {error}. Check that every rank saved its own part."
+        return Key(tag.name, shape, None, cause, degree)
+
+
+def _archive(place: Mapping[str, Any], file_of: _FileOf) -> FileRegion:
+    file, start, size = file_of(place["relative_path"]), place["offset"], place["length"]
+    if not (type(start) is type(size) is int and min(start, size) >= 0):
+        raise TypeError("a box has no place in its file")
+    if place.get("transform_descriptors"):
+        raise UnreadableError(f"{file.path}: refused: it is compressed or transformed. Save it with no extensions.")
+    if start + size > file.size:
+        raise cut_short(file.path, file.size, start + size)
+    return FileRegion(file.path, start, size)

@@ -1,0 +1,119 @@
+"""Unpickling a file without reading its long runs of bytes, which stay in the file as blobs."""
+
+import io
+import os
+import pickle
+import pickletools
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from tensordrift.errors import UnreadableError
+from tensordrift.files import open_binary
+from tensordrift.formats.pickles import Sealed, StandIns, encode, unpickle
+from tensordrift.tensors.regions import Bytes, FileRegion, cut_short
+
+_WINDOW = 4096
+_LONG = 1024  # a shorter text may be a key
+_BLOCK = 1 << 18
+# The opcodes whose argument can be long, with the width of its length.
+_OF_TEXT = {pickle.BINUNICODE: 4, pickle.BINUNICODE8: 8}
+_OF_BYTES = {pickle.BINBYTES: 4, pickle.BINBYTES8: 8, pickle.BYTEARRAY8: 8, pickle.BINSTRING: 4}
+_WIDTHS = {**_OF_TEXT, **_OF_BYTES, pickle.LONG4: 4, pickle.FRAME: 8}
+
+
+@dataclass(frozen=True)
+class Blob(Sealed):
+    start: int
+    size: int
+    as_text: bool  # protocol 2 has no bytes: it writes each as a Latin-1 character, in UTF-8
+
+
+@dataclass(frozen=True)
+class TextRegion:
+    """Bytes that were written as text, so that each takes one or two bytes of the file."""
+
+    text: FileRegion
+    size: int
+
+    @property
+    def path(self) -> str:
+        return self.text.path
+
+    def read(self, offset: int, count: int, *, sparse: bool = False) -> Bytes:
+        first = int(np.searchsorted(self._before, offset, "right")) - 1
+        stop = int(np.searchsorted(self._before, offset + count))
+        start = first * _BLOCK
+        text = self.text.read(start, min(stop * _BLOCK + 1, self.text.size) - start)
+        leads = np.flatnonzero(_leading(text))[offset - self._before[first] :][:count]
+        lead, follower = text[leads], text[np.minimum(leads + 1, len(text) - 1)]
+        return np.where(lead < 0x80, lead, (lead << 6) | (follower & 0x3F))
+
+    @cached_property
+    def _before(self) -> Any:
+        """How many characters begin before each block of the text. One pass finds out."""
+        blocks = (self.text.read(at, min(_BLOCK, self.text.size - at)) for at in range(0, self.text.size, _BLOCK))
+        before = np.cumsum([0, *(np.count_nonzero(_leading(block)) for block in blocks)])
+        if before[-1] != self.size:
+            raise UnreadableError(f"{self.path}: an array is damaged: it has {before[-1]:,} bytes of {self.size:,}")
+        return before
+
+
+def unpickle_lazily(path: str, stand_ins: StandIns) -> Any:
+    """The pickle in a file, with a Blob in place of each long bytes or text."""
+    with open_binary(path) as file:
+        skeleton, blobs = _skim(file, path)
+    passing = {"_codecs.encode": lambda text, encoding: text if isinstance(text, Blob) else encode(text, encoding)}
+    return unpickle(skeleton, path, {**stand_ins, **passing}, blobs.__getitem__)
+
+
+def _skim(file: BinaryIO, path: str) -> tuple[io.BytesIO, list[Blob]]:
+    """A copy of the pickle with no frames, in which each blob is a persistent id."""
+    skeleton, descriptor, short_opcodes = io.BytesIO(), file.fileno(), _short_opcodes()
+    blobs: list[Blob] = []
+    at, end = 0, os.fstat(descriptor).st_size
+    while True:
+        window = os.pread(descriptor, _WINDOW, at)
+        plain = found.end() if (found := short_opcodes.match(window)) else 0
+        skeleton.write(window[:plain])
+        opcode, at = window[plain : plain + 1], at + plain
+        if opcode not in _WIDTHS:
+            if plain and opcode != pickle.STOP:  # the window may end inside an opcode
+                continue
+            skeleton.write(window[plain:])  # the end; or damage, which the unpickler will name
+            skeleton.seek(0)
+            return skeleton, blobs
+        start = at + 1 + _WIDTHS[opcode]
+        size = 0 if opcode == pickle.FRAME else int.from_bytes(os.pread(descriptor, _WIDTHS[opcode], at + 1), "little")
+        if start + size > end:
+            raise cut_short(path, end, start + size)
+        if opcode in _OF_BYTES or (opcode in _OF_TEXT and size >= _LONG):
+            skeleton.write(pickle.BININT + len(blobs).to_bytes(4, "little") + pickle.BINPERSID)
+            blobs.append(Blob(start, size, opcode in _OF_TEXT))
+        elif opcode != pickle.FRAME:
+            skeleton.write(os.pread(descriptor, start + size - at, at))
+        at = start + size
+
+
+@cache
+def _short_opcodes() -> re.Pattern[bytes]:
+    """Matches a run of whole opcodes with short arguments. A loop in Python would take ten times as long."""
+    counted = b"(?:%s)" % b"|".join(rb"\x%02x.{%d}" % (size, size) for size in range(256))
+    by_argument = defaultdict(list)
+    for opcode in pickletools.opcodes:
+        code, size = opcode.code.encode("latin1"), opcode.arg.n if opcode.arg else 0
+        if code in _WIDTHS or code == pickle.STOP:
+            continue
+        lines = rb"[^\n]*\n" * (2 if code in (pickle.GLOBAL, pickle.INST) else 1)
+        argument = b".{%d}" % size if size >= 0 else lines if size == pickletools.UP_TO_NEWLINE else counted
+        by_argument[argument].append(rb"\x%02x" % code[0])
+    choices = b"|".join(b"[%s]%s" % (b"".join(codes), argument) for argument, codes in sorted(by_argument.items()))
+    return re.compile(b"(?:%s)+" % choices, re.DOTALL)
+
+
+def _leading(text: Bytes) -> Any:
+    return text & 0xC0 != 0x80

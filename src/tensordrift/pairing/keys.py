@@ -1,0 +1,140 @@
+"""Pairing two checkpoints key by key. Each key is an op, whose type says how it was paired."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+from tensordrift.formats.checkpoints.keys import Checkpoint, Key
+from tensordrift.formats.records import Op, Tensor, Trace
+from tensordrift.pairing.aoa.mapping import KeyMap, Mapped
+from tensordrift.pairing.aoa.recipes import Recipe
+from tensordrift.pairing.aoa.statements import Statement
+from tensordrift.pairing.key_checks import replica_checks, rounding_checks
+from tensordrift.pairing.traces import OpPair, Paired, TensorPair
+from tensordrift.tensors.casts import reinterpret
+from tensordrift.vocabulary import Role, Side
+
+_DIGITS = re.compile("[0-9]+")
+
+
+class KeyClass(StrEnum):
+    IDENTITY = "identity"
+    RENAME = "rename"  # only its numbers change
+    TRANSFORM = "transform"  # permuted or cast as well
+    STRUCTURAL = "structural"  # of several pieces, or of another name
+    MISSING = "missing"
+    UNEXPECTED = "unexpected"
+    INITIALISED = "initialised"
+    REMOVED = "removed"
+    STATE = "state"  # an optimizer's, which the golden does not keep
+
+
+@dataclass(frozen=True)
+class KeyPairing:
+    statements: Sequence[Statement] = ()
+    reverse: bool = False
+    keys_only: bool = False
+
+    def __call__(self, target: Trace, golden: Trace) -> Paired:
+        assert isinstance(target, Checkpoint)
+        assert isinstance(golden, Checkpoint)
+        key_map = KeyMap(self.statements, self.reverse, target.keys, golden.keys)
+        unused = dict(target.keys)
+        ops, pieces = [], []
+        for name, key in golden.keys.items():
+            mapped = key_map.value(name)
+            # A source's replicas are checked with the first key that it feeds.
+            sources = [unused.pop(source) for source in mapped.sources if source in unused] if mapped else []
+            ops.append(self._of_golden(name, key, mapped, sources, key_map))
+            if mapped and mapped.recipe and mapped.key.view:
+                pieces += _piece_rows(name, mapped.recipe)
+        used = [name for name in target.keys if name not in unused] if self.statements else []
+        parameters = {key_map.parameter(name) for name in used}
+        ops += [self._of_target(name, key, key_map, parameters) for name, key in unused.items()]
+        tables = {"key_pieces": pieces} if pieces else {}
+        return Paired(ops, False, key_map.notes, list(_contradictions(used, key_map))[:3], tables)
+
+    def _of_golden(self, name: str, key: Key, mapped: Mapped | None, sources: Sequence[Key], key_map: KeyMap) -> OpPair:
+        if mapped is None:
+            if line := key_map.added_by(name):
+                return _op(name, KeyClass.INITIALISED, [(None, _skipped(name, key, f"initialised: {line.place}"))])
+            return _op(name, KeyClass.MISSING, [(None, _tensor(name, key)), *self._replicas(name, [], [key])])
+        target, golden = _typed(mapped.key, key), _typed(key, mapped.key)
+        measured = not self.keys_only and target.shape == golden.shape
+        tensors: list[TensorPair] = [(_tensor(name, target, measured), _tensor(name, golden, measured))]
+        if measured and target.view and golden.view and target.dtype != golden.dtype:
+            tensors += rounding_checks(name, target.view, golden.view)
+        return _op(name, _classed(name, mapped.recipe), tensors + self._replicas(name, sources, [key]))
+
+    def _of_target(self, name: str, key: Key, key_map: KeyMap, used: set[str]) -> OpPair:
+        if line := key_map.removed_by(name):
+            return _op(name, KeyClass.REMOVED, [(_skipped(name, key, f"removed: {line.place}"), None)])
+        if key_map.parameter(name) in used:
+            why = f"the golden does not keep this state of the parameter {key_map.parameter(name)}"
+            return _op(name, KeyClass.STATE, [(_skipped(name, key, why), None)])
+        return _op(name, KeyClass.UNEXPECTED, [(_tensor(name, key), None), *self._replicas(name, [key], [])])
+
+    def _replicas(self, name: str, targets: Sequence[Key], goldens: Sequence[Key]) -> list[TensorPair]:
+        sides = () if self.keys_only else ((Side.TARGET, targets), (Side.GOLDEN, goldens))
+        return [
+            check for side, keys in sides for key in keys if key.replicas for check in replica_checks(name, side, key)
+        ]
+
+
+def blanked(name: str) -> str:
+    """The key with * for each run of digits."""
+    return _DIGITS.sub("*", name)
+
+
+def _classed(name: str, recipe: Recipe | None) -> KeyClass:
+    if recipe is None:
+        return KeyClass.IDENTITY
+    piece = recipe.pieces[0]
+    if len(recipe.pieces) > 1 or blanked(piece.source) != blanked(name):
+        return KeyClass.STRUCTURAL
+    return KeyClass.TRANSFORM if piece.steps else KeyClass.IDENTITY if piece.source == name else KeyClass.RENAME
+
+
+def _op(name: str, how: KeyClass, tensors: Sequence[TensorPair]) -> OpPair:
+    op = Op(name, name, (), how)
+    return OpPair(op if tensors[0][0] else None, op if tensors[0][1] else None, tensors)
+
+
+def _tensor(name: str, key: Key, measured: bool = False) -> Tensor:
+    return Tensor(name, "", Role.PARAMETER, key.dtype, key.shape, key.view if measured else None, damage=key.damage)
+
+
+def _skipped(name: str, key: Key, why: str) -> Tensor:
+    return Tensor(name, "", Role.PARAMETER, key.dtype, key.shape, skip=why)
+
+
+def _typed(key: Key, partner: Key) -> Key:
+    """paddle.save writes float8 as int8, so the partner says which it is."""
+    if key.untyped and key.view and key.dtype == "int8" and partner.dtype and partner.dtype.startswith("float8"):
+        return key._replace(dtype=partner.dtype, view=reinterpret(key.view, partner.dtype))
+    return key
+
+
+def _piece_rows(name: str, recipe: Recipe) -> Iterator[Mapping[str, Any]]:
+    for position, piece in enumerate(recipe.pieces, 1):
+        yield {
+            "name": name,
+            "position": position,
+            "start": piece.corner,
+            "stop": [at + size for at, size in zip(piece.corner, piece.shape, strict=True)],
+            "source": piece.source,
+            "source_start": piece.source_corner,
+            "source_stop": [side.stop for side in piece.source_box],
+            "steps": piece.steps,
+        }
+
+
+def _contradictions(used: Sequence[str], key_map: KeyMap) -> Iterator[str]:
+    for name in used:
+        if line := key_map.removed_by(name):
+            yield (
+                f"{line.place} removes {name}, which also feeds a key of the golden. "
+                "Paddle would leave that key unfilled. Delete the line, or declare that key with `_ -> key`."
+            )

@@ -1,0 +1,147 @@
+"""The report of a checkpoint run: counts first, then each list that is not empty, short however many keys it has."""
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from tensordrift.diagnosis.keys import MISSING, SHAPE, UNEXPECTED
+from tensordrift.pairing.key_checks import CheckKind
+from tensordrift.pairing.keys import KeyClass
+from tensordrift.reports.console import printable, show
+from tensordrift.reports.key_lists import capped, counted, grouped, indented
+from tensordrift.reports.key_mappings import mapping_lines
+from tensordrift.reports.summary import Summary
+from tensordrift.reports.terminal import show_facts, show_verdict, sql_command
+from tensordrift.store import folders, parquet
+from tensordrift.vocabulary import Evidence, Status, Verdict
+
+_MOST_LINES, _MOST_DETAILED, _MOST_SKIPPED = 500, 20, 5
+
+
+class _Report(NamedTuple):
+    headline: str
+    facts: list[tuple[str, str]]
+    lines: list[str]  # a title begins at the margin, and its lines are indented
+
+
+class _Key(NamedTuple):
+    name: str
+    golden_name: str | None
+    op_type: str
+    status: str
+    reason: str
+    dtype: str | None
+    golden_dtype: str | None
+
+
+class _Fault(NamedTuple):
+    tensor: str
+    kind: str
+    detail: str
+
+
+def print_keys(summary: Summary) -> None:
+    report = _report(summary)
+    show_verdict(summary, report.headline)
+    show_facts(report.facts)
+    for line in report.lines:
+        show((line, "" if line.startswith(" ") else "bold"))
+    query = f"SELECT name, status, reason FROM tensors WHERE run_id = '{summary.run_id}' AND status != 'identical'"
+    show()
+    show_facts([("Results", f"{folders.run_folder(summary.store, summary.run_id)}  ({summary.seconds:.1f} s)")])
+    show_facts([("Next", sql_command(summary, query))])
+
+
+def keys_as_markdown(summary: Summary) -> str:
+    """An indented block, in which nothing is markup."""
+    report = _report(summary)
+    lines = [*(f"{label:<13}{value}" for label, value in report.facts), *report.lines]
+    return f"# {summary.verdict.upper()}: {report.headline}\n\n" + "".join(f"    {printable(line)}\n" for line in lines)
+
+
+def _report(summary: Summary) -> _Report:
+    tensors, faults = (parquet.read(summary.store, summary.run_id, name) for name in ("tensors", "faults"))
+    keys = list(map(_Key, *(tensors[name].to_pylist() for name in _Key._fields)))
+    kinds = defaultdict(list)
+    for fault in map(_Fault, *(faults[name].to_pylist() for name in _Fault._fields)):
+        kinds[fault.kind if fault.kind in (MISSING, UNEXPECTED, SHAPE, CheckKind.REPLICA) else ""].append(fault)
+    sections = [section for section in _sections(keys, kinds) if section[1]]
+    lines = [line for title, count, body in sections for line in ("", f"{title} ({count:,})", *indented(body))]
+    if mapping := _mapping(summary, tensors):
+        lines += ["", "Mapping", *indented(mapping)]
+    if len(lines) > _MOST_LINES:
+        lines[_MOST_LINES:] = [f"and {len(lines) - _MOST_LINES:,} more lines"]
+    facts = [
+        ("Target", summary.target),
+        ("Golden", summary.golden),
+        ("Keys", _key_counts(keys, sections)),
+        ("Values", _value_counts(summary, len(kinds[""]))),
+        *(("Incomplete", problem) for problem in summary.problems),
+        *(("Note", note) for note in capped(summary.notes[:_MOST_DETAILED], len(summary.notes))),
+    ]
+    return _Report(_headline(summary), facts, lines)
+
+
+_Section = tuple[str, int, list[str]]  # its title, how many keys it is about, and its lines
+
+
+def _sections(keys: Sequence[_Key], kinds: Mapping[str, Sequence[_Fault]]) -> Iterator[_Section]:
+    yield "Differing", len(kinds[""]), _detailed(kinds[""], lambda f: f"{f.tensor}: {f.kind}: {f.detail}")
+    for title, kind in (("Differing replicas", CheckKind.REPLICA), ("Shape mismatches", SHAPE)):
+        yield title, len(kinds[kind]), _detailed(kinds[kind], lambda fault: f"{fault.tensor}: {fault.detail}")
+    for title, kind in (("Missing", MISSING), ("Unexpected", UNEXPECTED)):
+        yield title, len(kinds[kind]), grouped([fault.tensor for fault in kinds[kind]])
+    unreadable = [key.name for key in keys if key.status == Status.UNREADABLE]
+    yield "Unreadable", len(unreadable), grouped(unreadable)
+    dtypes = defaultdict(list)
+    for key in keys:
+        if key.dtype and key.golden_dtype and key.dtype != key.golden_dtype:
+            dtypes[f"{key.dtype} against {key.golden_dtype}"].append(key.name)
+    lines = [line for pair, names in sorted(dtypes.items()) for line in (pair, *indented(_first(names)))]
+    yield "Dtype mismatches", sum(map(len, dtypes.values())), lines
+    skipped = {"Removed": KeyClass.REMOVED, "Initialised": KeyClass.INITIALISED, "Unpaired states": KeyClass.STATE}
+    for title, how in skipped.items():
+        names = [key.name for key in keys if key.op_type == how]
+        yield title, len(names), _first(names)
+
+
+def _detailed(faults: Sequence[_Fault], line: Callable[[_Fault], str]) -> list[str]:
+    return capped([line(fault) for fault in faults[:_MOST_DETAILED]], len(faults))
+
+
+def _first(names: Sequence[str]) -> list[str]:
+    return capped(heapq.nsmallest(_MOST_SKIPPED, names), len(names))
+
+
+def _mapping(summary: Summary, tensors: pa.Table) -> list[str]:
+    if not (folders.run_folder(summary.store, summary.run_id) / "key_pieces.parquet").exists():
+        return []
+    return mapping_lines(tensors, parquet.read(summary.store, summary.run_id, "key_pieces"))
+
+
+def _headline(summary: Summary) -> str:
+    if summary.verdict is not Verdict.PASS:
+        return counted(summary.fault_count, "fault") if summary.fault_count else "not everything could be checked"
+    return "the target agrees with the golden" if Evidence.VALUES in summary.evidence else "the keys and shapes agree"
+
+
+def _key_counts(keys: Sequence[_Key], sections: Sequence[_Section]) -> str:
+    goldens = Counter(key.status == Status.ONLY_GOLDEN for key in keys if key.golden_name is not None)
+    listed = [f"{title.lower()} {count:,}" for title, count, _ in sections if not title.startswith("Differing")]
+    return "; ".join([f"{goldens[False]:,} of the golden's {goldens.total():,} matched", *listed])
+
+
+def _value_counts(summary: Summary, differing: int) -> str:
+    if Evidence.VALUES not in summary.evidence:
+        return "none were read"
+    identical, close, faulty = (summary.counts.get(s, 0) for s in (Status.IDENTICAL, Status.OK, Status.FAULT))
+    counts = {
+        "identical": identical,
+        "equal after rounding or within the tolerance": close,
+        "differing": differing,
+        "with replicas that differ": faulty - differing,
+    }
+    return ", ".join(f"{count:,} {words}" for words, count in counts.items() if count)
