@@ -95,7 +95,7 @@ def test_a_server_that_does_not_answer_is_named(sides, monkeypatch):
     monkeypatch.setenv("PREFECT_API_URL", f"http://{address}")
     finished = command("compare", *sides)
     assert (finished.returncode, len(finished.stderr.splitlines())) == (2, 1)
-    assert f"{address} cannot be reached" in finished.stderr
+    assert f"{address}/ cannot be reached" in finished.stderr
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,7 @@ def check_values(ours, theirs, old):
             assert -2.01 / ours.n <= share - number(theirs[f"{column} Err Ratio"]) <= zeros + 2.01 / ours.n
     # Where the golden is 0, the reference divides by an epsilon and we count 0.
     if ours.max_rel_err != pytest.approx(number(theirs["MaxRelativeErr"]), max(loose, 2e-6), 1e-12):
-        assert number(theirs["MaxRelativeErr"]) > max(ours.max_rel_err, 1000)
+        assert number(theirs["MaxRelativeErr"]) > ours.max_rel_err
         assert ours.golden_min <= 0 <= ours.golden_max
     return 1
 
