@@ -9,6 +9,8 @@ resources:
   timeout_seconds: 1800
   # The wait before each retry of an I/O error or a dead worker.
   retry_delays_seconds: [0.5, 2]
+  # The address of a Dask scheduler, whose workers then take the place of local ones. --dask sets this.
+  dask: null
 
 # What raw .bin files hold, and .npy files whose items have no type. The first entry that matches a file counts.
 #   - match: "logits*.bin"    # the path inside the dump, or the file's name
@@ -23,6 +25,52 @@ rules:
   max_unpaired: 0.1
   # A tensor fails when its relative L2 error is above this many round-offs of the coarser dtype.
   margin: 16
+  # What the target computes in, where that is coarser than its dumped dtypes: bfloat16, float16, tfloat32 and so on.
+  # null: estimated from the run.
+  precision: null
+
+  # Fixed limits, in place of all the tests below. The first entry that matches a tensor's name counts.
+  #   - match: "*.lm_head.*.output.0"
+  #     rel_l2: 0.01      # at most
+  #     cosine: 0.9999    # at least
+  #     atol: 1.0e-3      # with rtol: abs(t - g) <= atol + rtol * abs(g) for every element
+  #     rtol: 0.01
+  #     exact: true       # equal values
+  overrides: []
+
+  # A tensor is a fault when its error is this many times what explains it: the error upstream, plus half a round-off.
+  margins:
+    gain: 4           # the output of a forward op, against its inputs and parameters
+    gap: 5            # a forward tensor out of code that was not dumped, against those before it in its module
+    backward: 6       # a gradient that flows between ops
+    gradient: 10      # a parameter's gradient: a sum over all tokens, in which much cancels
+    bias: 2.5         # the part of the error that is a scale or an offset, where that is most of it
+    rows: 8           # the worst token or channel, against the worst upstream
+    statistics: 8     # a tensor of which only the minimum, maximum, mean and norm are known
+    noise_run: 3      # against the same tensor's error in --noise-run
+    parameter: 6      # a parameter after updates, against the median of the others
+    # These widen or bound the margins above.
+    tiny: 4           # times, for a tensor of under 64 elements
+    extremes: 3       # a change in the minimum or maximum counts this many times less than one in the norm
+    drift: 0.05       # the error that updates may give a bias, relative to a typical parameter
+    bound: 16         # round-offs allowed where nothing is known upstream, as in loose files
+    wide_floor: 16    # float32 and float64 sums differ by their order: one op may add this many round-offs
+    wide_bound: 2000  # and this takes the place of `bound`
+    ceiling: 12       # times the bound: a forward pass this far off fails, however gradually it got there
+
+  # Op types that need more room, as patterns in any letter case. A module's type is its class.
+  ops:
+    # They choose, so that rounding can tip a near tie and put a few elements far off.
+    choosing: ["*moe*", "*router*", "*expert*", "*topk*", "*top_k*", "*sort*", "*.round*", "*.floor", "*.ceil", "*.sign"]
+    # The same, in their gradients alone.
+    kinked: ["*relu*", "*pool*", "*.max*", "*.min*", "*.amax", "*.amin", "*clamp*", "*.clip*", "*.abs*", "*hard*", "*.where"]
+    # Their output can be far smaller than their inputs, and keeps the inputs' absolute error.
+    adding: ["*add", "*add_", "*add__", "*sub", "*sub_", "*sub__", "*mean*", "*avg*pool*", "*loss*", "*entropy*", "*reduce*"]
+    summing: ["*sum", "*sumd"]
+    # They turn absolute error into relative error.
+    amplifying: ["*softmax*", "*exp", "*exp_", "*sigmoid*", "*tanh*", "*.sin", "*.cos", "*loss*", "*entropy*"]
+    # Matrix products, whose float32 operands a device may round to tfloat32 or bfloat16.
+    products: ["*linear*", "*conv*d", "*matmul*", "*.addmm", "*.bmm", "*.mm", "*.baddbmm", "*.einsum", "dense"]
 
 checkpoint:
   # A key passes with a relative L2 error up to this. 0: it must be equal, after rounding where the dtypes differ.

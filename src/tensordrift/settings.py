@@ -3,10 +3,10 @@
 import os
 from collections.abc import Mapping
 from importlib.resources import files
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, model_validator
 
 from tensordrift.files import StrPath
 from tensordrift.tensors import dtypes
@@ -23,9 +23,17 @@ def _known_dtype(name: str) -> str:
     return dtype
 
 
+def _known_precision(name: str) -> str:
+    precision = "tfloat32" if name.lower() in ("tfloat32", "tf32") else dtypes.canonical(name)
+    if precision != "tfloat32" and not dtypes.round_off(precision):
+        raise ValueError(f"unknown precision {name!r}. Use a float dtype, such as bfloat16, or tfloat32")
+    return precision
+
+
 DType = Annotated[str, AfterValidator(_known_dtype)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Positive = Annotated[float, Field(gt=0)]
+NotNegative = Annotated[float, Field(ge=0)]
 
 
 class RawFiles(Strict):
@@ -42,16 +50,66 @@ class Resources(Strict):
     workers: Annotated[int, Field(ge=0)] | None
     memory_mb: Positive | None
     timeout_seconds: Positive
-    retry_delays_seconds: tuple[Annotated[float, Field(ge=0)], ...]
+    retry_delays_seconds: tuple[NotNegative, ...]
+    dask: Annotated[str, Field(min_length=1)] | None
+
+
+class Override(Strict):
+    """Fixed limits for the tensors whose name matches. They take the place of every other test."""
+
+    match: str
+    rel_l2: NotNegative | None = None
+    cosine: Annotated[float, Field(ge=-1, le=1)] | None = None
+    atol: NotNegative | None = None
+    rtol: NotNegative | None = None
+    exact: bool = False
+
+    @model_validator(mode="after")
+    def _has_a_limit(self) -> Self:
+        if not self.exact and all(limit is None for limit in (self.rel_l2, self.cosine, self.atol, self.rtol)):
+            raise ValueError("give at least one of rel_l2, cosine, atol, rtol and exact")
+        return self
+
+
+class Margins(Strict):
+    gain: Positive
+    gap: Positive
+    backward: Positive
+    gradient: Positive
+    bias: Positive
+    rows: Positive
+    statistics: Positive
+    extremes: Positive
+    tiny: Positive
+    noise_run: Positive
+    parameter: Positive
+    drift: Positive
+    bound: Positive
+    wide_floor: Positive
+    wide_bound: Positive
+    ceiling: Positive
+
+
+class OpTypes(Strict):
+    choosing: tuple[str, ...]
+    kinked: tuple[str, ...]
+    adding: tuple[str, ...]
+    summing: tuple[str, ...]
+    amplifying: tuple[str, ...]
+    products: tuple[str, ...]
 
 
 class Rules(Strict):
     max_unpaired: Share
+    precision: Annotated[str, AfterValidator(_known_precision)] | None
+    overrides: tuple[Override, ...]
     margin: Positive
+    margins: Margins
+    ops: OpTypes
 
 
 class CheckpointRules(Strict):
-    tolerance: Annotated[float, Field(ge=0, allow_inf_nan=False)]
+    tolerance: NotNegative
 
 
 class Settings(Strict):
@@ -66,6 +124,13 @@ def load_settings(config: Config = None, base: Mapping[str, Any] | None = None) 
     defaults = yaml.safe_load(files("tensordrift.conf").joinpath("defaults.yaml").read_text("utf-8"))
     origin, given = (config, read_yaml(config)) if isinstance(config, str | os.PathLike) else ("settings", config)
     return validate(Settings, _overlay(_overlay(defaults, base), given), origin)
+
+
+def with_dask(config: Config, address: str | None) -> Config:
+    """`config`, with the address of --dask, if one was given, laid over it."""
+    if address is None:
+        return config
+    return load_settings({"resources": {"dask": address}}, load_settings(config).model_dump(mode="json")).model_dump()
 
 
 def _overlay(below: Any, above: Any) -> Any:

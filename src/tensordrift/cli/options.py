@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 Store = Annotated[Path | None, Parameter(help="The result store. Default: $TENSORDRIFT_STORE, or ./data/store.")]
 Json = Annotated[bool, Parameter(name="--json", help="Print one JSON object, and nothing else, on standard output.")]
 Direct = Annotated[bool, Parameter(help="Run without Prefect: the same stages, and a quicker start.")]
+Dask = Annotated[str | None, Parameter(help="The address of a Dask scheduler whose workers share our file system.")]
 Config = Annotated[Path | None, Parameter(help="A YAML file of settings.")]
 Steps = Annotated[list[int] | None, Parameter(consume_multiple=True, help="Only these steps.")]
 Ranks = Annotated[list[int] | None, Parameter(consume_multiple=True, help="Only these ranks.")]

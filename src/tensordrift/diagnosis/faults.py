@@ -11,7 +11,7 @@ class Fault:
 
     step: int
     rank: int | None
-    op: str
+    op: str | None  # None when no op is to blame
     tensor: str
     kind: str
     detail: str  # the evidence, in a sentence
@@ -28,3 +28,9 @@ class Judgement:
     faults: list[Fault]  # the first fault first
     problems: list[str]  # each makes the run incomplete
     notes: list[str]
+    limits: pa.Array | None = None  # the relative error up to which each row would have passed
+
+    def columns(self) -> dict[str, pa.Array]:
+        """What it puts into `tensors`."""
+        limits = pa.nulls(len(self.statuses), pa.float64()) if self.limits is None else self.limits
+        return {"status": self.statuses, "reason": self.reasons, "limit_rel_l2": limits}

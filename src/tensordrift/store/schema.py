@@ -46,6 +46,7 @@ TENSORS = {
     **_side("golden"),
     # What judging needs, so that a run can be judged again without its dumps.
     **_columns(FLOAT, "err_alignment err_concentration mean_row_err max_row_err noise_rel_l2"),
+    **_columns(FLOAT, "limit_rel_l2 excess_rtol excess"),
     "op_seq": INT,
     "ordered": BOOL,
     **_columns(TEXT, "parent forward_op source communication"),
@@ -81,5 +82,20 @@ KEY_CHECKS = {
     "damage": TEXT,
 }
 
-TABLES = {"runs": RUNS, "tensors": TENSORS, "faults": FAULTS, "key_pieces": KEY_PIECES, "key_checks": KEY_CHECKS}
+# Of a nightly run: which dump it took, and what it was held against.
+NIGHT_INPUTS = {
+    "run_id": TEXT,
+    "dump_finished_at": TIME,
+    **_columns(TEXT, "dump_fingerprint suite_golden baseline_run_id"),
+    "noise_run_ids": TEXTS,
+}
+
+TABLES = {
+    "runs": RUNS,
+    "tensors": TENSORS,
+    "faults": FAULTS,
+    "key_pieces": KEY_PIECES,
+    "key_checks": KEY_CHECKS,
+    "night_inputs": NIGHT_INPUTS,
+}
 OF_EVERY_RUN = ("runs", "tensors", "faults")  # a run has a file of any other table only if it has rows for it
