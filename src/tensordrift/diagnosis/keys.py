@@ -28,7 +28,7 @@ class _Row(NamedTuple):
     golden_dtype: str | None
     shape: list[int] | None
     golden_shape: list[int] | None
-    n: int
+    n_masked: int
     n_diff: int | None
     n_nonfinite_diff: int
     rel_l2: float
@@ -89,6 +89,8 @@ def _of_values(row: _Row, checks: Sequence[_Check], tolerance: float) -> _Findin
     dtypes = f"{row.dtype} against {row.golden_dtype}" if row.dtype != row.golden_dtype else None
     if row.n_diff is None:
         return _Finding(Status.OK, "the shapes agree; no values were read" + (f"; {dtypes}" if dtypes else ""))
+    if not row.n_diff and row.n_masked:  # the kernel lets one kind of mask stand for another
+        return _Finding(Status.OK, f"equal, but for {row.n_masked:,} elements where both hold a mask")
     if not row.n_diff:
         return _Finding(Status.IDENTICAL, dtypes)
     elements = f"of {math.prod(row.shape or ()):,} elements"

@@ -50,6 +50,10 @@ class PickledArray:
         return region
 
 
+class PickledScalar(PickledArray):
+    """Such as a numpy.float64."""
+
+
 @lru_cache(maxsize=64)
 def _described(code: str) -> tuple[str, int, bool]:
     """A dtype's name and width, and whether it is big-endian. NumPy is slow to give the name."""
@@ -64,7 +68,7 @@ STAND_INS: StandIns = {
         for core in ("core", "_core")
         for name, stand_in in {
             "multiarray._reconstruct": lambda *_: PickledArray(),
-            "multiarray.scalar": lambda dtype, content: PickledArray(content, dtype),
+            "multiarray.scalar": lambda dtype, content: PickledScalar(content, dtype),
             "numeric._frombuffer": PickledArray,
         }.items()
     },

@@ -26,7 +26,7 @@ _OF_BYTES = {pickle.BINBYTES: 4, pickle.BINBYTES8: 8, pickle.BYTEARRAY8: 8, pick
 _WIDTHS = {**_OF_TEXT, **_OF_BYTES, pickle.LONG4: 4, pickle.FRAME: 8}
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, eq=False)
 class Blob(Sealed):
     start: int
     size: int
@@ -77,8 +77,8 @@ def _skim(file: BinaryIO, path: str) -> tuple[io.BytesIO, list[Blob]]:
     blobs: list[Blob] = []
     at, end = 0, os.fstat(descriptor).st_size
     while True:
-        window = os.pread(descriptor, _WINDOW, at)
-        plain = found.end() if (found := short_opcodes.match(window)) else 0
+        window = os.pread(descriptor, _WINDOW + 9, at)  # with room for a last opcode and its length
+        plain = found.end() if (found := short_opcodes.match(window, 0, _WINDOW)) else 0
         skeleton.write(window[:plain])
         opcode, at = window[plain : plain + 1], at + plain
         if opcode not in _WIDTHS:
@@ -87,8 +87,10 @@ def _skim(file: BinaryIO, path: str) -> tuple[io.BytesIO, list[Blob]]:
             skeleton.write(window[plain:])  # the end; or damage, which the unpickler will name
             skeleton.seek(0)
             return skeleton, blobs
-        start = at + 1 + _WIDTHS[opcode]
-        size = 0 if opcode == pickle.FRAME else int.from_bytes(os.pread(descriptor, _WIDTHS[opcode], at + 1), "little")
+        start, length = at + 1 + _WIDTHS[opcode], window[plain + 1 : plain + 1 + _WIDTHS[opcode]]
+        size = (
+            0 if opcode == pickle.FRAME else int.from_bytes(window[plain + 1 : plain + 1 + _WIDTHS[opcode]], "little")
+        )
         if start + size > end:
             raise cut_short(path, end, start + size)
         if opcode in _OF_BYTES or (opcode in _OF_TEXT and size >= _LONG):

@@ -1,15 +1,13 @@
 """The safetensors format: a length, a JSON header, then the tensors' bytes."""
 
 import json
-import math
 from collections.abc import Iterator
 from typing import Any
 
 from tensordrift.errors import UnreadableError
 from tensordrift.formats.entries import Entry
-from tensordrift.tensors import dtypes
 from tensordrift.tensors.regions import FileRegion, cut_short, whole_file
-from tensordrift.tensors.views import View, is_shape, stored
+from tensordrift.tensors.views import View, stored
 
 _MAX_HEADER = 100_000_000  # the format's own limit
 _DTYPES = {
@@ -32,6 +30,14 @@ def entries(path: str) -> Iterator[Entry]:
                 yield Entry(key, damage=str(error))
 
 
+def writer(path: str) -> str | None:
+    """The framework that a file says it is from, such as "pt"."""
+    match _header(whole_file(path))[0]:
+        case {"__metadata__": {"format": str(name)}}:
+            return name
+    return None
+
+
 def _header(file: FileRegion) -> tuple[dict[str, Any], int]:
     length = int.from_bytes(file.read(0, min(file.size, 8)).tobytes(), "little")
     if length > _MAX_HEADER:
@@ -45,10 +51,12 @@ def _header(file: FileRegion) -> tuple[dict[str, Any], int]:
 
 
 def _view(file: FileRegion, data: int, key: str, fields: Any) -> View:
-    match fields:
-        case {"dtype": str(code), "shape": shape, "data_offsets": [int(begin), int(end)]} if is_shape(shape):
-            dtype = _DTYPES.get(code, code)
-            view = stored(file, dtype, tuple(shape), offset=data + begin)
-            if begin >= 0 and end - begin == math.prod(shape) * dtypes.itemsize(dtype):
+    try:  # a match statement would take a third of the time of a long header
+        code, shape, (begin, end) = fields["dtype"], fields["shape"], fields["data_offsets"]
+        if type(shape) is list and begin >= 0:
+            view = stored(file, _DTYPES.get(code, code), tuple(shape), offset=data + begin)
+            if end - begin == view.nbytes:
                 return view
+    except (LookupError, TypeError, ValueError):
+        pass
     raise UnreadableError(f"{file.path}: the safetensors header is damaged at {key!r}")

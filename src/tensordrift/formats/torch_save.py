@@ -10,13 +10,13 @@ from tensordrift.errors import UnreadableError
 from tensordrift.files import open_binary
 from tensordrift.formats import archives, numpy_pickles
 from tensordrift.formats.entries import Entry
-from tensordrift.formats.numpy_pickles import PickledArray
+from tensordrift.formats.numpy_pickles import PickledArray, PickledScalar
 from tensordrift.formats.pickles import Refused, Sealed, StandIns, leaves, unpickle
 from tensordrift.tensors import dtypes
 from tensordrift.tensors.regions import FileRegion, Region, cut_short
 from tensordrift.tensors.views import View, stored
 
-_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _STORAGES = {
     **{"Double": "float64", "Float": "float32", "Half": "float16", "BFloat16": "bfloat16", "Bool": "bool"},
     **{"Long": "int64", "Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8"},
@@ -53,10 +53,11 @@ class Saved:
     storages: dict[str, Region]
     big_endian: bool
 
-    def entries(self) -> Iterator[Entry]:
+    def entries(self, *, numpy_scalars: bool = True) -> Iterator[Entry]:
         for key, value in leaves(self.root, self.path):
             try:
-                yield self._entry(key, value)
+                if numpy_scalars or not isinstance(value, PickledScalar):
+                    yield self._entry(key, value)
             except UnreadableError as error:
                 yield Entry(key, damage=str(error))
 
@@ -65,14 +66,7 @@ class Saved:
             return Entry(key, view=self._view(value))
         if value is None or isinstance(value, bool | int | float | str):
             return Entry(key, scalar=value)
-        origin = getattr(value, "origin", type(value).__name__)
-        inner = (held for _, held in leaves(value, self.path, into_inert=True))
-        if any(isinstance(held, _PickledTensor | _Storage | PickledArray | Refused) for held in inner):
-            raise UnreadableError(
-                f"{self.path}: refused: its values are inside a {origin}, and a file's code is never run. "
-                "Save plain tensors, or a dict of them."
-            )
-        return Entry(key, skip=f"a {origin} is not a tensor")
+        return foreign_entry(key, value, self.path)
 
     def _view(self, value: _PickledTensor | PickledArray | Refused) -> View:
         if isinstance(value, Refused):
@@ -85,6 +79,18 @@ class Saved:
         return stored(
             region, value.dtype, value.shape, offset=offset, strides=value.strides, big_endian=self.big_endian
         )
+
+
+def foreign_entry(key: str, value: Any, path: str) -> Entry:
+    """An object that is no tensor is left out. If it hides one, that must not go unseen."""
+    origin = getattr(value, "origin", type(value).__name__)
+    inner = (held for _, held in leaves(value, path, into_inert=True) if not isinstance(held, PickledScalar))
+    if any(isinstance(held, _PickledTensor | _Storage | PickledArray | Refused) for held in inner):
+        raise UnreadableError(
+            f"{path}: refused: its values are inside a {origin}, and a file's code is never run. "
+            "Save plain tensors, or a dict of them."
+        )
+    return Entry(key, skip=f"a {origin} is not a tensor")
 
 
 def load(path: str) -> Saved:
@@ -117,7 +123,7 @@ def open_tensor(path: str) -> View:
 
 def _load_legacy(file: BinaryIO, path: str) -> Saved:
     """Five pickles, then each storage as an element count and its bytes."""
-    if file.read(1) != b"\x80" or file.seek(0) or unpickle(file, path, {}) != _LEGACY_MAGIC:
+    if file.read(1) != b"\x80" or file.seek(0) or unpickle(file, path, {}) != LEGACY_MAGIC:
         raise UnreadableError(f"{path}: torch.save did not write this file")
     types: dict[str, str] = {}
     *_, root, keys = (unpickle(file, path, STAND_INS, _storage_loader(types)) for _ in range(4))
@@ -135,8 +141,10 @@ def _load_legacy(file: BinaryIO, path: str) -> Saved:
     return Saved(path, root, storages, big_endian=False)
 
 
-def _storage_loader(seen: dict[str, str]) -> Callable[[Any], _Storage | Refused]:
-    def load_storage(identity: tuple[Any, ...]) -> _Storage | Refused:
+def _storage_loader(seen: dict[str, str]) -> Callable[[Any], Any]:
+    def load_storage(identity: tuple[Any, ...]) -> Any:
+        if identity[0] == "module":  # the old format saves a module's class with its source
+            return identity[1]
         tag, key = identity[1], str(identity[2])
         if not isinstance(tag, DTypeTag):
             return _refuse(tag)

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
-from tensordrift.formats.checkpoints.keys import Checkpoint, Key
+from tensordrift.formats.checkpoints.keys import Checkpoint, Key, disguises
 from tensordrift.formats.records import Op, Tensor, Trace
 from tensordrift.pairing.aoa.mapping import KeyMap, Mapped
-from tensordrift.pairing.aoa.recipes import Recipe
+from tensordrift.pairing.aoa.recipes import Outline, Recipe, outline
 from tensordrift.pairing.aoa.statements import Statement
 from tensordrift.pairing.key_checks import replica_checks, rounding_checks
 from tensordrift.pairing.traces import OpPair, Paired, TensorPair
+from tensordrift.tensors import dtypes
 from tensordrift.tensors.casts import reinterpret
 from tensordrift.vocabulary import Role, Side
 
@@ -51,7 +52,7 @@ class KeyPairing:
             if mapped and mapped.recipe and mapped.key.view:
                 pieces += _piece_rows(name, mapped.recipe)
         used = [name for name in target.keys if name not in unused] if self.statements else []
-        parameters = {key_map.parameter(name) for name in used}
+        parameters = {key_map.parameter(name) for name in used} if unused else set()
         ops += [self._of_target(name, key, key_map, parameters) for name, key in unused.items()]
         tables = {"key_pieces": pieces} if pieces else {}
         return Paired(ops, False, key_map.notes, list(_contradictions(used, key_map))[:3], tables)
@@ -61,7 +62,9 @@ class KeyPairing:
             if line := key_map.added_by(name):
                 return _op(name, KeyClass.INITIALISED, [(None, _skipped(name, key, f"initialised: {line.place}"))])
             return _op(name, KeyClass.MISSING, [(None, _tensor(name, key)), *self._replicas(name, [], [key])])
-        target, golden = _typed(mapped.key, key), _typed(key, mapped.key)
+        target, golden = mapped.key, key
+        if target.dtype != golden.dtype:
+            target, golden = _typed(target, golden), _typed(golden, target)
         measured = not self.keys_only and target.shape == golden.shape
         tensors: list[TensorPair] = [(_tensor(name, target, measured), _tensor(name, golden, measured))]
         if measured and target.view and golden.view and target.dtype != golden.dtype:
@@ -77,10 +80,10 @@ class KeyPairing:
         return _op(name, KeyClass.UNEXPECTED, [(_tensor(name, key), None), *self._replicas(name, [key], [])])
 
     def _replicas(self, name: str, targets: Sequence[Key], goldens: Sequence[Key]) -> list[TensorPair]:
-        sides = () if self.keys_only else ((Side.TARGET, targets), (Side.GOLDEN, goldens))
-        return [
-            check for side, keys in sides for key in keys if key.replicas for check in replica_checks(name, side, key)
-        ]
+        if self.keys_only or not any([key.replicas for key in (*targets, *goldens)]):
+            return []
+        sides = (Side.TARGET, targets), (Side.GOLDEN, goldens)
+        return [check for side, keys in sides for key in keys for check in replica_checks(name, side, key)]
 
 
 def blanked(name: str) -> str:
@@ -91,10 +94,10 @@ def blanked(name: str) -> str:
 def _classed(name: str, recipe: Recipe | None) -> KeyClass:
     if recipe is None:
         return KeyClass.IDENTITY
-    piece = recipe.pieces[0]
-    if len(recipe.pieces) > 1 or blanked(piece.source) != blanked(name):
+    source, cut = recipe.pieces[0]
+    if len(recipe.pieces) > 1 or (source != name and blanked(source) != blanked(name)):
         return KeyClass.STRUCTURAL
-    return KeyClass.TRANSFORM if piece.steps else KeyClass.IDENTITY if piece.source == name else KeyClass.RENAME
+    return KeyClass.TRANSFORM if outline(cut).steps else KeyClass.IDENTITY if source == name else KeyClass.RENAME
 
 
 def _op(name: str, how: KeyClass, tensors: Sequence[TensorPair]) -> OpPair:
@@ -111,24 +114,15 @@ def _skipped(name: str, key: Key, why: str) -> Tensor:
 
 
 def _typed(key: Key, partner: Key) -> Key:
-    """paddle.save writes float8 as int8, so the partner says which it is."""
-    if key.untyped and key.view and key.dtype == "int8" and partner.dtype and partner.dtype.startswith("float8"):
+    """Where a file cannot tell a narrow float from an integer, the partner says which it is."""
+    if key.untyped and key.view and partner.dtype in dtypes.NAMES and disguises(key.dtype, partner.dtype):
         return key._replace(dtype=partner.dtype, view=reinterpret(key.view, partner.dtype))
     return key
 
 
 def _piece_rows(name: str, recipe: Recipe) -> Iterator[Mapping[str, Any]]:
-    for position, piece in enumerate(recipe.pieces, 1):
-        yield {
-            "name": name,
-            "position": position,
-            "start": piece.corner,
-            "stop": [at + size for at, size in zip(piece.corner, piece.shape, strict=True)],
-            "source": piece.source,
-            "source_start": piece.source_corner,
-            "source_stop": [side.stop for side in piece.source_box],
-            "steps": piece.steps,
-        }
+    for position, (source, cut) in enumerate(recipe.pieces, 1):
+        yield dict(zip(Outline._fields, outline(cut), strict=True), name=name, position=position, source=source)
 
 
 def _contradictions(used: Sequence[str], key_map: KeyMap) -> Iterator[str]:

@@ -5,7 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from tensordrift.columns import text
 from tensordrift.pairing.keys import KeyClass, blanked
 from tensordrift.reports.key_lists import counted, folded, indented
 from tensordrift.tensors.assembled import spelled
@@ -29,23 +31,24 @@ def mapping_lines(tensors: pa.Table, pieces: pa.Table) -> list[str]:
         ranked = sorted((keys for keys in patterns if classes[keys[0]] == how), key=lambda k: (-len(k), min(k)))
         for keys in ranked[:_MOST_PATTERNS]:
             number += 1
-            first = min(keys)
-            lines += _pattern(number, how, keys, pieces.slice(rows[first][0], len(rows[first])).to_pylist())
+            lines += _pattern(number, how, keys, pieces[rows[min(keys)]].to_pylist())
         if rest := ranked[_MOST_PATTERNS:]:
             lines.append(f"and {sum(map(len, rest)):,} more {how}, in {counted(len(rest), 'pattern')}")
     return lines
 
 
-def _patterns(pieces: pa.Table, classes: Mapping[str, str]) -> tuple[Mapping[str, list[int]], list[list[str]]]:
+def _patterns(pieces: pa.Table, classes: Mapping[str, str]) -> tuple[Mapping[str, slice], list[list[str]]]:
     """The rows of each key's pieces; and the keys that share their pattern, their sources' patterns and steps."""
-    names, sources, steps = (pieces[column].to_pylist() for column in ("name", "source", "steps"))
-    rows = defaultdict(list)
-    for row, name in enumerate(names):
-        if classes.get(name) in _CLASSES[1:]:
-            rows[name].append(row)
+    blank = [pc.replace_substring_regex(pieces[column], "[0-9]+", "*").to_pylist() for column in ("name", "source")]
+    steps = pc.binary_join(pieces["steps"], text(";")).to_pylist()
+    forms = list(zip(*blank, steps, strict=True))
+    rows: dict[str, slice] = {}
+    for row, name in enumerate(pieces["name"].to_pylist()):  # a key's rows follow each other
+        rows[name] = slice(rows[name].start if name in rows else row, row + 1)
     patterns = defaultdict(list)
     for name, own in rows.items():
-        patterns[blanked(name), *[(blanked(sources[row]), *steps[row]) for row in own]].append(name)
+        if name in classes:
+            patterns[classes[name], *forms[own]].append(name)
     return rows, list(patterns.values())
 
 

@@ -31,6 +31,8 @@ def cast(view: View, dtype: str) -> View:
 
 def reinterpret(view: View, dtype: str) -> View:
     """The same bits as another dtype of the same width."""
+    if view.dtype == dtype:
+        return view
     if dtypes.itemsize(dtype) != dtypes.itemsize(view.dtype):
         raise ValueError(f"{view.dtype} cannot be read as {dtype}")
-    return view if view.dtype == dtype else _Reinterpreted(dtype, view.shape, view)
+    return _Reinterpreted(dtype, view.shape, view)

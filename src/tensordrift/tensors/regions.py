@@ -28,7 +28,7 @@ class Region(Protocol):
         """`count` bytes from `offset`. `sparse` says that the caller will look at only a few of them."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)  # with slots it would take five times as long to pickle
 class FileRegion:
     path: str
     start: int
@@ -45,7 +45,7 @@ class FileRegion:
         content = np.empty(count, np.uint8)
         filled = 0
         while filled < count:
-            got = os.preadv(descriptor, [content[filled:].data], position + filled)
+            got = os.preadv(descriptor, [(content[filled:] if filled else content).data], position + filled)
             if not got:
                 raise self._cut(descriptor)
             filled += got
@@ -91,7 +91,7 @@ class CompressedRegion:
         return {name: value for name, value in self.__dict__.items() if name != "_stream"}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class MemoryRegion:
     path: str  # where the bytes came from
     content: bytes

@@ -12,6 +12,11 @@ from tensordrift.tensors.views import View
 LONE_KEY = "tensor"  # of a file that holds one tensor and no name
 
 
+def disguises(stored: str | None, dtype: str | None) -> bool:
+    """Whether Paddle writes `dtype`, which NumPy lacks, as `stored`."""
+    return (stored, (dtype or "").partition("_")[0]) in (("uint16", "bfloat16"), ("int8", "float8"))
+
+
 class Replica(NamedTuple):
     """A second copy of a part of a key, with the same part of the primary copy."""
 
@@ -30,7 +35,7 @@ class Key(NamedTuple):
     damage: str | None = None
     degree: int = 1  # how many boxes it was saved in
     replicas: Sequence[Replica] = ()
-    untyped: bool = False  # the file says int8, and would say the same of float8
+    untyped: bool = False  # its writer stores a narrow float as this integer dtype too
 
     @classmethod
     def of(cls, view: View) -> "Key":
@@ -50,6 +55,14 @@ class Checkpoint(Trace):
     @classmethod
     def of(cls, keys: Mapping[str, Key], notes: Sequence[str] = ()) -> "Checkpoint":
         return cls((), ordered=False, notes=notes, keys=keys)
+
+    def with_untyped(self, dtype: str) -> "Checkpoint":
+        marked = {name: key._replace(untyped=True) for name, key in self.keys.items() if key.dtype == dtype}
+        return self.of({**self.keys, **marked}, self.notes)
+
+
+def incomplete(path: str, name: str, error: ValueError) -> str:
+    return f"{path}: {name!r} is incomplete: {error}. Check that every rank saved its own part."
 
 
 def from_entries(path: str, entries: Iterable[Entry]) -> Checkpoint:

@@ -2,13 +2,14 @@
 
 import math
 import os
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tensordrift.errors import UnreadableError
 from tensordrift.files import inside
-from tensordrift.formats.checkpoints.keys import Checkpoint, Key, Replica
+from tensordrift.formats.checkpoints.keys import Checkpoint, Key, Replica, disguises, incomplete
 from tensordrift.formats.checkpoints.metadata import damaged_metadata, fields_of, load_metadata, shape_of
 from tensordrift.formats.checkpoints.single import read_file
 from tensordrift.tensors import dtypes
@@ -17,6 +18,8 @@ from tensordrift.tensors.boxes import Shape
 from tensordrift.tensors.casts import reinterpret
 from tensordrift.tensors.transforms import crop, reshape
 from tensordrift.tensors.views import View
+
+_DATA_FILE = re.compile(r"[0-9]+_([0-9]+)\.(?:distcp|safetensors)")
 
 
 class _Piece(NamedTuple):
@@ -50,7 +53,19 @@ def read(path: str) -> Checkpoint:
         for piece in key.pieces:
             by_file[piece.file].append((name, piece))
     files = {file: _open(path, file, pieces, listed) for file, pieces in by_file.items()}
-    return Checkpoint.of({name: _key(path, name, key, files) for name, key in listed.items()})
+    return Checkpoint.of({name: _key(path, name, key, files) for name, key in listed.items()}, _unfinished(path))
+
+
+def _unfinished(path: str) -> list[str]:
+    """A save that stopped before its metadata leaves an older version as the highest."""
+    folder, name = os.path.split(path)
+    names = os.listdir(folder)
+    versions = {int(found[1]) for found in map(_DATA_FILE.fullmatch, names) if found}
+    return [
+        f"{path} was read. Version {version} has data files but no metadata: its save may not have finished."
+        for version in sorted(versions)
+        if version > int(name.partition(".")[0]) and f"{version}.metadata" not in names
+    ]
 
 
 def _listing(path: str) -> dict[str, _Listed]:
@@ -100,8 +115,7 @@ def _open(
 def _disagreement(name: str, found: Key | None, dtype: str, piece: _Piece) -> str | None:
     if found is None:
         return f"it lacks {name!r}"
-    disguised = (found.dtype, dtype.partition("_")[0]) in (("uint16", "bfloat16"), ("int8", "float8"))
-    if found.view and (found.shape != piece.saved_shape or not (found.dtype == dtype or disguised)):
+    if found.view and (found.shape != piece.saved_shape or not (found.dtype == dtype or disguises(found.dtype, dtype))):
         return f"{name!r} is {found.dtype} {list(found.view.shape)} there, not {dtype} {list(piece.saved_shape)}"
     return None
 
@@ -115,8 +129,7 @@ def _key(path: str, name: str, listed: _Listed, files: _Files) -> Key:
     except UnreadableError as error:
         return Key(listed.dtype, listed.shape, None, str(error), degree)
     except ValueError as error:
-        cause = f"{path}: {name!r} is incomplete: {error}. Check that every rank saved its own part."
-        return Key(listed.dtype, listed.shape, None, cause, degree)
+        return Key(listed.dtype, listed.shape, None, incomplete(path, name, error), degree)
     return Key(listed.dtype, listed.shape, view, None, degree, replicas)
 
 

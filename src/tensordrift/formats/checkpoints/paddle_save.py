@@ -11,6 +11,7 @@ from tensordrift.formats.entries import Entry
 from tensordrift.formats.numpy_pickles import PickledArray
 from tensordrift.formats.pickle_blobs import unpickle_lazily
 from tensordrift.formats.pickles import Inert, StandIns, leaves
+from tensordrift.formats.torch_save import foreign_entry
 from tensordrift.tensors.transforms import concatenate, reshape
 from tensordrift.tensors.views import View, is_shape
 
@@ -19,9 +20,7 @@ _CUT_ARRAYS = "UnpackBigParamInfor@@"  # protocols 2 and 3 cannot hold a large a
 
 
 def read(path: str) -> Checkpoint:
-    checkpoint = from_entries(path, _entries(path))
-    keys = {name: key._replace(untyped=True) if key.dtype == "int8" else key for name, key in checkpoint.keys.items()}
-    return Checkpoint.of(keys, checkpoint.notes)
+    return from_entries(path, _entries(path)).with_untyped("int8")
 
 
 def _entries(path: str) -> Iterator[Entry]:
@@ -31,10 +30,10 @@ def _entries(path: str) -> Iterator[Entry]:
         yield from _joined(root, path)
     for key, value in leaves(root, path, is_leaf=_is_named_tensor):
         try:
-            if isinstance(value, PickledArray | tuple):
+            if type(value) in (PickledArray, tuple):
                 yield Entry(key, _view(value[1] if isinstance(value, tuple) else value, path))
             elif isinstance(value, Inert):
-                yield _foreign(key, value, path)
+                yield foreign_entry(key, value, path)
         except UnreadableError as error:
             yield Entry(key, damage=str(error))
 
@@ -53,15 +52,6 @@ def _joined(root: dict[Any, Any], path: str) -> Iterator[Entry]:
 
 def _view(array: PickledArray, path: str) -> View:
     return array.view(path, uint16="bfloat16")
-
-
-def _foreign(key: str, value: Inert, path: str) -> Entry:
-    if any(isinstance(held, PickledArray) for _, held in leaves(value, path, into_inert=True)):
-        raise UnreadableError(
-            f"{path}: refused: the values of {key!r} are inside a {value.origin}, and a file's code is never run. "
-            "Save plain tensors, or a dict of them."
-        )
-    return Entry(key, skip=f"a {value.origin} is not a tensor")
 
 
 def _is_named_tensor(value: Any) -> bool:

@@ -10,7 +10,8 @@ from tensordrift.formats import archives, safetensors, torch_save
 from tensordrift.formats.checkpoints import paddle_save
 from tensordrift.formats.checkpoints.keys import Checkpoint, Key, from_entries
 
-_OLD_TORCH_MAGIC = pickle.dumps(0x1950A86A20F9469CFC6C, 2)[2:]
+_OLD_TORCH_MAGIC = pickle.dumps(torch_save.LEGACY_MAGIC, 2)[2:-1]
+_THROUGH_NUMPY = ("np", "pd", "paddle")  # these writers of safetensors may store bfloat16 as uint16
 
 
 def read_file(path: str) -> Checkpoint:
@@ -18,15 +19,22 @@ def read_file(path: str) -> Checkpoint:
     with open_binary(path) as file:
         start = file.read(32)
     if path.lower().endswith(".safetensors") or start[4:10] == b'\0\0\0\0{"':
-        return from_entries(path, safetensors.entries(path))
-    if start.startswith(archives.MAGIC) or _OLD_TORCH_MAGIC[:-1] in start:
-        return from_entries(path, torch_save.load(path).entries())
+        return _read_safetensors(path)
+    if start.startswith(archives.MAGIC) or _OLD_TORCH_MAGIC in start:
+        return from_entries(path, torch_save.load(path).entries(numpy_scalars=False))
     if start.startswith(pickle.PROTO):
         return paddle_save.read(path)
     if start.startswith(b"version https://git-lfs"):
         raise UnreadableError(f"{path}: it is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
     cause = "safetensors, torch.save or paddle.save did not write this file" if start else "the file is empty"
     raise UnreadableError(f"{path}: {cause}. Give a checkpoint's folder, or a file of its tensors.")
+
+
+def _read_safetensors(path: str) -> Checkpoint:
+    checkpoint = from_entries(path, safetensors.entries(path))
+    if any(key.dtype == "uint16" for key in checkpoint.keys.values()) and safetensors.writer(path) in _THROUGH_NUMPY:
+        return checkpoint.with_untyped("uint16")
+    return checkpoint
 
 
 def read_files(paths: Sequence[str]) -> Checkpoint:

@@ -9,7 +9,7 @@ from typing import Any
 from tensordrift.errors import UnreadableError
 from tensordrift.files import inside
 from tensordrift.formats import torch_save
-from tensordrift.formats.checkpoints.keys import Checkpoint, Key
+from tensordrift.formats.checkpoints.keys import Checkpoint, Key, incomplete
 from tensordrift.formats.checkpoints.metadata import damaged_metadata, fields_of, load_metadata, shape_of
 from tensordrift.formats.checkpoints.torch_items import Item
 from tensordrift.tensors.assembled import Corner, assemble
@@ -48,8 +48,7 @@ def _key(path: str, name: str, fields: Mapping[str, Any], places: _Places, file_
     except UnreadableError as error:
         return Key(tag.name, shape, None, str(error), degree)
     except ValueError as error:
-        cause = f"{path}: {name!r} is incomplete: {error}. Check that every rank saved its own part."
-        return Key(tag.name, shape, None, cause, degree)
+        return Key(tag.name, shape, None, incomplete(path, name, error), degree)
 
 
 def _archive(place: Mapping[str, Any], file_of: _FileOf) -> FileRegion:

@@ -45,8 +45,9 @@ class Item(View):
             region = FileRegion(archive.path, archive.start + len(known.head), known.view.region.size)
             return replace(known.view, region=region)
         view = self._parsed()
-        if isinstance(view, Stored) and isinstance(view.region, FileRegion) and len(_LAYOUTS) < _MOST_LAYOUTS:
-            if (length := view.region.start - archive.start) <= _LONGEST_HEAD:
+        if isinstance(view, Stored) and isinstance(view.region, FileRegion):
+            length = view.region.start - archive.start
+            if length <= _LONGEST_HEAD and len(_LAYOUTS) < _MOST_LAYOUTS:
                 _LAYOUTS[alike] = _Layout(archive.read(0, length).tobytes(), view)
         return view
 

@@ -1,8 +1,10 @@
 """Running statements: each reads the recipes of its left names, and binds those of its right names."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import groupby
+from operator import attrgetter
 
 from tensordrift.formats.checkpoints.keys import Key
 from tensordrift.pairing.aoa import fused, recipes
@@ -10,6 +12,7 @@ from tensordrift.pairing.aoa.recipes import Recipe
 from tensordrift.pairing.aoa.statements import NOTHING, Flaw, Line, Name, Options, Statement
 
 MOST_PIECES = 3_000_000  # a few lines that each double a tensor would otherwise never end
+_NO_OPTIONS = Options()
 
 
 class Evaluation:
@@ -26,12 +29,31 @@ class Evaluation:
         for position, statement in enumerate(statements):
             self._run(position, statement)
 
+    def idle(self) -> Iterator[tuple[Line, str]]:
+        """The lines that have no bearing on any key, each with the reason."""
+        for name, line in self.removed.items():
+            if name not in self._sources and name not in self.bound:
+                yield line, f"the target has no key {name}"
+        for name, line in self.added.items():
+            if name not in self._destinations:
+                yield line, f"the golden has no key {name}"
+        for line, statements in groupby(self._statements, attrgetter("line")):
+            made = [name.text for each in statements for name in each.right if each.left[0].text != NOTHING]
+            used = (
+                NOTHING in made or any(n in self._destinations for n in made) or any(n in self._readers for n in made)
+            )
+            if made and not used:
+                yield line, f"the golden has no key {made[0]}, and no line reads it"
+
     def _run(self, position: int, statement: Statement) -> None:
-        left, right, _, line = statement
+        left, right, options, line = statement
         if left[0].text == NOTHING:
             self.added[right[0].text] = line
         elif right[0].text == NOTHING:
             self.removed[left[0].text] = line
+        elif len(left) == len(right) == 1 and options == _NO_OPTIONS:  # as most statements are
+            recipe = self.bound[right[0].text] = _turned(right[0], self._read(left[0], line))
+            self._count(len(recipe.pieces), line)
         else:
             _check_form(statement)
             inputs = [self._read(name, line) for name in left]
@@ -65,7 +87,7 @@ class Evaluation:
         _, right, options, line = statement
         if any(recipe.dtype is None for recipe in inputs):
             sources = {source: None for recipe in inputs for source in recipe.sources}
-            return [Recipe(None, (), [Recipe.of(source, None, (), 1).pieces[0] for source in sources], 1)] * len(right)
+            return [Recipe(None, (), [(source, recipes.uncut(())) for source in sources], 1)] * len(right)
         if len(dtypes := {str(recipe.dtype) for recipe in inputs}) > 1:
             cause = f"{_spelled(statement.left)}: {' and '.join(sorted(dtypes))} cannot be joined. Cast them first."
             raise line.error(Flaw.DTYPE, cause)

@@ -5,11 +5,11 @@ import re
 from bisect import bisect_left
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
-from itertools import product
+from itertools import product, starmap
 
 from tensordrift.pairing.aoa.statements import NOTHING, Flaw, Name, Statement
 
-MOST_NAMES = 5_000_000
+MOST_NAMES = 2_000_000
 
 _OFFSET, _LAYER, _EXPERT = "$LAYER_ID_OFFSET", "$LAYER_ID", "$EXPERT_ID"
 _PLACEHOLDER = re.compile(r"(\$LAYER_ID_OFFSET|\$LAYER_ID|\$EXPERT_ID)")
@@ -41,7 +41,10 @@ class Expansion:
 
     def of(self, statements: Sequence[Statement]) -> list[Statement]:
         turned = [statement.backwards() for statement in statements] if self._reverse else statements
-        expanded = [self._listed(each) for statement in turned for each in self._repeated(statement)]
+        expanded: list[Statement] = []
+        for statement in turned:
+            has_lists = any(name.numbers or "*" in name.text for name in (*statement.left, *statement.right))
+            expanded += map(self._listed, self._repeated(statement)) if has_lists else self._repeated(statement)
         return expanded[::-1] if self._reverse else expanded
 
     def _repeated(self, statement: Statement) -> Iterator[Statement]:
@@ -54,12 +57,12 @@ class Expansion:
         probe = next((name for name in holders if _OFFSET in name.text), holders[0])
         numbers = self._numbers(probe, statement)
         self._count(math.prod(map(len, numbers.values())) * len(names), statement)
-        for combination in product(*numbers.values()):
-            left = dict(zip(numbers, combination, strict=True))
-            right = left | {_OFFSET: left.get(_OFFSET, 0) + (1 if self._reverse else -1)}
-            if _OFFSET in left and right[_OFFSET] < 0:
-                raise statement.line.error(Flaw.MACRO, f"{_OFFSET} is 0 in a key, and so would be -1 on the right.")
-            yield statement._replace(left=_filled(statement.left, left), right=_filled(statement.right, right))
+        shift = 1 if self._reverse else -1
+        if min(numbers.get(_OFFSET, ()), default=1) + shift < 0:
+            raise statement.line.error(Flaw.MACRO, f"{_OFFSET} is 0 in a key, and so would be -1 on the right.")
+        shifted = numbers | {_OFFSET: [n + shift for n in numbers[_OFFSET]]} if _OFFSET in numbers else numbers
+        for left, right in zip(_filled(statement.left, numbers), _filled(statement.right, shifted), strict=True):
+            yield Statement(left, right, statement.options, statement.line)
 
     def _numbers(self, probe: Name, statement: Statement) -> dict[str, list[int]]:
         pieces = _PLACEHOLDER.split(probe.text)
@@ -80,8 +83,6 @@ class Expansion:
 
     def _listed(self, statement: Statement) -> Statement:
         """With each range and each `*` as the list that it stands for."""
-        if not any(name.numbers or "*" in name.text for name in (*statement.left, *statement.right)):
-            return statement
         left = tuple(each for name in statement.left for each in self._list(name, "target", statement))
         right = tuple(each for name in statement.right for each in self._list(name, "golden", statement))
         if len(left) + len(right) > 2 and NOTHING in (left[0].text, right[0].text):
@@ -111,5 +112,12 @@ class Expansion:
             raise statement.line.error(Flaw.MACRO, f"the file expands to over {MOST_NAMES:,} names. Narrow the macro.")
 
 
-def _filled(names: Sequence[Name], numbers: dict[str, int]) -> tuple[Name, ...]:
-    return tuple([Name(_PLACEHOLDER.sub(lambda found: str(numbers[found[0]]), n.text), *n[1:]) for n in names])
+def _filled(names: Sequence[Name], numbers: dict[str, list[int]]) -> Iterator[tuple[Name, ...]]:
+    """The names, for each combination of the placeholders' numbers."""
+
+    def variants(name: Name) -> list[Name]:
+        template = _PLACEHOLDER.sub(lambda found: f"{{{list(numbers).index(found[0])}}}", name.text)
+        texts = starmap(template.format, product(*numbers.values()))
+        return [Name(text, name.transposed, name.numbers) for text in texts]
+
+    return zip(*map(variants, names), strict=True)

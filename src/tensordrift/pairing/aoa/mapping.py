@@ -7,7 +7,7 @@ from tensordrift.errors import UnreadableError
 from tensordrift.formats.checkpoints.keys import Key
 from tensordrift.pairing.aoa.evaluation import Evaluation
 from tensordrift.pairing.aoa.macros import Expansion
-from tensordrift.pairing.aoa.recipes import Recipe
+from tensordrift.pairing.aoa.recipes import Recipe, uncut
 from tensordrift.pairing.aoa.statements import Line, Statement
 from tensordrift.tensors.views import View
 
@@ -33,10 +33,9 @@ class KeyMap:
         self._target, self._knows_states = target, bool(statements)
         self._sources, destinations = (_with_parameters(keys) if statements else keys for keys in (target, golden))
         expansion = Expansion(self._sources, destinations, reverse)
-        self._result = result = Evaluation(expansion.of(statements), self._sources, destinations)
-        idle = [(line, f"the target has no key {n}") for n, line in result.removed.items() if n not in self._sources]
-        idle += [(line, f"the golden has no key {n}") for n, line in result.added.items() if n not in destinations]
-        self.notes = [*expansion.notes, *(f"{line.place} matches nothing: {why}." for line, why in idle)]
+        self._result = Evaluation(expansion.of(statements), self._sources, destinations)
+        idle = [f"{line.place} matches nothing: {why}." for line, why in self._result.idle()]
+        self.notes = [*expansion.notes, *idle]
 
     def parameter(self, name: str) -> str:
         return _parameter(name) if self._knows_states else name
@@ -64,22 +63,21 @@ class KeyMap:
                 return None
             key = self._target[names[0]]
             return Mapped(key, names, Recipe.of(names[0], key.dtype, key.shape or (), key.degree))
-        if not all(name in self._target for name in names):
+        if not all(map(self._target.__contains__, names)):
             return None
         if state:
-            recipe = recipe._replace(pieces=[piece._replace(source=piece.source + state) for piece in recipe.pieces])
+            recipe = recipe._replace(pieces=[(source + state, cut) for source, cut in recipe.pieces])
         try:
-            views = {name: self._view(name, name.removesuffix(state)) for name in names}
-            return Mapped(Key.of(recipe.view(views))._replace(untyped=self._target[names[0]].untyped), names, recipe)
+            view = recipe.view({name: self._view(name, name.removesuffix(state)) for name in names})
+            return Mapped(Key(view.dtype, view.shape, view, untyped=self._target[names[0]].untyped), names, recipe)
         except UnreadableError as error:
             return Mapped(Key.damaged(str(error)), names, recipe)
         except ValueError as error:
             return Mapped(Key.damaged(f"{' and '.join(names[:2])} cannot be joined: {error}"), names, recipe)
 
     def _is_copy(self, recipe: Recipe) -> bool:
-        piece = recipe.pieces[0]
-        whole = piece.shape == (self._sources[piece.source].shape or ())
-        return len(recipe.pieces) == 1 and whole and not piece.steps and recipe.dtype is not None
+        source, cut = recipe.pieces[0]
+        return len(recipe.pieces) == 1 and cut == uncut(self._sources[source].shape or ()) and recipe.dtype is not None
 
     def _view(self, name: str, parameter: str) -> View:
         key, model = self._target[name], self._sources[parameter]

@@ -5,11 +5,13 @@ The functions raise ValueError when the shapes do not allow the step.
 
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
+from functools import lru_cache, reduce
 from itertools import accumulate
+from operator import add
 from typing import NamedTuple
 
-from tensordrift.tensors.assembled import Corner, assemble, placed
-from tensordrift.tensors.boxes import Box, Shape
+from tensordrift.tensors.assembled import Corner, assemble
+from tensordrift.tensors.boxes import Shape
 from tensordrift.tensors.casts import cast
 from tensordrift.tensors.transforms import crop, permute
 from tensordrift.tensors.views import View
@@ -17,27 +19,30 @@ from tensordrift.tensors.views import View
 MOST_CASTS = 100
 
 
-class Piece(NamedTuple):
-    """A box of a source, with its axes reordered and its values cast, at a place in the result."""
+class Cut(NamedTuple):
+    """A box of a source, with its axes reordered and its values cast, at a place in the result.
 
-    source: str
+    A model has many keys and few shapes, so what follows from a cut is worked out once.
+    """
+
     source_corner: Corner
     corner: Corner
     shape: Shape  # in the result
     axes: tuple[int, ...]  # the source's axis for each of the result's
     casts: tuple[str, ...]
 
-    @property
-    def source_box(self) -> Box:
-        return placed(self.source_corner, tuple([self.shape[self.axes.index(axis)] for axis in range(len(self.axes))]))
 
-    @property
-    def is_permuted(self) -> bool:
-        return self.axes != tuple(range(len(self.axes)))
+class Outline(NamedTuple):
+    """A cut as the table `key_pieces` has it."""
 
-    @property
-    def steps(self) -> list[str]:
-        return [str(list(self.axes)), *self.casts] if self.is_permuted else list(self.casts)
+    start: Corner
+    stop: Corner
+    source_start: Corner
+    source_stop: Corner
+    steps: tuple[str, ...]
+
+
+Piece = tuple[str, Cut]  # the source's key, and what is taken of it
 
 
 class Recipe(NamedTuple):
@@ -48,47 +53,64 @@ class Recipe(NamedTuple):
 
     @classmethod
     def of(cls, source: str, dtype: str | None, shape: Shape, degree: int) -> "Recipe":
-        origin = (0,) * len(shape)
-        return cls(dtype, shape, (Piece(source, origin, origin, shape, tuple(range(len(shape))), ()),), degree)
+        return cls(dtype, shape, ((source, uncut(shape)),), degree)
 
     @property
     def sources(self) -> list[str]:
-        return list({piece.source: None for piece in self.pieces})
+        return list(dict(self.pieces))
 
     def view(self, sources: Mapping[str, View]) -> View:
         """Raises ValueError if the sources do not have the shapes that the recipe was made for, or differ in dtype."""
-        parts = []
-        for piece in self.pieces:
-            part = sources[piece.source]
-            if piece.is_permuted or part.shape != piece.shape:
-                part = crop(part, piece.source_box)
-            part = permute(part, piece.axes) if piece.is_permuted else part
-            for dtype in piece.casts:
-                part = cast(part, dtype)
-            parts.append((piece.corner, part))
+        parts = [(cut.corner, _taken(sources[source], cut)) for source, cut in self.pieces]
         return assemble(parts[0][1].dtype, self.shape, parts)
+
+
+@lru_cache(maxsize=4096)
+def uncut(shape: Shape) -> Cut:
+    origin = (0,) * len(shape)
+    return Cut(origin, origin, shape, tuple(range(len(shape))), ())
+
+
+@lru_cache(maxsize=4096)
+def outline(cut: Cut) -> Outline:
+    source_shape = [cut.shape[cut.axes.index(axis)] for axis in range(len(cut.axes))]
+    stop, source_stop = tuple(map(add, cut.corner, cut.shape)), tuple(map(add, cut.source_corner, source_shape))
+    steps = cut.casts if cut.axes == uncut(cut.shape).axes else (str(list(cut.axes)), *cut.casts)
+    return Outline(cut.corner, stop, cut.source_corner, source_stop, steps)
+
+
+def _taken(view: View, cut: Cut) -> View:
+    _, _, start, stop, steps = outline(cut)
+    if any(start) or stop != view.shape:
+        view = crop(view, tuple(map(slice, start, stop)))
+    if steps != cut.casts:
+        view = permute(view, cut.axes)
+    return reduce(cast, cut.casts, view)
 
 
 def permuted(recipe: Recipe, axes: tuple[int, ...] = ()) -> Recipe:
     """With no axes given, all are reversed."""
-    axes = axes or tuple(reversed(range(len(recipe.shape))))
-    if len(axes) != len(recipe.shape):
+    if axes and len(axes) != len(recipe.shape):
         raise ValueError(f"{list(axes)} is not an order of the axes of shape {list(recipe.shape)}")
+    pieces = [(source, _permuted(cut, axes)) for source, cut in recipe.pieces]
+    return Recipe(recipe.dtype, _ordered(recipe.shape, axes), pieces, recipe.degree)
 
-    def ordered(numbers: tuple[int, ...]) -> tuple[int, ...]:
-        return tuple([numbers[axis] for axis in axes])
 
-    pieces = [
-        Piece(p.source, p.source_corner, ordered(p.corner), ordered(p.shape), ordered(p.axes), p.casts)
-        for p in recipe.pieces
-    ]
-    return Recipe(recipe.dtype, ordered(recipe.shape), pieces, recipe.degree)
+@lru_cache(maxsize=4096)
+def _permuted(cut: Cut, axes: tuple[int, ...]) -> Cut:
+    return Cut(
+        cut.source_corner, _ordered(cut.corner, axes), _ordered(cut.shape, axes), _ordered(cut.axes, axes), cut.casts
+    )
+
+
+def _ordered(numbers: tuple[int, ...], axes: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple([numbers[axis] for axis in axes]) if axes else numbers[::-1]
 
 
 def with_cast(recipe: Recipe, dtype: str) -> Recipe:
-    if any(len(piece.casts) >= MOST_CASTS for piece in recipe.pieces):
+    if any(len(cut.casts) >= MOST_CASTS for _, cut in recipe.pieces):
         raise ValueError(f"a tensor is cast over {MOST_CASTS} times")
-    pieces = [piece._replace(casts=(*piece.casts, dtype)) for piece in recipe.pieces]
+    pieces = [(source, cut._replace(casts=(*cut.casts, dtype))) for source, cut in recipe.pieces]
     return Recipe(dtype, recipe.shape, pieces, recipe.degree)
 
 
@@ -100,9 +122,9 @@ def joined(parts: Sequence[Recipe], axis: int) -> Recipe:
             f"shapes {', '.join(str(list(shape)) for shape in shapes[:4])} cannot be joined on axis {axis}"
         )
     pieces = [
-        piece._replace(corner=_with(piece.corner, axis, piece.corner[axis] + start))
+        (source, cut._replace(corner=_with(cut.corner, axis, cut.corner[axis] + start)))
         for part, start in zip(parts, starts, strict=False)
-        for piece in part.pieces
+        for source, cut in part.pieces
     ]
     return Recipe(parts[0].dtype, _with(shapes[0], axis, starts[-1]), pieces, None)
 
@@ -114,15 +136,15 @@ def split(recipe: Recipe, axis: int, shares: Sequence[int]) -> list[Recipe]:
         raise ValueError(f"axis {axis} of shape {list(recipe.shape)} does not divide into {sum(shares)} equal parts")
     if not unit:
         return [recipe._replace(degree=None)] * len(shares)
-    cuts = list(accumulate((share * unit for share in shares), initial=0))
+    ends = list(accumulate((share * unit for share in shares), initial=0))
     parts: list[list[Piece]] = [[] for _ in shares]
-    for piece in recipe.pieces:
-        start, stop = piece.corner[axis], piece.corner[axis] + piece.shape[axis]
-        for at in range(bisect_right(cuts, start) - 1, bisect_right(cuts, stop - 1)):
-            low, high, theirs = max(start, cuts[at]), min(stop, cuts[at + 1]), piece.axes[axis]
-            source_corner = _with(piece.source_corner, theirs, piece.source_corner[theirs] + low - start)
-            corner, shape = _with(piece.corner, axis, low - cuts[at]), _with(piece.shape, axis, high - low)
-            parts[at].append(Piece(piece.source, source_corner, corner, shape, piece.axes, piece.casts))
+    for source, cut in recipe.pieces:
+        start, stop = cut.corner[axis], cut.corner[axis] + cut.shape[axis]
+        for at in range(bisect_right(ends, start) - 1, bisect_right(ends, stop - 1)):
+            low, high, theirs = max(start, ends[at]), min(stop, ends[at + 1]), cut.axes[axis]
+            source_corner = _with(cut.source_corner, theirs, cut.source_corner[theirs] + low - start)
+            corner, shape = _with(cut.corner, axis, low - ends[at]), _with(cut.shape, axis, high - low)
+            parts[at].append((source, Cut(source_corner, corner, shape, cut.axes, cut.casts)))
     return [
         Recipe(recipe.dtype, _with(recipe.shape, axis, share * unit), pieces, None)
         for share, pieces in zip(shares, parts, strict=True)
