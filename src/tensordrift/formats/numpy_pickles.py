@@ -53,6 +53,9 @@ class PickledArray:
 class PickledScalar(PickledArray):
     """Such as a numpy.float64."""
 
+    def __init__(self, dtype: Any, content: Any) -> None:
+        super().__init__(content, dtype)
+
 
 @lru_cache(maxsize=64)
 def _described(code: str) -> tuple[str, int, bool]:
@@ -68,7 +71,7 @@ STAND_INS: StandIns = {
         for core in ("core", "_core")
         for name, stand_in in {
             "multiarray._reconstruct": lambda *_: PickledArray(),
-            "multiarray.scalar": lambda dtype, content: PickledScalar(content, dtype),
+            "multiarray.scalar": PickledScalar,
             "numeric._frombuffer": PickledArray,
         }.items()
     },

@@ -88,9 +88,7 @@ def _skim(file: BinaryIO, path: str) -> tuple[io.BytesIO, list[Blob]]:
             skeleton.seek(0)
             return skeleton, blobs
         start, length = at + 1 + _WIDTHS[opcode], window[plain + 1 : plain + 1 + _WIDTHS[opcode]]
-        size = (
-            0 if opcode == pickle.FRAME else int.from_bytes(window[plain + 1 : plain + 1 + _WIDTHS[opcode]], "little")
-        )
+        size = 0 if opcode == pickle.FRAME else int.from_bytes(length, "little")
         if start + size > end:
             raise cut_short(path, end, start + size)
         if opcode in _OF_BYTES or (opcode in _OF_TEXT and size >= _LONG):

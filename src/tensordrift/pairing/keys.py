@@ -43,7 +43,8 @@ class KeyPairing:
         assert isinstance(golden, Checkpoint)
         key_map = KeyMap(self.statements, self.reverse, target.keys, golden.keys)
         unused = dict(target.keys)
-        ops, pieces = [], []
+        ops = []
+        pieces: list[Mapping[str, Any]] = []
         for name, key in golden.keys.items():
             mapped = key_map.value(name)
             # A source's replicas are checked with the first key that it feeds.
@@ -80,7 +81,7 @@ class KeyPairing:
         return _op(name, KeyClass.UNEXPECTED, [(_tensor(name, key), None), *self._replicas(name, [key], [])])
 
     def _replicas(self, name: str, targets: Sequence[Key], goldens: Sequence[Key]) -> list[TensorPair]:
-        if self.keys_only or not any([key.replicas for key in (*targets, *goldens)]):
+        if self.keys_only or not any(key.replicas for key in (*targets, *goldens)):
             return []
         sides = (Side.TARGET, targets), (Side.GOLDEN, goldens)
         return [check for side, keys in sides for key in keys for check in replica_checks(name, side, key)]

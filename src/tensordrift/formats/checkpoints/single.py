@@ -50,7 +50,8 @@ def read_files(paths: Sequence[str]) -> Checkpoint:
 def read_indexed(index: str) -> Checkpoint:
     """The files that an index names. A file that is lost damages its own keys only."""
     places = _weight_map(index)
-    keys, notes = dict.fromkeys(places, Key.damaged("")), []
+    keys = dict.fromkeys(places, Key.damaged(""))  # in the order of the index
+    notes: list[str] = []
     stale = f"the index {os.path.basename(index)} is stale. Save again into an empty folder."
     held: dict[str, Checkpoint | UnreadableError] = {}
     for file in dict.fromkeys(places.values()):
