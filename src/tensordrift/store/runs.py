@@ -24,7 +24,7 @@ def assemble(record: Mapping[str, Any], measured: Mapping[str, pa.Table], judgem
     tables = {
         **measured,
         "runs": arrow.from_records(schema.RUNS, [run]),
-        "tensors": arrow.with_columns(measured["tensors"], {"status": judgement.statuses, "reason": judgement.reasons}),
+        "tensors": arrow.with_columns(measured["tensors"], judgement.columns()),
         "faults": arrow.from_records(schema.FAULTS, faults),
     }
     run_id = pa.scalar(record["run_id"], pa.string())
