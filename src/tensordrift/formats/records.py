@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tensordrift.tensors.boxes import Shape
+from tensordrift.tensors.placements import Cut
 from tensordrift.tensors.views import View
 from tensordrift.vocabulary import Phase, Role
 
@@ -46,6 +47,7 @@ class Tensor(NamedTuple):
     skip: str | None = None  # why it is not to be compared
     damage: str | None = None  # why it cannot be read
     check: Check | None = None
+    cuts: tuple[Cut, ...] | None = None  # how it is spread over ranks, where the dump says; () if all hold copies
 
     @property
     def is_none(self) -> bool:
@@ -103,3 +105,4 @@ class Dump:
     one_step: bool = False
     one_rank: bool = False
     notes: Sequence[str] = ()
+    sharded: bool = False  # its tensors record their `cuts`, so its ranks are joined with no --shards

@@ -56,6 +56,7 @@ TENSORS = {
     "round_off": FLOAT,
     **_columns(TEXT, "check_kind check_detail"),
     "check_rank": INT,
+    "placement": TEXT,  # of a tensor rebuilt from shards
 }
 
 FAULTS = {
