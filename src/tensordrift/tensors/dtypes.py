@@ -26,6 +26,7 @@ _ALIASES = {
     "float8e5m2": "float8_e5m2",
 }
 NAMES = tuple(_NUMPY)
+HIFLOAT8 = "hifloat8"  # NumPy has no such type: its views read as float32
 _finfo: Any = ml_dtypes.finfo
 
 
@@ -37,17 +38,19 @@ def canonical(name: str) -> str:
 
 
 def to_numpy(dtype: str) -> np.dtype[Any]:
-    return _NUMPY[dtype]
+    return _NUMPY["float32" if dtype == HIFLOAT8 else dtype]
 
 
 def itemsize(dtype: str) -> int:
     """Bytes an element. A dtype that only a dump's metadata names counts as 4, for planning."""
-    return _NUMPY[dtype].itemsize if dtype in _NUMPY else 4
+    return _NUMPY[dtype].itemsize if dtype in _NUMPY else 1 if dtype == HIFLOAT8 else 4
 
 
 @cache
 def round_off(dtype: str | None) -> float:
     """The largest relative error of rounding to this dtype: 2^-8 for bfloat16, and 0 for integers."""
+    if dtype == HIFLOAT8:
+        return 2.0**-4  # near 1, where it is finest
     if dtype not in _NUMPY or not ("float" in dtype or "complex" in dtype):
         return 0.0
     return float(_finfo(_NUMPY[dtype]).eps) / 2
@@ -60,3 +63,15 @@ def lowest(dtype: str | None) -> float:
         return float("nan")
     number = float(_finfo(_NUMPY[dtype]).min)
     return number if number < 0 else float("nan")
+
+
+def is_discrete(dtype: str | None) -> bool:
+    return dtype is not None and ("int" in dtype or dtype == "bool")
+
+
+@cache
+def limits(dtype: str) -> dict[str, float]:
+    """The constants of a float dtype that code asks for by name."""
+    if dtype == HIFLOAT8:
+        return {"max": 2.0**15, "eps": 2.0**-3, "tiny": 2.0**-15}
+    return {name: float(getattr(_finfo(_NUMPY[dtype]), name)) for name in ("max", "eps", "tiny")}
