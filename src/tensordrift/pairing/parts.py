@@ -12,15 +12,16 @@ _Place = tuple[int, int, str]  # step, rank, model
 
 @dataclass(frozen=True)
 class Unit:
-    """One step of one rank. A side that lacks it is None."""
+    """One step of one rank, or of all ranks of a sharded run. A side that lacks it is None."""
 
     step: int
-    rank: int
+    rank: int | None
     model: str | None
     target: Part | None
     golden: Part | None
     pairing: Pairing = field(default=pair_traces)
     is_noise: bool = False  # its target is the noise run
+    whole_golden: bool = False  # its golden is rebuilt from several ranks
 
 
 def pair_parts(target: Dump, golden: Dump, steps: Collection[int] = (), ranks: Collection[int] = ()) -> list[Unit]:

@@ -12,15 +12,17 @@ import pyarrow as pa
 from tensordrift.errors import UnreadableError, WorkerLostError
 from tensordrift.formats.records import Op, Part, Tensor, Trace
 from tensordrift.pairing.parts import Unit
+from tensordrift.pairing.shards.pinning import InferredPairs, as_yaml
 from tensordrift.pairing.traces import Paired, pair_ops, pair_traces
 from tensordrift.pipeline import scratch
 from tensordrift.pipeline.rows import tabulate
 from tensordrift.pipeline.run import Run
-from tensordrift.store import arrow, schema
+from tensordrift.store import arrow, folders, parquet, schema
 from tensordrift.tensors.boxes import Chunks
 from tensordrift.vocabulary import Role, Side
 
 SIZES = np.dtype([("row", np.int64), ("bytes", np.int64), ("chunks", np.int64)])
+_PINNED = "shards.yaml"
 
 
 class Planned(NamedTuple):
@@ -50,6 +52,11 @@ class UnitPlan:
         return self.folder / f"jobs-{self.number}"
 
     @property
+    def inferred(self) -> Path:
+        """The placements that were inferred, if any were."""
+        return self.folder / f"inferred-{self.number}"
+
+    @property
     def sizes(self) -> Path:
         """An array of SIZES, an item a job. It is written last."""
         return self.folder / f"sizes-{self.number}"
@@ -77,6 +84,7 @@ def pair(run: Run, units: Sequence[Unit], last_attempt: bool) -> list[UnitPlan]:
         failures = [error for future in attempts if (error := future.exception())]
     if failures:
         raise failures[0]
+    _pin(run, plans)
     return plans
 
 
@@ -91,7 +99,8 @@ def plan_unit(unit: Unit, plan: UnitPlan, last_attempt: bool) -> None:
 def _read(part: Part | None, side: Side, unit: Unit, last_attempt: bool) -> tuple[Trace, str | None]:
     """A part's trace; and, if it is missing or damaged, why the other side's tensors have no partners."""
     if part is None:
-        return Trace([], ordered=False), f"the {side} has no step {unit.step}, rank {unit.rank}"
+        rank = "" if unit.rank is None else f", rank {unit.rank}"
+        return Trace([], ordered=False), f"the {side} has no step {unit.step}{rank}"
     try:
         return part.read(), None
     except (UnreadableError, OSError) as error:
@@ -99,6 +108,13 @@ def _read(part: Part | None, side: Side, unit: Unit, last_attempt: bool) -> tupl
             raise
         cause = f"{part.path}: {error}" if isinstance(error, OSError) else str(error)
         return Trace([_damaged(part.path, cause)], ordered=False), f"the {side}'s side cannot be read"
+
+
+def _pin(run: Run, plans: Sequence[UnitPlan]) -> None:
+    if found := [scratch.load(plan.inferred) for plan in plans if plan.inferred.exists()]:
+        (parquet.staged(run.scratch) / _PINNED).write_text(as_yaml(found), "utf-8")
+        path = folders.run_folder(run.request.store, run.id) / _PINNED
+        run.notes.append(f"Placements were inferred. To pin them, copy {path} and give it to --shards.")
 
 
 def _damaged(path: str, cause: str) -> Op:
@@ -115,4 +131,6 @@ def _save(unit: Unit, plan: UnitPlan, paired: Paired, absence: str | None = None
     sizes = [(job.row, job.target.nbytes + job.golden.nbytes, Chunks.of(job.target.shape).count) for job in jobs]
     scratch.save(plan.rows, Planned(tables, paired.notes, paired.problems, unit.is_noise))
     scratch.save(plan.jobs, jobs)
+    if isinstance(paired, InferredPairs):
+        scratch.save(plan.inferred, paired.inferred)
     scratch.save(plan.sizes, np.array(sizes, SIZES))

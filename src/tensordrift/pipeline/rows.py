@@ -1,12 +1,14 @@
 """Turning paired ops into rows of the `tensors` table, and the jobs that will measure them."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from tensordrift.formats.records import Check, Communication, Statistics, Tensor
 from tensordrift.pairing.evidence import basis
 from tensordrift.pairing.parts import Unit
 from tensordrift.pairing.traces import OpPair
+from tensordrift.tensors.placements import Cut, spell_layout
 from tensordrift.tensors.transforms import reshape
 from tensordrift.tensors.views import View
 from tensordrift.vocabulary import Evidence, Role, Side
@@ -53,9 +55,16 @@ def tabulate(
     of_unit = {"step": unit.step, "rank": unit.rank, "model": unit.model, "ordered": ordered}
     columns |= {name: [value] * len(rows) for name, value in of_unit.items()}
     if part := unit.golden:
-        for name, number in (("golden_step", part.step or 0), ("golden_rank", part.rank or 0)):
+        rank = None if unit.whole_golden else part.rank or 0
+        for name, number in (("golden_step", part.step or 0), ("golden_rank", rank)):
             columns[name] = [None if golden is _ABSENT else number for golden in goldens]
+    columns["placement"] = [(target.cuts and _placement(target.cuts)) or None for target in targets]
     return {**columns, "seq": range(len(rows)), **_side(Side.TARGET, targets), **_side(Side.GOLDEN, goldens)}, jobs
+
+
+@lru_cache(maxsize=256)
+def _placement(cuts: tuple[Cut, ...]) -> str:
+    return spell_layout(tuple((cut.axis, cut.placement) for cut in cuts))
 
 
 def _job(row: int, evidence: Evidence, target: Tensor, golden: Tensor) -> Job | None:

@@ -11,13 +11,19 @@ from tensordrift.errors import InputError
 from tensordrift.store import arrow, folders, schema
 
 
+def staged(scratch: Path) -> Path:
+    """The folder that becomes the run's own. A file put there is published with the tables."""
+    folder = scratch / "tables"
+    folder.mkdir(exist_ok=True)
+    return folder
+
+
 def publish(store: Path, run_id: str, scratch: Path, tables: Mapping[str, pa.Table]) -> Path:
     """Write the tables in `scratch`, then move them into the store together."""
-    staged = scratch / "tables"
-    staged.mkdir(exist_ok=True)
+    folder = staged(scratch)
     for name, table in tables.items():
-        _write(table, staged / f"{name}.parquet")
-    return staged.rename(folders.run_folder(store, run_id))
+        write(table, folder / f"{name}.parquet")
+    return folder.rename(folders.run_folder(store, run_id))
 
 
 def read(store: Path, run_id: str, name: str) -> pa.Table:
@@ -31,7 +37,7 @@ def read(store: Path, run_id: str, name: str) -> pa.Table:
     return arrow.table(schema.TABLES[name], {column: table[column] for column in table.column_names})
 
 
-def _write(table: pa.Table, path: Path) -> None:
+def write(table: pa.Table, path: Path) -> None:
     # Parquet's minimum and maximum leave NaN out, and a reader that trusts them would hide it.
     summarised = [field.name for field in table.schema if field.type in (pa.string(), pa.int64())]
     with path.open("wb") as file:

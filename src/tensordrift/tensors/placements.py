@@ -1,6 +1,7 @@
 """Placements: what each rank along one axis of a process mesh holds of a tensor."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -52,6 +53,7 @@ class Shard:
         return f"shard {self.dim}{groups}{sections}{' zigzag' * self.zigzag}"
 
 
+Mesh = Mapping[str, int]  # the size of each axis. Ranks fill it in row-major order.
 Placement = Replicate | Partial | Shard
 # Mesh axes by name. Where several cut one dim, the first cuts the whole and the next cuts each piece.
 # Along an axis that is not listed, ranks hold copies.

@@ -1,0 +1,53 @@
+"""What inference found, as a file for `--shards`."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tensordrift.pairing.traces import Paired
+from tensordrift.tensors.placements import Layout, Mesh, spell_layout
+
+_COUNTER = re.compile(r"(?<=\.)\d+(?=\.)")
+_HEADER = """\
+# The placements that were inferred from shapes and values. Check them against the model, and give this file
+# to --shards from then on. Tensors that are not listed are replicated. After a fault, they may be wrong.
+"""
+
+
+@dataclass(frozen=True)
+class Inferred:
+    mesh: Mesh
+    golden_mesh: Mesh | None
+    layouts: Mapping[str, Layout]  # by a tensor's name
+
+
+@dataclass(frozen=True, kw_only=True)
+class InferredPairs(Paired):
+    inferred: Inferred
+
+
+def as_yaml(steps: Sequence[Inferred]) -> str:
+    """Tensors whose names differ only in their numbers share a line, if they share a layout."""
+    first = steps[0]
+    alike: dict[str, dict[str, Layout]] = defaultdict(dict)
+    for step in (step for step in steps if (step.mesh, step.golden_mesh) == (first.mesh, first.golden_mesh)):
+        for name, layout in step.layouts.items():
+            alike[_pattern(name)].setdefault(name, layout)
+    rules: dict[str, Layout] = {}
+    for pattern, layouts in alike.items():
+        rules |= {pattern: next(iter(layouts.values()))} if len(set(layouts.values())) == 1 else layouts
+    meshes = {"mesh": first.mesh, "golden_mesh": first.golden_mesh}
+    lines = [f"{key}: {{{_entries(mesh)}}}" for key, mesh in meshes.items() if mesh] + ["tensors:"]
+    lines += [f"  {json.dumps(name)}: {{{spell_layout(layout)}}}" for name, layout in rules.items() if layout]
+    return _HEADER + "\n".join(lines) + "\n"
+
+
+def _pattern(name: str) -> str:
+    numbers = iter(range(len(name)))
+    return _COUNTER.sub(lambda _: f"{{n{next(numbers) or ''}}}", name)
+
+
+def _entries(mesh: Mesh) -> str:
+    return ", ".join(f"{axis}: {size}" for axis, size in mesh.items())

@@ -1,0 +1,168 @@
+"""Settling each tensor's layout: from what was declared, from shapes, and from a sample of its values."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from tensordrift.formats.records import Tensor
+from tensordrift.pairing.shards.candidates import Candidates, cutters, fits, moved, restrided, strides
+from tensordrift.pairing.shards.probing import EXPLAINED, Probe, agree
+from tensordrift.pairing.shards.spreads import Spread
+from tensordrift.tensors.placements import Layout, Partial, Shard
+from tensordrift.vocabulary import Role
+
+_Option = tuple[Layout, Layout]  # the target's and the golden's
+
+# A rarer layout must fit this many times better. But an op whose input is cut is expected to give a partial sum.
+_STRIDED, _SUMMED, _AVERAGED, _CONTRACTED = 1.5, 2.0, 4.0, 0.7
+_MOST_SEARCHES = 3  # for strides, among tensors that are alike: after a fault, nothing fits any of them
+
+
+@dataclass
+class Case:
+    """A tensor of both sides. Placing it fills in the layouts."""
+
+    target: Spread
+    golden: Spread | None
+    fixed: Layout  # declared or recorded
+    golden_fixed: Layout
+    infer: bool  # whether values may also show partial sums, and strides that nothing declared leads to
+    layout: Layout = ()
+    golden_layout: Layout = ()
+    error: float = 0.0  # of the sample, if one was taken
+    fitted: bool = False  # whether the shapes bear the layouts out
+    unreduced: str | None = None  # the axis along which it is a partial sum, and should not be
+
+    def reference(self) -> Tensor | None:
+        return self.golden.whole(self.golden_layout) if self.golden else None
+
+
+class Placer:
+    """Takes the tensors in order, as earlier ones suggest layouts for later ones."""
+
+    def __init__(self) -> None:
+        self._ours, self._theirs = Candidates(), Candidates()
+        self._failures: Counter[object] = Counter()
+
+    def place(self, case: Case, contracted: set[str]) -> None:
+        """`contracted` are the axes that cut the inputs from which this tensor was computed."""
+        case.layout = case.target.effective(case.fixed)
+        if case.golden:
+            case.golden_layout = case.golden.effective(case.golden_fixed)
+            self._search(_Search(case, case.golden), contracted)
+        if case.fitted and case.golden:
+            whole = case.golden.shape(case.golden_layout) or ()
+            self._ours.settle(case.layout, case.target.shape(case.layout, whole) or ())
+            self._theirs.settle(case.golden_layout, whole)
+
+    def _search(self, search: "_Search", contracted: set[str]) -> None:
+        case = search.case
+        plain = self._plain(search, None)
+        options = list(dict.fromkeys([*plain, *self._carried(search, plain)]))
+        if len(options) == 1 and not case.infer:
+            (case.layout, case.golden_layout), case.fitted = options[0], True
+            return
+        if search.consider(options, 1.0) or not case.infer:
+            return
+        summed = self._plain(search, Partial()) if case.target.lead.role is not Role.PARAMETER else []
+        for option in dict.fromkeys([*summed, *self._carried(search, summed)]):
+            expected = all(axis in contracted for axis, how in option[0] if isinstance(how, Partial))
+            if search.consider([option], _CONTRACTED if expected else _SUMMED):
+                return
+        is_mean = case.target.lead.role is Role.GRADIENT or math.prod(case.target.lead.shape or ()) == 1
+        averaged = self._plain(search, Partial("mean")) if is_mean and case.error > EXPLAINED else []
+        search.consider([*averaged, *self._carried(search, averaged)], _AVERAGED)
+        alike = re.sub(r"\d+", "", case.target.lead.name), case.target.lead.shape
+        if case.error > EXPLAINED and self._failures[alike] < _MOST_SEARCHES:
+            self._failures[alike] += not any(search.try_strides(option) for option in dict.fromkeys(plain + summed))
+
+    def _plain(self, search: "_Search", term: Partial | None) -> list[_Option]:
+        case, golden = search.case, search.golden
+        ours = dict.fromkeys(_disagreeing(case.target, case.fixed), term) if term else {}
+        theirs = dict.fromkeys(search.golden_cuts, term) if term else {}
+        return [
+            (layout, golden_layout)
+            for golden_layout in self._theirs.plain(golden, case.golden_fixed, theirs, None)
+            if dict(golden_layout).keys() >= search.golden_cuts
+            for layout in self._ours.plain(case.target, case.fixed, ours, golden.shape(golden_layout))
+        ]
+
+    def _carried(self, search: "_Search", plain: list[_Option]) -> Iterator[_Option]:
+        case, golden = search.case, search.golden
+        for layout, golden_layout in plain:
+            whole = golden.shape(golden_layout) or ()
+            ours = list(self._ours.carried(case.target, layout, case.fixed, case.target.shape(layout, whole) or ()))
+            for theirs in self._theirs.carried(golden, golden_layout, case.golden_fixed, whole):
+                yield from (option for own in ours if search.fits(option := (own, theirs)))
+
+
+class _Search:
+    """Keeps the best option so far in the case."""
+
+    def __init__(self, case: Case, golden: Spread) -> None:
+        self.case, self.golden = case, golden
+        self.golden_cuts = set(_disagreeing(golden, case.golden_fixed))  # the golden is trusted: those are no replicas
+        self._score = math.inf
+        self._errors: dict[_Option, float] = {}
+        self._probes: dict[Layout, Probe] = {}
+
+    def consider(self, options: Iterable[_Option], handicap: float) -> bool:
+        """Whether one explains the tensor so well that the search can end."""
+        for option in options:
+            if option in self._errors:
+                continue
+            error, gap = self._measure(option, handicap)
+            self._errors[option] = error
+            settled = error <= EXPLAINED and gap == 0
+            score = error * handicap + min(gap, EXPLAINED)
+            if settled or score < self._score or not self.case.fitted:
+                self.case.layout, self.case.golden_layout = option
+                self.case.error, self.case.fitted, self._score = error, True, score
+            if settled:
+                return True
+        return False
+
+    def try_strides(self, option: _Option) -> bool:
+        """One dim after another, keeping the stride that fits each best. Whether that explained the tensor."""
+        whole = self.case.target.shape(option[0], self.golden.shape(option[1])) or ()
+        for dim in sorted({how.dim for _, how in option[0] if isinstance(how, Shard)}, reverse=True):
+            ours, theirs = cutters(option[0], self.case.fixed, dim), cutters(option[1], self.case.golden_fixed, dim)
+            chosen = dict.fromkeys([(*ours,), *((axis,) for axis in ours)])
+            others = (
+                (restrided(option[0], axes, stride), restrided(option[1], golden_axes, moved(stride, dim)))
+                for stride in strides(dim, whole[dim])
+                for axes in chosen
+                for golden_axes in dict.fromkeys([(*theirs,), ()])
+            )
+            fitting = [other for other in others if self.fits(other)]
+            if self.consider(fitting, _STRIDED):
+                return True
+            option = min([option, *fitting], key=lambda tried: self._errors[tried])
+        return self.case.error <= EXPLAINED
+
+    def fits(self, option: _Option) -> bool:
+        whole = self.golden.shape(option[1])
+        return whole is not None and fits(self.case.target, option[0], whole)
+
+    def _measure(self, option: _Option, handicap: float) -> tuple[float, float]:
+        """The error of the better of two sets of copies, so that one bad rank does not mislead; and their distance."""
+        layout, golden_layout = option
+        if golden_layout not in self._probes:
+            self._probes[golden_layout] = Probe(self.golden.whole(golden_layout))
+        probe, target = self._probes[golden_layout], self.case.target
+        first, copies = target.whole(layout), target.copies(layout).values()
+        if first.skip:  # a partial sum of statistics cannot be tested, so it is believed only where it is expected
+            return (0.0 if handicap < 1 else math.inf), 0.0
+        if first.damage or all(len(ranks) == 1 for ranks in copies):
+            return probe.error(first), 0.0
+        last = target.whole(layout, [ranks[-1] for ranks in copies])
+        gap = Probe(first).error(last)
+        return min(probe.error(first), probe.error(last) if gap else math.inf), gap
+
+
+def _disagreeing(spread: Spread, fixed: Layout) -> list[str]:
+    """The free axes along which ranks do not hold copies, as far as can be seen."""
+    lines = {axis: spread.along(axis) for axis in spread.grid.sizes if axis not in dict(fixed)}
+    return [axis for axis, pieces in lines.items() if len(pieces) < 2 or not agree(pieces)]

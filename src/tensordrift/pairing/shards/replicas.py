@@ -1,0 +1,86 @@
+"""Copies: which of them stands for the tensor, and the rows that hold the others against it."""
+
+from collections.abc import Sequence
+
+from tensordrift.formats.records import Check, Tensor
+from tensordrift.pairing.shards.placing import Case
+from tensordrift.pairing.shards.probing import EXPLAINED, Probe
+from tensordrift.pairing.traces import TensorPair
+from tensordrift.tensors.placements import Partial
+
+_AS_NEAR = 1.1  # copies this much further from the golden than the nearest are no worse
+_SUM_FITS = 0.25  # of the error of the nearest copy
+
+
+def rebuilt(case: Case) -> tuple[Tensor, list[TensorPair]]:
+    """The whole tensor, and a pair for each further copy of a piece of it."""
+    spread, layout, reference = case.target, case.layout, case.reference()
+    copies = list(spread.copies(layout).values())
+    if not all(copies) or not (case.fitted or dict(case.fixed).keys() >= spread.grid.sizes.keys()):
+        return spread.whole(layout, expected=reference.shape if reference else None), []
+    chosen, unreduced = [ranks[0] for ranks in copies], case.unreduced
+    for place, ranks in enumerate(copies):
+        if reference and (probe := _if_apart([spread.pieces[rank] for rank in ranks], reference)):
+            swapped = ([*chosen[:place], rank, *chosen[place + 1 :]] for rank in ranks)
+            errors = [probe.error(spread.whole(layout, choice)) for choice in swapped]
+            chosen[place] = ranks[_primary([spread.pieces[rank] for rank in ranks], errors)]
+            unreduced = unreduced or _summing_axis(case, probe, min(errors))
+    groups = spread.grid.groups(tuple([axis for axis, _ in layout])).values()
+    pairs = [
+        _held_against(spread.pieces[rank], spread.pieces[primary], spread.lead.name, _check(rank, primary, unreduced))
+        for ranks, primary in zip(groups, chosen, strict=True)
+        for rank in ranks
+        if rank != primary and rank in spread.pieces
+    ]
+    return spread.whole(layout, chosen), pairs
+
+
+def argument(lead: Tensor, pieces: dict[int, Tensor], golden: Tensor | None) -> tuple[Tensor, list[TensorPair]]:
+    """A plain value, and a pair for each rank that has another."""
+    primary = next((rank for rank, piece in pieces.items() if golden and piece.scalar == golden.scalar), min(pieces))
+    others = {rank: piece for rank, piece in pieces.items() if piece.scalar != pieces[primary].scalar}
+    pairs = [_held_against(piece, pieces[primary], lead.name, _check(rank, primary)) for rank, piece in others.items()]
+    return pieces[primary]._replace(name=lead.name), pairs
+
+
+def _held_against(copy: Tensor, primary: Tensor, name: str, check: Check) -> TensorPair:
+    return copy._replace(name=name, check=check, cuts=None), primary._replace(name=name)
+
+
+def _check(rank: int, primary: int, unreduced: str | None = None) -> Check:
+    if unreduced:
+        return Check("missing_reduction", f"the ranks along {unreduced} hold terms of it that no all-reduce has added")
+    return Check("replica_drift", f"rank {rank}'s copy differs from rank {primary}'s", rank)
+
+
+def _if_apart(copies: Sequence[Tensor], reference: Tensor) -> Probe | None:
+    """A probe of the golden that can tell the copies apart, unless they look alike. Measuring reads them in full."""
+    first, *others = copies
+    if first.statistics and all(other.statistics == first.statistics for other in others):
+        return None
+    sample = Probe(first)
+    if any(sample.error(other) for other in others):
+        return Probe(reference)
+    return Probe(reference, thorough=True) if first.statistics and others else None
+
+
+def _primary(copies: Sequence[Tensor], errors: Sequence[float]) -> int:
+    """The nearest to the golden; where noise hides which that is, the one that most others equal."""
+    near = [at for at, error in enumerate(errors) if error <= _AS_NEAR * min(errors)]
+
+    def equals(at: int) -> int:
+        probe = Probe(copies[at])
+        return sum(probe.error(other) == 0 for other in copies)
+
+    # One bad rank cannot be two of three.
+    return min(sorted(near, key=errors.__getitem__)[:3], key=lambda at: (-equals(at), errors[at]))
+
+
+def _summing_axis(case: Case, probe: Probe, error: float) -> str | None:
+    """The axis along which the copies add up to the golden."""
+    for axis in case.target.grid.sizes if error > EXPLAINED else ():
+        if axis not in dict(case.layout):
+            total = case.target.whole((*case.layout, (axis, Partial())))
+            if total.view and probe.error(total) < _SUM_FITS * error:
+                return axis
+    return None
