@@ -100,10 +100,10 @@ class _Summed(Combined):
 
 
 def permute(view: View, axes: Sequence[int]) -> View:
-    order = tuple(normal_axis(axis, view) for axis in axes)
+    order = tuple([normal_axis(axis, view) for axis in axes])
     if sorted(order) != list(range(len(view.shape))):
         raise ValueError(f"{list(axes)} is not an order of the axes of shape {list(view.shape)}")
-    return _Permuted(view.dtype, tuple(view.shape[axis] for axis in order), view, order)
+    return _Permuted(view.dtype, tuple([view.shape[axis] for axis in order]), view, order)
 
 
 def crop(view: View, box: Box) -> View:
@@ -117,7 +117,7 @@ def crop(view: View, box: Box) -> View:
 
 
 def reshape(view: View, shape: Sequence[int]) -> View:
-    settled = settle(shape, math.prod(view.shape))
+    settled = view.shape if shape == view.shape else settle(shape, math.prod(view.shape))
     if settled == view.shape:
         return view
     return _Reshaped(view.dtype, settled, view, _groups(view.shape, settled))
