@@ -34,7 +34,7 @@ class Archive:
         # The local header pads the data, so its lengths differ from the directory's.
         self._file.seek(min(max(member.header_offset, 0), 1 << 40), os.SEEK_SET)
         header = self._file.read(_LOCAL_HEADER.size)
-        if len(header) < _LOCAL_HEADER.size or not header.startswith(MAGIC):
+        if member.header_offset < 0 or len(header) < _LOCAL_HEADER.size or not header.startswith(MAGIC):
             raise UnreadableError(f"{self._path}: the archive is damaged: the member {name!r} is not where it says")
         _, name_length, extra_length = _LOCAL_HEADER.unpack(header)
         data = member.header_offset + _LOCAL_HEADER.size + name_length + extra_length

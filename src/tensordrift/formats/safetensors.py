@@ -10,7 +10,7 @@ from tensordrift.tensors.regions import FileRegion, cut_short, whole_file
 from tensordrift.tensors.views import View, stored
 
 _MAX_HEADER = 100_000_000  # the format's own limit
-_DTYPES = {
+DTYPES = {
     **{"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "C64": "complex64", "BOOL": "bool"},
     **{"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"},
     **{"F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz"},
@@ -54,7 +54,7 @@ def _view(file: FileRegion, data: int, key: str, fields: Any) -> View:
     try:  # a match statement would take a third of the time of a long header
         code, shape, (begin, end) = fields["dtype"], fields["shape"], fields["data_offsets"]
         if type(shape) is list and begin >= 0:
-            view = stored(file, _DTYPES.get(code, code), tuple(shape), offset=data + begin)
+            view = stored(file, DTYPES.get(code, code), tuple(shape), offset=data + begin)
             if end - begin == view.nbytes:
                 return view
     except (LookupError, TypeError, ValueError):
