@@ -23,8 +23,6 @@ raw_files: []
 rules:
   # A run is incomplete when a larger share of either side's outputs has no partner.
   max_unpaired: 0.1
-  # A tensor fails when its relative L2 error is above this many round-offs of the coarser dtype.
-  margin: 16
   # What the target computes in, where that is coarser than its dumped dtypes: bfloat16, float16, tfloat32 and so on.
   # null: estimated from the run.
   precision: null
@@ -41,7 +39,7 @@ rules:
   # A tensor is a fault when its error is this many times what explains it: the error upstream, plus half a round-off.
   margins:
     gain: 4           # the output of a forward op, against its inputs and parameters
-    gap: 5            # a forward tensor out of code that was not dumped, against those before it in its module
+    gap: 6            # a forward tensor out of code that was not dumped, against those before it in its module
     backward: 6       # a gradient that flows between ops
     gradient: 10      # a parameter's gradient: a sum over all tokens, in which much cancels
     bias: 2.5         # the part of the error that is a scale or an offset, where that is most of it
@@ -56,7 +54,7 @@ rules:
     bound: 16         # round-offs allowed where nothing is known upstream, as in loose files
     wide_floor: 16    # float32 and float64 sums differ by their order: one op may add this many round-offs
     wide_bound: 2000  # and this takes the place of `bound`
-    ceiling: 12       # times the bound: a forward pass this far off fails, however gradually it got there
+    ceiling: 12       # times the bound: a forward pass this far off, with no op to blame, is incomplete
 
   # Op types that need more room, as patterns in any letter case. A module's type is its class.
   ops:
@@ -69,9 +67,24 @@ rules:
     summing: ["*sum", "*sumd"]
     # They turn absolute error into relative error.
     amplifying: ["*softmax*", "*exp", "*exp_", "*sigmoid*", "*tanh*", "*.sin", "*.cos", "*loss*", "*entropy*"]
+    # They take a softmax of products, whose error grows with the size of the factors.
+    attending: ["*attention*", "*attn*"]
+    # One op, and many steps.
+    recurrent: ["*lstm*", "*gru*", "*rnn*"]
+    # They bring an Inf back in range, as the tanh of a GELU does with the cube before it.
+    saturating: ["*tanh*", "*sigmoid*", "*softmax*", "*clamp*", "*.clip*"]
     # Matrix products, whose float32 operands a device may round to tfloat32 or bfloat16.
     products: ["*linear*", "*conv*d", "*matmul*", "*.addmm", "*.bmm", "*.mm", "*.baddbmm", "*.einsum", "dense"]
 
 checkpoint:
   # A key passes with a relative L2 error up to this. 0: it must be equal, after rounding where the dtypes differ.
   tolerance: 0
+
+# The scales of a compiled graph's quantised tensors. With one, codes are compared as (code - offset) * scale.
+#   - match: conv2_quant_layer    # a pattern over the op that makes the codes, its tensor, or the quantising layer in it
+#     scale: 0.0235
+#     offset: 0
+quantisation: []
+
+# What each metric that --plugin names is given, beside the tensors, such as {TopK: {k: 5}}.
+plugin_arguments: {}

@@ -10,10 +10,11 @@ from tensordrift.errors import InputError
 
 if TYPE_CHECKING:
     from tensordrift.api import Result, compare
+    from tensordrift.capturing import capture
 
-__all__ = ["InputError", "Result", "compare"]
+__all__ = ["InputError", "Result", "capture", "compare"]
 
-_HOMES = {"Result": "api", "compare": "api"}
+_HOMES = {"Result": "api", "capture": "capturing", "compare": "api"}
 
 
 def __getattr__(name: str) -> Any:

@@ -96,6 +96,9 @@ class OpTypes(Strict):
     adding: tuple[str, ...]
     summing: tuple[str, ...]
     amplifying: tuple[str, ...]
+    attending: tuple[str, ...]
+    recurrent: tuple[str, ...]
+    saturating: tuple[str, ...]
     products: tuple[str, ...]
 
 
@@ -103,7 +106,6 @@ class Rules(Strict):
     max_unpaired: Share
     precision: Annotated[str, AfterValidator(_known_precision)] | None
     overrides: tuple[Override, ...]
-    margin: Positive
     margins: Margins
     ops: OpTypes
 
@@ -112,7 +114,17 @@ class CheckpointRules(Strict):
     tolerance: NotNegative
 
 
+class Quantisation(Strict):
+    """What the codes of the tensors that match a pattern stand for: (code - offset) * scale."""
+
+    match: str
+    scale: Positive
+    offset: float = 0
+
+
 class Settings(Strict):
+    quantisation: tuple[Quantisation, ...]
+    plugin_arguments: dict[str, dict[str, str | float]]
     resources: Resources
     raw_files: tuple[RawFiles, ...]
     rules: Rules

@@ -11,7 +11,7 @@ from typing import NoReturn
 from cyclopts import App, CycloptsError, Parameter
 
 from tensordrift import startup
-from tensordrift.cli import checkpoint, compare, queries
+from tensordrift.cli import checkpoint, compare, history, nightly, queries
 from tensordrift.cli.exits import Exit
 from tensordrift.errors import InputError
 from tensordrift.reports.console import printable
@@ -31,15 +31,24 @@ app = App(
     version=_version,
     default_parameter=Parameter(negative=(), show_default=False),
 )
-_COMMANDS: list[Callable[..., Exit | None]] = [
+_COMMANDS: list[App | Callable[..., Exit | None]] = [
     compare.demo,
     compare.compare,
     checkpoint.checkpoint,
+    nightly.nightly,
+    nightly.serve,
+    history.baseline,
+    history.report,
+    history.prune,
     queries.runs,
     queries.sql,
 ]
 for order, command in enumerate(_COMMANDS):
-    app.command(command, sort_key=order)
+    if isinstance(command, App):
+        command.sort_key = order
+        app.command(command)
+    else:
+        app.command(command, sort_key=order)
 
 
 def run(arguments: Sequence[str]) -> int:

@@ -14,9 +14,9 @@ _SHOWN = 3
 
 def problems(tensors: pa.Table, max_unpaired: float) -> list[str]:
     """A sentence for each way in which the comparison falls short. `tensors` has been judged."""
-    rows = tensors.select(["step", "rank", "role", "status", "evidence", "reason"])
+    rows = tensors.select(["step", "rank", "role", "status", "evidence", "reason", "check_kind"])
     found = [*_unreadable(rows), *_missing_parts(rows)]
-    return found or _too_little(rows, max_unpaired)
+    return found or _too_little(rows.filter(pc.is_null(rows["check_kind"])), max_unpaired)
 
 
 def _unreadable(rows: pa.Table) -> list[str]:

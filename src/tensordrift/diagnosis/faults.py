@@ -1,8 +1,30 @@
 """What judging finds."""
 
 from dataclasses import dataclass
+from enum import StrEnum
 
 import pyarrow as pa
+
+
+class Kind(StrEnum):
+    """The words of `faults.kind`. Users' queries depend on them."""
+
+    SCALED = "scaled"
+    OFFSET = "offset"
+    CONSTANT = "constant"
+    TRANSPOSED = "transposed"
+    REORDERED = "reordered"
+    LOCALISED = "localised"
+    NONFINITE = "nonfinite"
+    PARAMETER = "parameter"
+    ARGUMENT = "argument"
+    INPUTS_DIFFER = "inputs_differ"
+    SHAPE = "shape"
+    REPLICA_DRIFT = "replica_drift"
+    MISSING_REDUCTION = "missing_reduction"
+    MISSING = "missing"
+    UNEXPECTED = "unexpected"
+    UNEXPLAINED = "unexplained"
 
 
 @dataclass(frozen=True)

@@ -1,48 +1,61 @@
-"""Judging a run: each tensor against a bound from its dtype."""
+"""Judging a run: a status for every row, and the faults. docs/diagnosis.md gives the method."""
 
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import replace
 
+import numpy as np
 import pyarrow as pa
 
-from tensordrift.diagnosis import completeness
-from tensordrift.diagnosis.faults import Fault, Judgement
-from tensordrift.metrics.masks import is_mask
+from tensordrift.diagnosis import completeness, overrides, signals
+from tensordrift.diagnosis.blame import Blame
+from tensordrift.diagnosis.faults import Judgement
+from tensordrift.diagnosis.measured import Measured
+from tensordrift.diagnosis.rows import Flags, Rows
+from tensordrift.diagnosis.statuses import statuses
 from tensordrift.settings import Rules
-from tensordrift.tensors import dtypes
-from tensordrift.vocabulary import JUDGED, Evidence, Status
 
 
 def judge(tensors: pa.Table, rules: Rules) -> Judgement:
-    statuses, reasons, faults = [], [], []
-    for row in tensors.to_pylist():
-        status, reason = _judge_row(row, rules) if row["status"] in (None, *JUDGED) else (row["status"], row["reason"])
-        statuses.append(status)
-        reasons.append(reason)
-        if status in (Status.FAULT, Status.SHAPE_MISMATCH):
-            kind = "unexplained" if status == Status.FAULT else "shape"
-            place = row["source"], row["parent"], row["model"], row["seq"]
-            faults.append(Fault(row["step"], row["rank"], row["op"], row["name"], kind, reason or "", *place))
-    faults.sort(key=lambda fault: (fault.step, fault.seq))
-    judged = pa.array(statuses, pa.string())
-    tensors = tensors.set_column(tensors.schema.get_field_index("status"), "status", judged)
-    problems = completeness.problems(tensors, rules.max_unpaired)
-    return Judgement(judged, pa.array(reasons, pa.string()), faults, problems, [])
+    judgement = Judgement(tensors["status"], tensors["reason"], [], [], [])
+    if len(tensors):
+        with np.errstate(all="ignore"):
+            judgement = _judge(Measured(tensors, rules))
+    judged = tensors.set_column(tensors.schema.get_field_index("status"), "status", judgement.statuses)
+    return replace(judgement, problems=[*completeness.problems(judged, rules.max_unpaired), *judgement.problems])
 
 
-def _judge_row(row: dict[str, Any], rules: Rules) -> tuple[Status, str | None]:
-    if row["evidence"] in (Evidence.SCALAR, Evidence.CHECKSUM):
-        target, golden = (row[f"{side}_value"] or row[f"{side}_checksum"] for side in ("target", "golden"))
-        if target == golden:
-            return Status.IDENTICAL, None
-        if row["dtype"] == row["golden_dtype"] == "float" and is_mask(float(target), float(golden), 0, 0):
-            return Status.OK, "both are masks"
-        return Status.FAULT, f"{target} against {golden}"
-    if row["n_diff"] == 0:
-        return Status.IDENTICAL, None
-    limit = rules.margin * max(dtypes.round_off(row["dtype"]), dtypes.round_off(row["golden_dtype"]))
-    if row["evidence"] == Evidence.STATISTICS:
-        target, golden = (row[f"{side}_norm"] or row[f"{side}_max"] or 0.0 for side in ("target", "golden"))
-        error = 0.0 if target == golden else abs(target - golden) / max(abs(target), abs(golden))
-    else:
-        error = row["rel_l2"]
-    return (Status.OK, None) if error <= limit else (Status.FAULT, f"{error:.2%} off; the limit is {limit:.2%}")
+def _judge(run: Measured) -> Judgement:
+    rows, findings = run.rows, signals.find(run)
+    fixed = overrides.apply(rows, run.off, run.rules.overrides)
+    blame, problems = Blame(run, findings.suspect & ~fixed.covered, list(fixed.failures)), fixed.problems
+    if not blame.born.any():
+        # Whatever seemed to explain it, NaN or Inf on one side never passes.
+        broken = np.isinf(run.off.total) & ~findings.absorbed & ~rows.is_scalar
+        blame = Blame(run, blame.born, np.flatnonzero(broken)[:1].tolist())
+        problems += [
+            f"No op stands out, but by {name} the error has grown so large that it would hide a fault. "
+            "Give a --noise-run, or compare in a finer precision."
+            for name in _first(rows, findings.crept & ~fixed.covered)
+        ]
+    unlimited = fixed.covered | ~rows.compared | ~np.isfinite(findings.limit)
+    return Judgement(
+        *statuses(run, findings, blame, fixed.covered),
+        blame.faults(findings, fixed.failures),
+        problems,
+        [*run.noise.notes, *fixed.notes, *_notes(rows, findings, blame)],
+        pa.array(findings.limit / run.scales.share, mask=unlimited | (run.scales.share == 0)),
+    )
+
+
+def _notes(rows: Rows, findings: signals.Findings, blame: Blame) -> Iterator[str]:
+    if len(blame.order) > 1 and not rows.is_ordered[blame.order[0]]:
+        yield "The dumps give no order of execution. Faults are listed by name, and none is known to be the first."
+    for name in _first(rows, findings.flipped & ~rows.is_backward):
+        yield f"The runs chose differently at a near tie, in {name}. What follows from it is judged leniently."
+    for name in _first(rows, findings.absorbed):
+        yield f"{name} overflows, and an op soon after brings it back in range with no harm done."
+
+
+def _first(rows: Rows, chosen: Flags) -> list[str]:
+    """The name of the first chosen row, if there is one."""
+    return rows.take("name", np.flatnonzero(chosen)[:1])

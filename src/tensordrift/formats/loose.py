@@ -60,7 +60,7 @@ def _read_file(path: str, declarations: Sequence[RawFiles]) -> Trace:
     name = os.path.basename(path)
     entries = list(READERS[_suffix(name)](path, _declared(path, name, declarations)))
     ops = [_op(entry.key or _stem(name), entry) for entry in entries]
-    return Trace(sorted(ops, key=_by_name), ordered=False, lone=[entry.key for entry in entries] == [""])
+    return Trace(sorted(ops, key=_by_name), _are_numbered(ops), lone=[entry.key for entry in entries] == [""])
 
 
 def _read_files(files: Sequence[_File], declarations: Sequence[RawFiles]) -> Trace:
@@ -72,7 +72,7 @@ def _read_files(files: Sequence[_File], declarations: Sequence[RawFiles]) -> Tra
         except UnreadableError as error:
             entries = [Entry("", damage=str(error))]
         ops += [_op(f"{stem}/{entry.key}" if entry.key else stem, entry) for entry in entries]
-    return Trace(sorted(ops, key=_by_name), ordered=False)
+    return Trace(sorted(ops, key=_by_name), _are_numbered(ops))
 
 
 def _op(name: str, entry: Entry) -> Op:
@@ -84,6 +84,13 @@ def _declared(path: str, name: str, declarations: Sequence[RawFiles]) -> RawFile
         return fnmatchcase(name, pattern) or fnmatchcase(path.lower(), f"*/{pattern.lower()}")
 
     return next((entry for entry in declarations if matches(entry.match)), None)
+
+
+def _are_numbered(ops: Sequence[Op]) -> bool:
+    """Names such as 007_attn or layer7 give an order of execution, if no two share their number."""
+    starts = [folders.natural(op.name)[0][:2] for op in ops]
+    numbers = {start[1] for start in starts if len(start) > 1}
+    return len(ops) == len(numbers) > 1 and len({start[0] for start in starts}) == 1
 
 
 def _by_name(op: Op) -> tuple[list[str | int], str]:

@@ -4,13 +4,20 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tensordrift.diagnosis import judge as judging
-from tensordrift.pipeline import scratch
+from tensordrift.pipeline import explain, scratch
 from tensordrift.pipeline.pair import UnitPlan
 from tensordrift.pipeline.run import Run
+
+_EXPLAINED = 5  # faults that get a second look
 
 
 def judge(run: Run, plans: Sequence[UnitPlan], merged: Path) -> Path:
     """The file of the judgement."""
+    tables = scratch.load(merged)
+    tensors = explain.with_excess(run, plans, tables["tensors"])
+    if tensors is not tables["tensors"]:
+        scratch.save(merged, tables | {"tensors": tensors})
+    judgement = judging.judge(tensors, run.settings.rules)
     path = run.scratch / "judgement"
-    scratch.save(path, judging.judge(scratch.load(merged)["tensors"], run.settings.rules))
+    scratch.save(path, explain.explain(run, plans, tensors, judgement, _EXPLAINED))
     return path

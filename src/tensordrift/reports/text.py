@@ -23,7 +23,7 @@ def place(fault: Fault) -> str:
 
 def fault_facts(fault: Fault) -> list[tuple[str, str]]:
     facts = {
-        "First fault": f"{fault.op}  ({place(fault)})",
+        "First fault": f"{fault.op or 'no op is to blame'}  ({place(fault)})",
         "Kind": fault.kind,
         "Evidence": fault.detail,
         "Tensor": fault.tensor if fault.tensor != fault.op else None,

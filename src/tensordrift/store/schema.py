@@ -44,6 +44,7 @@ TENSORS = {
     **_columns(INT, "n n_masked n_diff n_nonfinite_diff"),
     **_side("target"),
     **_side("golden"),
+    "overflow": BOOL,  # of a float16 target: it holds Inf, or its largest number
     # What judging needs, so that a run can be judged again without its dumps.
     **_columns(FLOAT, "err_alignment err_concentration mean_row_err max_row_err noise_rel_l2"),
     **_columns(FLOAT, "limit_rel_l2 excess_rtol excess"),
@@ -91,12 +92,28 @@ NIGHT_INPUTS = {
     "noise_run_ids": TEXTS,
 }
 
+# These join `tensors` on run_id, step, rank, model and seq.
+_OF_TENSOR = {"run_id": TEXT, **_columns(INT, "step rank"), "model": TEXT, "seq": INT}
+OP_MAPPING = {
+    **_OF_TENSOR,
+    **_columns(INT, "op_group op_id"),
+    **_columns(TEXT, "op op_type relation"),
+    "originals": TEXTS,
+    **_columns(TEXT, "name origin exclusion layout golden_layout"),
+    **_columns(INTS, "stored_shape golden_stored_shape"),
+    **_columns(INT, "address golden_address"),
+    **_columns(TEXT, "path golden_path"),
+}
+CUSTOM_METRICS = {**_OF_TENSOR, **_columns(TEXT, "name metric"), "value": FLOAT, **_columns(TEXT, "text note")}
+
 TABLES = {
     "runs": RUNS,
     "tensors": TENSORS,
     "faults": FAULTS,
     "key_pieces": KEY_PIECES,
     "key_checks": KEY_CHECKS,
+    "op_mapping": OP_MAPPING,
+    "custom_metrics": CUSTOM_METRICS,
     "night_inputs": NIGHT_INPUTS,
 }
 OF_EVERY_RUN = ("runs", "tensors", "faults")  # a run has a file of any other table only if it has rows for it

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -55,6 +56,8 @@ class Stored(View):
         dtype, shape = dtypes.to_numpy(self.dtype), extent(box)
         if 0 in shape:
             return np.empty(shape, dtype)
+        if shape == self.shape and self.strides == _layout(shape, None)[0] and not self.big_endian:
+            return np.ndarray(shape, dtype, self.region.read(self.offset, math.prod(shape) * dtype.itemsize))
         strides = [stride * dtype.itemsize for stride in self.strides]
         reach = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
         span = sum(reach) + dtype.itemsize
@@ -90,14 +93,24 @@ def stored(
         raise UnreadableError(f"{region.path}: elements of type {dtype} cannot be read")
     if not is_shape(shape):
         raise UnreadableError(f"{region.path}: the header is damaged: {shape!r:.80} is not a shape")
-    strides = row_major_strides(shape) if strides is None else strides
-    if len(strides) != len(shape) or not all(type(number) is int and number >= 0 for number in (offset, *strides)):
+    if type(offset) is not int or offset < 0 or not (strides is None or _are_strides(strides, shape)):
         raise UnreadableError(f"{region.path}: the header is damaged: its offset or strides are not valid")
-    last = sum([(size - 1) * stride for size, stride in zip(shape, strides, strict=True)])
-    needed = offset + (last + 1) * dtypes.itemsize(dtype)
+    strides, reach = _layout(tuple(shape), None if strides is None else tuple(strides))
+    needed = offset + reach * dtypes.itemsize(dtype)
     if needed > region.size and 0 not in shape:
         raise cut_short(region.path, region.size, needed)
     return Stored(dtype, shape, region, offset, strides, big_endian)
+
+
+def _are_strides(strides: tuple[int, ...], shape: Shape) -> bool:
+    return len(strides) == len(shape) and all(type(number) is int and number >= 0 for number in strides)
+
+
+@lru_cache(maxsize=1024)  # many tensors have few shapes
+def _layout(shape: Shape, strides: tuple[int, ...] | None) -> tuple[tuple[int, ...], int]:
+    """The strides, and how many elements lie from the first to the last."""
+    strides = row_major_strides(shape) if strides is None else strides
+    return strides, sum([(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]) + 1
 
 
 def is_shape(shape: object) -> bool:

@@ -1,0 +1,52 @@
+"""Ops that rightly give more relative error than they take: it is their inputs' absolute error that they pass on."""
+
+import numpy as np
+
+from tensordrift.diagnosis.measured import Measured
+from tensordrift.diagnosis.rows import Numbers
+
+_MOST_AMPLIFIED = 100  # round-offs
+
+
+def passed_on(run: Measured) -> Numbers:
+    """For each row, the relative error that this comes to; 0 for other ops."""
+    rmse = np.where(run.rows.is_real, np.maximum(run.off.rmse, run.off.magnitude * run.noise.floor / 2), 0)
+    amplified = np.maximum.reduce([_in_exponentials(run, rmse), _in_first_gradients(run), _in_attention(run, rmse)])
+    return np.maximum(_in_sums(run, rmse), np.minimum(amplified, _MOST_AMPLIFIED * run.noise.floor))
+
+
+def _in_sums(run: Measured, rmse: Numbers) -> Numbers:
+    """Terms that cancel leave a small output with their whole error."""
+    rows, calls, ops = run.rows, run.calls, run.rules.ops
+    of_terms = calls.largest(rmse, rows.is_input)[calls.of_row]
+    of_all_terms = calls.largest(rmse * np.sqrt(rows.size), rows.is_input)[calls.of_row] / np.sqrt(rows.size)
+    kept = np.select([rows.like("op_type", ops.summing), rows.like("op_type", ops.adding)], [of_all_terms, of_terms])
+    return np.where(rows.is_output & (run.off.magnitude > 0), kept / run.off.magnitude, 0)
+
+
+def _in_exponentials(run: Measured, rmse: Numbers) -> Numbers:
+    rows, calls = run.rows, run.calls
+    of_op = calls.largest(rmse, rows.is_input)
+    of_forward = np.where(calls.forward >= 0, of_op[calls.forward], of_op)
+    return np.where(rows.is_output & rows.like("op_type", run.rules.ops.amplifying), of_forward[calls.of_row], 0)
+
+
+def _in_first_gradients(run: Measured) -> Numbers:
+    """They come from a loss, which is seldom dumped, and whose softmax amplifies the error of the logits."""
+    rows, calls = run.rows, run.calls
+    made = rows.is_real & rows.is_output & ~rows.is_backward & (rows.axes > 1)
+    logits = np.maximum.accumulate(np.where(made, np.arange(len(rows)), 0))
+    opens_pass = calls.is_backward & ~np.roll(calls.is_backward, 1)
+    return np.where(opens_pass[calls.of_row] & rows.is_input & made[logits], run.off.rmse[logits], 0)
+
+
+def _in_attention(run: Measured, rmse: Numbers) -> Numbers:
+    """A score's error is about the error of a query times the size of a key."""
+    rows, calls = run.rows, run.calls
+    attends = calls.any(rows.like("op_type", run.rules.ops.attending))
+    within = (calls.parent >= 0) & attends[calls.parent]
+    after_scores = np.where(rows.is_input, within[calls.of_row], attends[calls.of_row])
+    if not after_scores.any():
+        return np.zeros(len(rows))
+    is_factor = ~rows.is_backward & ~rows.is_parameter & (rows["golden_max"] > 0)  # which a mask is not
+    return np.where(after_scores, run.upstream(np.where(is_factor, rmse * run.off.magnitude / 2, 0)), 0)

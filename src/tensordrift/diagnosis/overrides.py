@@ -1,0 +1,75 @@
+"""Fixed limits by name, for those who must have them."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tensordrift import patterns
+from tensordrift.diagnosis.deviations import Deviations
+from tensordrift.diagnosis.rows import Flags, Indices, Rows
+from tensordrift.settings import Override
+
+
+class Fixed(NamedTuple):
+    covered: Flags  # the rows that an override decides
+    failures: dict[int, str]
+    problems: list[str]
+    notes: list[str]
+
+
+def matched(rows: Rows, overrides: Sequence[Override]) -> Iterator[tuple[Override, Indices]]:
+    """Each override, with the compared rows for which it is the first to match."""
+    if not overrides:
+        return
+
+    def first(name: str | None) -> int:
+        return next((at for at, each in enumerate(overrides) if patterns.matches(each.match, name or "")), -1)
+
+    chosen = rows.mapped("name", first, int)
+    for at, override in enumerate(overrides):
+        yield override, np.flatnonzero((chosen == at) & rows.compared & ~rows.is_check)
+
+
+def is_settled(rows: Rows, override: Override) -> tuple[Flags, Flags]:
+    """Which rows surely keep to atol and rtol, and which surely do not. The rest need their values read.
+
+    `excess` is the largest abs(d) - rtol * abs(g), for the rtol that it was measured with. It falls as rtol grows.
+    """
+    atol, rtol = override.atol or 0.0, override.rtol or 0.0
+    largest, excess, measured_with = rows["max_abs_err"], rows["excess"], rows["excess_rtol"]
+    keeps = ~(largest > atol) | ((excess <= atol) & (measured_with <= rtol))
+    breaks = (largest > atol + rtol * rows.reach) | ((excess > atol) & (measured_with >= rtol))
+    return keeps, breaks
+
+
+def apply(rows: Rows, off: Deviations, overrides: Sequence[Override]) -> Fixed:
+    fixed = Fixed(np.zeros(len(rows), bool), {}, [], [])
+    for override, where in matched(rows, overrides):
+        if not len(where):
+            fixed.notes.append(f"The override {override.match!r} matches no tensor that was compared.")
+        fixed.covered[where] = True
+        tests = [(np.isinf(off.total), "NaN or Inf on one side")]
+        unknown = rows.by_statistics.copy()
+        if override.exact:
+            tests.append((~off.identical & (~rows.by_statistics | (off.total > 0)), "not exactly equal"))
+        if override.rel_l2 is not None:
+            tests.append((off.total > override.rel_l2, f"rel_l2 is above {override.rel_l2:g}"))
+        if override.cosine is not None:
+            low = ~(rows["cosine"] >= override.cosine) & ~off.identical & ~rows.by_statistics
+            tests.append((low, f"the cosine is below {override.cosine:g}"))
+        if override.atol is not None or override.rtol is not None:
+            keeps, breaks = is_settled(rows, override)
+            limits = f"atol {override.atol or 0:g} and rtol {override.rtol or 0:g}"
+            tests.append((np.where(rows.by_values, breaks, ~rows.by_statistics & ~off.identical), f"outside {limits}"))
+            unknown |= rows.by_values & ~keeps & ~breaks
+        for failed, cause in reversed(tests):
+            reason = f"{cause}, by the override {override.match!r}"
+            fixed.failures.update(dict.fromkeys(where[failed[where]].tolist(), reason))
+            unknown &= ~failed
+        if count := np.count_nonzero(unknown[where]):
+            fixed.problems.append(
+                f"The override {override.match!r} cannot be checked on {count:,} tensors without their values. "
+                "Compare dumps of tensors with it."
+            )
+    return fixed

@@ -1,0 +1,63 @@
+"""The precision that a run computes in, which may be coarser than its tensors' dtypes."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tensordrift.diagnosis.calls import Calls
+from tensordrift.diagnosis.deviations import Deviations
+from tensordrift.diagnosis.rows import Numbers, Rows
+from tensordrift.settings import Rules
+from tensordrift.tensors import dtypes
+
+_FLOAT32 = dtypes.round_off("float32")
+_COMMON = 0.25  # a 16-bit dtype of this share of the outputs is the whole run's precision, as under autocast
+_OPERAND_ROUNDING = (0.25, 1.6)  # the error of one product whose operands were rounded, in round-offs
+
+
+class Noise(NamedTuple):
+    floor: Numbers  # for each row, the error that its op may add by rounding
+    bound: Numbers  # and the most that it may have when nothing is known of what came before it
+    notes: list[str]
+
+
+def noise(rows: Rows, calls: Calls, off: Deviations, rules: Rules) -> Noise:
+    working, notes = (_round_off(rules.precision), []) if rules.precision else _estimate(rows, off, rules)
+    own = np.fmax(rows.round_off, rows["round_off"])
+    of_op = calls.largest(own, rows.compared & ~rows.is_check)[calls.of_row]
+    unit = np.select(
+        [rows.is_discrete | rows.by_checksum, rows.is_parameter | rows.is_check, rows.is_scalar],
+        [0, rows.round_off, max(working, _FLOAT32)],
+        np.maximum(np.where(rows.is_output, of_op, own), working),
+    )
+    wide, margins = unit <= _FLOAT32, rules.margins
+    floor, bound = np.where(wide, margins.wide_floor, 1), np.where(wide, margins.wide_bound, margins.bound)
+    return Noise(unit * floor, unit * bound, notes)
+
+
+def _round_off(precision: str) -> float:
+    return dtypes.round_off("float16" if precision == "tfloat32" else precision)
+
+
+def _estimate(rows: Rows, off: Deviations, rules: Rules) -> tuple[float, list[str]]:
+    outputs = rows.round_off[rows.compared & rows.is_output & (rows.round_off > 0)]
+    for name in ("bfloat16", "float16"):
+        if np.count_nonzero(outputs == _round_off(name)) > _COMMON * len(outputs):
+            return _round_off(name), []
+    if hidden := _hidden_in_products(rows, off, rules):
+        note = (
+            f"Every product is as far off as {hidden} makes it, so that was taken for the working precision. "
+            "Set rules.precision to float32 to hold the run to that."
+        )
+        return _round_off(hidden), [note]
+    return 0.0, []
+
+
+def _hidden_in_products(rows: Rows, off: Deviations, rules: Rules) -> str | None:
+    """Devices round the operands of float32 products. Then the very first is off by one rounding, and more piles up."""
+    forward = rows.by_values & rows.is_ordered & rows.is_output & ~rows.is_backward
+    errors = off.total[forward & (rows.round_off == _FLOAT32) & rows.like("op_type", rules.ops.products)]
+    if len(errors) < 4 or np.median(errors[1:]) < 1.15 * errors[0]:
+        return None
+    low, high = _OPERAND_ROUNDING
+    return next((name for name in ("tfloat32", "bfloat16") if low < errors[0] / _round_off(name) < high), None)

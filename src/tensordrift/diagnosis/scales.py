@@ -1,0 +1,60 @@
+"""Tensors whose own size is no fair measure of their error: those near zero, and weights that training has moved."""
+
+import numpy as np
+
+from tensordrift.diagnosis.calls import Calls
+from tensordrift.diagnosis.deviations import Deviations
+from tensordrift.diagnosis.rows import Flags, Indices, Numbers, Rows
+from tensordrift.settings import Rules
+
+_NOTHING = 1e-8  # of its peers' size: below the last digit that float32 keeps of them
+_RESIDUE = 1e-5  # of its peers' size: what rounding leaves of a sum that should be zero
+_SMALL_GRADIENT = 0.1  # of its peers' size: a smaller one is a sum whose terms cancelled
+_MOST_DRIFT = 0.25
+
+
+class Scales:
+    """`error` is each row's error against a fair size, and `share` how much of the plain error that keeps."""
+
+    def __init__(self, rows: Rows, calls: Calls, off: Deviations, rules: Rules) -> None:
+        self._rows, self._off, self._margins = rows, off, rules.margins
+        trained = rows["step"] > 0
+        # Dumps of APIs know no parameters: a bias is a vector among the inputs, and its gradient among the outputs.
+        is_bias = trained & rows.is_input & ~rows.is_backward & (rows.axes == 1) & rows.is_ordered
+        self.is_weight: Flags = (rows.is_parameter | is_bias) & rows.is_real
+        self.is_summed: Flags = rows.is_gradient | (rows.is_backward & rows.is_output & (rows.axes == 1))
+
+        classes = np.select([rows.is_parameter, self.is_summed, rows.is_backward], [1, 2, 3])
+        self._peers = calls.unit_of_row * 4 + classes
+        typical = _medians(off.magnitude, self._peers, rows.is_real & (off.magnitude > 0))
+        finite = rows.is_real & np.isfinite(off.total)
+        is_nothing = np.maximum(off.magnitude, off.rmse) < _NOTHING * typical
+        self.negligible: Flags = finite & ~rows.is_parameter & is_nothing
+
+        of_matrices = calls.largest(off.magnitude, rows.is_input & rows.is_real & (rows.axes > 1))[calls.of_row]
+        fair = np.select(
+            [is_bias, rows.is_parameter, self.is_summed, off.magnitude < _RESIDUE * typical],
+            [of_matrices, typical * trained, _SMALL_GRADIENT * typical, typical],
+        )
+        raised = finite & (fair > off.magnitude)
+        self.share: Numbers = np.where(raised, off.magnitude / fair, 1.0)
+        self.error: Numbers = np.where(raised, off.rmse / fair, off.total)
+
+    def weight_limit(self, floor: Numbers) -> Numbers:
+        """Before any update, weights differ by rounding alone. After, by as much as the others do, within reason."""
+        rows, margins = self._rows, self._margins
+        usual = margins.parameter * _medians(self.error, self._peers, self.is_weight)
+        drift = np.minimum(usual, np.minimum(rows["step"] * np.sqrt(floor), _MOST_DRIFT))
+        # Adam makes a full step of a gradient that is all noise, as some biases and single elements have.
+        wanders = (rows["step"] > 0) & ((rows.axes <= 1) | self._off.is_sparse)
+        limit: Numbers = np.maximum.reduce([2 * floor, drift, np.where(wanders, margins.drift, 0)])
+        return limit
+
+
+def _medians(values: Numbers, groups: Indices, chosen: Flags) -> Numbers:
+    """For each row, the median of the chosen values in its group; 0 if there are none."""
+    order = np.flatnonzero(chosen)
+    order = order[np.lexsort((values[order], groups[order]))]
+    counts = np.bincount(groups[order], minlength=groups.max() + 1)
+    middles = np.append(values[order], 0)[np.cumsum(counts) - (counts + 1) // 2]
+    return np.where(counts > 0, middles, 0)[groups]

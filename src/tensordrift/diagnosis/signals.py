@@ -1,0 +1,68 @@
+"""Where error is born: the rows that are further off than anything upstream explains."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tensordrift.diagnosis import arguments, flips, overflows
+from tensordrift.diagnosis.limits import TINY, Limits
+from tensordrift.diagnosis.measured import Measured
+from tensordrift.diagnosis.rows import Flags, Numbers
+from tensordrift.vocabulary import Status
+
+_HOPELESS = 0.7  # a relative error at which two tensors have little to do with each other
+
+
+class Findings(NamedTuple):
+    suspect: Flags
+    explained: Numbers  # the error upstream
+    limit: Numbers
+    flipped: Flags  # a choice that rounding tipped
+    absorbed: Flags  # an overflow that did no harm
+    crept: Flags  # error that grew, op by op, to where it would hide any fault
+
+
+def find(run: Measured) -> Findings:
+    rows, upstream, error = run.rows, run.upstream, run.scales.error
+    limits, absorbed, idle = Limits(run), overflows.absorbed(run), _has_no_effect(run)
+    # A few huge rows hide the error of the others, until a norm layer brings it out. So pass on the larger.
+    carried = np.maximum(error, run.off.mean_row * run.scales.share)
+    carried[rows.is_scalar & (rows.is_input | idle)] = 0
+    carried[absorbed] = run.noise.bound[absorbed] / 2
+
+    # A flip is judged by the rounding error before it, and then excuses whatever follows from the other choice.
+    explained = upstream(np.where(rows.is_discrete, 0, carried))
+    may_flip, limit = flips.looks_flipped(run, explained), limits.of_size(explained)
+    noise_limit = limits.of_noise_run()
+    flipped = may_flip & (rows.misshapen | (error > np.fmin(limit, noise_limit)))
+    parted = rows.misshapen | (rows.is_discrete & (error > 0)) | (flipped & ~rows.is_backward)
+    if parted.any():
+        explained = upstream(np.where(parted, np.maximum(carried, 1), carried))
+        limit = limits.of_size(explained)
+
+    if not np.isnan(noise_limit).all():
+        # Measured noise is the limit for the first rise above it. After one, the gain tells born from inherited.
+        has_risen = upstream.any(parted | (error > np.where(np.isnan(noise_limit), limit, noise_limit)))
+        limit = np.where(has_risen | np.isnan(noise_limit), np.fmax(limit, noise_limit), noise_limit)
+    patterned = limits.is_biased(explained) | (limits.has_bad_rows(explained) & ~may_flip)
+    fails = ((error > limit) & ~flipped) | (patterned & ~(run.off.total <= 1.5 * rows["noise_rel_l2"]))
+    suspect = fails & rows.compared & ~(run.off.identical | run.scales.negligible | absorbed | idle)
+    suspect |= rows.misshapen & ~flipped & ~upstream.any(parted)
+    return Findings(suspect, explained, limit, flipped, absorbed, _crept(run, limits, flipped))
+
+
+def _has_no_effect(run: Measured) -> Flags:
+    """Plain values that are no fault by themselves: sizes, axes and switches, and any that leave the outputs equal."""
+    rows, calls = run.rows, run.calls
+    is_setting = ~arguments.is_real(rows) & calls.any(rows.has("shape"))[calls.of_row]
+    outputs_differ = calls.any(rows.is_output & ~run.off.identical & ~rows.among("status", Status.SKIPPED))
+    return rows.is_scalar & (is_setting | (rows.is_input & ~outputs_differ[calls.of_row]))
+
+
+def _crept(run: Measured, limits: Limits, flipped: Flags) -> Flags:
+    rows, units, margins = run.rows, run.calls.unit_of_row, run.rules.margins
+    forward = rows.by_values & rows.is_output & ~rows.is_backward & ~rows.is_discrete & (rows.size >= TINY)
+    ceiling = np.minimum(margins.ceiling * run.noise.bound * (1 + rows["step"]) ** 2, _HOPELESS)
+    expected = margins.noise_run * np.fmax(limits.conditioned, rows["noise_rel_l2"])
+    high = np.isfinite(run.scales.error) & (run.scales.error > np.maximum(ceiling, expected))
+    return forward & high & ~run.scales.negligible & ~np.isin(units, units[flipped & ~rows.is_backward])

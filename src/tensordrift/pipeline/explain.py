@@ -1,0 +1,104 @@
+"""Second looks, in the workers, at the few pairs of which the one pass cannot tell enough."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from tensordrift.columns import numbers
+from tensordrift.diagnosis import kinds, overrides, survey
+from tensordrift.diagnosis.faults import Fault, Judgement, Kind
+from tensordrift.diagnosis.rows import Rows
+from tensordrift.errors import UnreadableError, WorkerLostError
+from tensordrift.pipeline import scratch
+from tensordrift.pipeline.pair import UnitPlan
+from tensordrift.pipeline.rows import Job
+from tensordrift.pipeline.run import Run
+from tensordrift.store import arrow
+from tensordrift.tensors import dtypes
+from tensordrift.tensors.views import View
+
+T = TypeVar("T")
+Place = tuple[int, int | None, str | None, int]  # step, rank, model, seq
+
+_PLACE = ("step", "rank", "model", "seq")
+
+
+def explain(run: Run, plans: Sequence[UnitPlan], tensors: pa.Table, judgement: Judgement, most: int) -> Judgement:
+    """Name the kind of the first `most` faults that have none yet."""
+    vague = [fault for fault in judgement.faults if fault.kind in (Kind.UNEXPLAINED, Kind.PARAMETER)][:most]
+    if not vague:
+        return judgement
+    table, asked = arrow.with_columns(tensors, judgement.columns()), {}
+    candidates = np.flatnonzero(np.isin(numbers(table["seq"]), [fault.seq or 0 for fault in vague]))
+    wanted = set(map(_place_of, vague))
+    for row in table.take(candidates).to_pylist():
+        if (place := tuple(row[name] for name in _PLACE)) in wanted and row["rel_l2"]:
+            rounding = max(dtypes.round_off(row["dtype"]), dtypes.round_off(row["golden_dtype"]))
+            asked[place] = row, rounding if row["limit_rel_l2"] is None else row["limit_rel_l2"]
+    found = _look(run, plans, _name, asked)
+
+    def named(fault: Fault) -> Fault:
+        kind, words = found.get(_place_of(fault)) or (None, "")
+        return replace(fault, kind=kind, detail=f"{fault.detail}: {words}") if kind and fault in vague else fault
+
+    return replace(judgement, faults=[named(fault) for fault in judgement.faults])
+
+
+def with_excess(run: Run, plans: Sequence[UnitPlan], tensors: pa.Table) -> pa.Table:
+    """Measure what an override's atol and rtol need, where the largest error does not settle them."""
+    if not any(override.rtol for override in run.settings.rules.overrides):
+        return tensors
+    rows, rtols = Rows(tensors), dict[int, float]()
+    for override, matching in overrides.matched(rows, run.settings.rules.overrides):
+        if override.rtol:
+            keeps, breaks = overrides.is_settled(rows, override)
+            rtols |= dict.fromkeys(matching[(rows.by_values & ~keeps & ~breaks)[matching]].tolist(), override.rtol)
+    if not rtols:
+        return tensors
+    where = np.array(list(rtols))
+    places = list(zip(*(rows.take(name, where) for name in _PLACE), strict=True))
+    found = _look(run, plans, survey.excess, dict(zip(places, zip(rtols.values()), strict=True)))
+    columns = np.full((2, len(rows)), np.nan)
+    columns[:, where] = list(rtols.values()), [found.get(place, np.nan) for place in places]
+    excess_rtol, excess = (pa.array(column, mask=np.isnan(columns[1])) for column in columns)
+    return arrow.with_columns(tensors, {"excess_rtol": excess_rtol, "excess": excess})
+
+
+def _name(target: View, golden: View, row: kinds.Row, noise: float) -> kinds.Named | None:
+    return kinds.from_metrics(row, noise) or kinds.from_values(target, golden, row, noise)
+
+
+def _place_of(fault: Fault) -> Any:
+    return fault.step, fault.rank, fault.model, fault.seq
+
+
+def _look(
+    run: Run, plans: Sequence[UnitPlan], function: Callable[..., T], asked: Mapping[Any, tuple[Any, ...]]
+) -> dict[Place, T]:
+    """`function` of each pair's two views and its arguments. A pair that can no longer be read gives nothing."""
+    try:
+        return run.workers.call(_look_in_worker, plans, function, asked) if asked else {}
+    except WorkerLostError:
+        return {}
+
+
+def _look_in_worker(
+    plans: Sequence[UnitPlan], function: Callable[..., T], asked: Mapping[Place, tuple[Any, ...]]
+) -> dict[Place, T]:
+    found, units = {}, {place[:3] for place in asked}
+    for plan in plans:
+        planned = scratch.load(plan.rows)
+        rows = planned.tables["tensors"]
+        unit = tuple(rows[name][0].as_py() for name in _PLACE[:3]) if len(rows) else ()
+        if planned.is_noise or unit not in units:
+            continue
+        jobs: list[Job] = scratch.load(plan.jobs)
+        for job in jobs:
+            if (place := (*unit, job.row)) in asked:
+                with suppress(UnreadableError, OSError):
+                    found[place] = function(job.target, job.golden, *asked[place])
+    return found
