@@ -1,7 +1,7 @@
-"""The private Prefect server's own process: `python -m tensordrift.flows.private_server SOCKET`.
+"""The process of a Prefect server that we start: `python -m tensordrift.flows.private_server SOCKET [lasting]`.
 
-It serves a socket that its parent has bound to loopback, and stops when its standard input closes, so it cannot
-outlive even a parent that is killed.
+It serves a socket that its parent has bound, and stops when its standard input closes, so it cannot outlive even a
+parent that is killed. A lasting one also runs the scheduler and the UI.
 """
 
 import gc
@@ -12,7 +12,7 @@ import threading
 _GRACE_SECONDS = 5.0
 
 
-def serve(descriptor: int) -> None:
+def serve(descriptor: int, lasting: bool) -> None:
     gc.disable()  # collecting during these imports takes a third of the start
     import socket
 
@@ -25,7 +25,7 @@ def serve(descriptor: int) -> None:
     # the other styles a log that nobody reads.
     Settings.hash_key = lambda self: "private"  # type: ignore[method-assign]
     configuration.setup_logging = lambda incremental=None: {}
-    app = create_app(ephemeral=True, final=True)
+    app = create_app(ephemeral=not lasting, final=True)
     server = uvicorn.Server(uvicorn.Config(app, log_level="error", access_log=False, ws="auto"))
     gc.freeze()
     gc.enable()
@@ -42,4 +42,4 @@ def serve(descriptor: int) -> None:
 
 
 if __name__ == "__main__":
-    serve(int(sys.argv[1]))
+    serve(int(sys.argv[1]), "lasting" in sys.argv)

@@ -1,4 +1,4 @@
-"""Which Prefect server records a run: the user's, or else a private one that lives as long as the command.
+"""Which Prefect server records a run: the user's, that of `tensordrift serve`, or else a private one for the command.
 
 Prefect's own temporary server is slower to start, and loses task states when it stops. This module imports Prefect
 only after starting the server, so that the two load side by side.
@@ -25,6 +25,7 @@ from tensordrift.errors import InputError
 
 _START_SECONDS = 180.0  # a new database on a busy machine
 _FLUSH_SECONDS = 60.0
+_ANNOUNCEMENT, _PASSWORD = "tensordrift-server.url", "tensordrift-password"  # in Prefect's home
 _NO_TELEMETRY = {
     "DO_NOT_TRACK": "1",
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
@@ -32,7 +33,6 @@ _NO_TELEMETRY = {
 }
 _PRIVATE_SERVER = {
     "PREFECT_SERVER_UI_ENABLED": "false",
-    "PREFECT_SERVER_API_BASE_PATH": "/api",
     "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
     "PREFECT_SERVER_SERVICES_TRIGGERS_ENABLED": "false",
     "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_ENABLED": "false",
@@ -46,11 +46,81 @@ def prefect_server() -> Iterator[None]:
     """Flows called inside are recorded by a server that answers. Prefect's own log lines stay off the terminal."""
     os.environ.update(_NO_TELEMETRY)
     with ExitStack() as stack:
-        if _configured():
-            _import_prefect()
-            _check_reachable()
-        else:
+        if not _join(stack, _configured_url()):
             stack.enter_context(_private_server())
+        yield
+
+
+@contextmanager
+def lasting_server(host: str, port: int) -> Iterator[Path | None]:
+    """As `prefect_server`, but one that we start has the scheduler and the UI, and other commands find it.
+
+    Gives the file that holds its password, if we started it.
+    """
+    os.environ.update(_NO_TELEMETRY)
+    name = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}.get(host, f"[{host}]" if ":" in host else host)
+    url = f"http://{name}:{port}/api"
+    with ExitStack() as stack:
+        configured = _configured_url()
+        if _join(stack, None if configured == url else configured):  # a user may have pointed Prefect at us already
+            yield None
+            return
+        with _migration_lock():
+            secret = _password()
+            log = stack.enter_context((_home() / "tensordrift-server.log").open("w+b"))
+            ui = {"PREFECT_SERVER_UI_API_URL": "/api", "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(_home() / "ui")}
+            with _listen(host, port) as listener:
+                stack.enter_context(_process(listener, secret, log, ui, "lasting"))
+            stack.enter_context(_using(url, secret))
+            _await(url, log)
+            announcement = stack.enter_context((_home() / _ANNOUNCEMENT).open("w"))
+            print(url, file=announcement, flush=True)
+            fcntl.flock(announcement, fcntl.LOCK_EX)
+        yield _home() / _PASSWORD
+
+
+def _join(stack: ExitStack, configured: str | None) -> bool:
+    """Use a server that is there already, if one is."""
+    served = _served_url()
+    if served and configured in (None, served):
+        stack.enter_context(_using(served, _password()))
+    elif configured:
+        _import_prefect()
+    else:
+        return False
+    _check_reachable()
+    return True
+
+
+def _served_url() -> str | None:
+    """The announcement of `tensordrift serve` counts only while that holds its lock."""
+    with suppress(OSError), (_home() / _ANNOUNCEMENT).open() as announcement:
+        try:
+            fcntl.flock(announcement, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return announcement.read().strip()
+    return None
+
+
+def _password() -> str:
+    """Whoever reaches a server that runs flows can run code, and loopback is open to every local user."""
+    path = _home() / _PASSWORD
+    if not (path.exists() and path.read_text().strip()):
+        path.touch(0o600)
+        path.write_text(f"tensordrift:{secrets.token_urlsafe()}")
+    return path.read_text().strip()
+
+
+@contextmanager
+def _using(url: str, secret: str) -> Iterator[None]:
+    # Proxies in the environment must not be handed this machine's own traffic.
+    os.environ["no_proxy"] = f"{urlsplit(url).hostname},{os.environ.get('no_proxy') or os.environ.get('NO_PROXY', '')}"
+    _import_prefect()
+    from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_KEY, PREFECT_API_URL, temporary_settings
+
+    with temporary_settings(
+        {PREFECT_API_URL: url, PREFECT_API_AUTH_STRING: secret}, restore_defaults=[PREFECT_API_KEY]
+    ):
         yield
 
 
@@ -58,17 +128,17 @@ def _home() -> Path:
     return Path(os.environ.get("PREFECT_HOME") or "~/.prefect").expanduser()
 
 
-def _configured() -> bool:
+def _configured_url() -> str | None:
     """Prefect itself is asked, which takes a second, only if one of the files that it reads might name a server."""
-    if os.environ.get("PREFECT_API_URL"):
-        return True
+    if url := os.environ.get("PREFECT_API_URL"):
+        return url
     profiles = os.environ.get("PREFECT_PROFILES_PATH") or _home() / "profiles.toml"
     marks = {profiles: b"url", "prefect.toml": b"url", ".env": b"prefect", "pyproject.toml": b"tool.prefect"}
     for path, mark in marks.items():
         with suppress(OSError):
             if mark in Path(path).expanduser().read_bytes().lower():
-                return bool(_import_prefect().api.url)
-    return False
+                return _import_prefect().api.url or None
+    return None
 
 
 def _import_prefect() -> Any:
@@ -109,25 +179,16 @@ def _private_server() -> Iterator[None]:
     with ExitStack() as stack:
         log = stack.enter_context(tempfile.TemporaryFile())
         with _migration_lock():
-            with socket.create_server(("127.0.0.1", 0)) as listener:
+            with _listen("127.0.0.1", 0) as listener:
                 url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
-                stack.enter_context(_process(listener, secret, log))
-            # Proxies in the environment must not be handed our loopback traffic.
-            os.environ["no_proxy"] = f"127.0.0.1,{os.environ.get('no_proxy') or os.environ.get('NO_PROXY', '')}"
-            _import_prefect()
+                stack.enter_context(_process(listener, secret, log, _PRIVATE_SERVER))
+            stack.enter_context(_using(url, secret))
             # The server needs a few seconds more. Use them for what the run would otherwise wait for.
             from tensordrift.pipeline.workers import spares
 
             stack.enter_context(spares(2))
             import_module("fastapi.encoders")
             _await(url, log)
-        from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_KEY, PREFECT_API_URL, temporary_settings
-
-        stack.enter_context(
-            temporary_settings(
-                {PREFECT_API_URL: url, PREFECT_API_AUTH_STRING: secret}, restore_defaults=[PREFECT_API_KEY]
-            )
-        )
         stack.callback(_flush)
         yield
 
@@ -145,10 +206,21 @@ def _migration_lock() -> Iterator[None]:
         yield
 
 
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "No such host"
+        raise InputError(f"Cannot listen on {host}, port {port}: {cause}. Choose another --host or --port.") from error
+
+
 @contextmanager
-def _process(listener: socket.socket, secret: str, log: IO[bytes]) -> Iterator[None]:
-    command = [sys.executable, "-P", "-m", "tensordrift.flows.private_server", str(listener.fileno())]
-    environment = os.environ | _PRIVATE_SERVER | {"PREFECT_SERVER_API_AUTH_STRING": secret}
+def _process(
+    listener: socket.socket, secret: str, log: IO[bytes], settings: dict[str, str], *mode: str
+) -> Iterator[None]:
+    command = [sys.executable, "-P", "-m", "tensordrift.flows.private_server", str(listener.fileno()), *mode]
+    environment = os.environ | settings | {"PREFECT_SERVER_API_BASE_PATH": "/api"}
+    environment["PREFECT_SERVER_API_AUTH_STRING"] = secret
     # In a session of its own, so that Ctrl-C reaches it only after we have recorded the interruption.
     with subprocess.Popen(
         command,
@@ -172,7 +244,7 @@ def _await(url: str, log: IO[bytes]) -> None:
         log.seek(0)
         last_words = " ".join(log.read().decode(errors="replace").strip().splitlines()[-4:])
         raise InputError(
-            f"The private Prefect server did not start: {last_words or error}\n"
+            f"The Prefect server did not start: {last_words or error}\n"
             f"Its database is in {_home()}. Set PREFECT_HOME to another folder, or pass --direct."
         ) from error
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import httpx
 
 TENSORDRIFT = [sys.executable, "-m", "tensordrift"]
+PREFECT = [sys.executable, "-m", "prefect"]
 
 
 def command(*arguments, **options):
@@ -39,12 +40,17 @@ def free_port():
 @dataclass
 class Server:
     url: str
+    auth: tuple[str, str] | None = None
+
+    def request(self, method, path, **options):
+        response = httpx.request(method, self.url + path, auth=self.auth, trust_env=False, timeout=60, **options)
+        return response.raise_for_status().content and response.json()
 
     def get(self, path, **parameters):
-        return httpx.get(self.url + path, params=parameters, trust_env=False, timeout=60).raise_for_status().json()
+        return self.request("GET", path, params=parameters)
 
     def post(self, path, **body):
-        return httpx.post(self.url + path, json=body, trust_env=False, timeout=60).raise_for_status().json()
+        return self.request("POST", path, json=body)
 
     def of_flow_run(self, kind, flow_run_id):
         """A flow run's "task_runs" or "artifacts"."""
@@ -75,14 +81,22 @@ def running_server(home):
         "PREFECT_SERVER_UI_ENABLED": "false",
         "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
     }
-    serve = [sys.executable, "-m", "prefect", "server", "start", "--host", "127.0.0.1", "--port", str(port)]
-    with (home / "server.log").open("w") as log:
-        process = subprocess.Popen(serve, env=environment, cwd=home, stdout=log, stderr=log, stdin=subprocess.DEVNULL)
-    try:
+    serve = [*PREFECT, "server", "start", "--host", "127.0.0.1", "--port", str(port)]
+    with background(serve, home / "server.log", env=environment, cwd=home) as process:
         server = Server(f"http://127.0.0.1:{port}/api")
         until(lambda: process.poll() is not None or server.answers(), 240)
         assert process.poll() is None, (home / "server.log").read_text()
         yield server
+
+
+@contextmanager
+def background(arguments, log, **options):
+    with log.open("w") as file:
+        process = subprocess.Popen(
+            list(map(str, arguments)), stdout=file, stderr=file, stdin=subprocess.DEVNULL, **options
+        )
+    try:
+        yield process
     finally:
         process.terminate()
         try:

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
+from tensordrift import startup
 from tensordrift.cli import options
 
 Format = Annotated[Literal["table", "csv", "json"], Parameter(name="--format", help="How to print the rows.")]
@@ -24,7 +25,7 @@ def sql(
     form: Format = "table",
     store: options.Store = None,
 ) -> None:
-    """Query the store, read-only. The views are runs, tensors and faults.
+    """Query the store, read-only. The main views are runs, tensors and faults; SHOW TABLES lists all.
 
     Parameters
     ----------
@@ -40,11 +41,28 @@ def sql(
 
 
 def runs(
+    run: str | None = None,
+    /,
     *,
     limit: Annotated[int, Parameter(help="How many to show.")] = 20,
     form: Format = "table",
     as_json: Annotated[bool, Parameter(name="--json", help="The same as --format json.")] = False,
     store: options.Store = None,
 ) -> None:
-    """List the stored runs, the latest first."""
-    sql(_RUNS.format(limit=max(limit, 0)), form="json" if as_json else form, store=store)
+    """List the stored runs, the latest first, or show the summary of one.
+
+    Parameters
+    ----------
+    run
+        An id, the start of one, a name, or "latest".
+    """
+    if run is None:
+        sql(_RUNS.format(limit=max(limit, 0)), form="json" if as_json else form, store=store)
+        return
+    from tensordrift.reports.stored import stored_summary
+    from tensordrift.store import folders
+    from tensordrift.store.sql import resolve_run
+
+    startup.spare_pandas()
+    folder = folders.locate(store)
+    options.present(stored_summary(folder, resolve_run(folder, run)), as_json or form == "json")

@@ -8,9 +8,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from tensordrift.errors import InputError
-from tensordrift.pipeline.budget import budget_for
+from tensordrift.pipeline.budget import Budget, budget_for
+from tensordrift.pipeline.cluster import Cluster
 from tensordrift.pipeline.request import Request
-from tensordrift.pipeline.workers import Workers
+from tensordrift.pipeline.workers import Pool, Workers
 from tensordrift.store import folders
 
 
@@ -20,8 +21,7 @@ class Run:
     def __init__(self, request: Request, run_id: str, started_at: datetime, scratch: Path) -> None:
         self.request, self.id, self.started_at, self.scratch = request, run_id, started_at, scratch
         self.settings = request.settings
-        self.budget = budget_for(self.settings.resources)
-        self.workers = Workers(self.budget.workers, self.settings.resources.timeout_seconds)
+        self.workers, self.budget = _workers(request, scratch)
         self.flow_run_id: str | None = None
         self.notes: list[str] = []  # for the user; they do not bear on the verdict
         self.problems: list[str] = []  # each makes the run incomplete
@@ -41,9 +41,20 @@ def open_run(request: Request) -> Iterator[Run]:
         run = Run(request, run_id, started_at, scratch)
         with closing(run.workers):
             try:
-                run.workers.warm_up(2)
                 yield run
             except OSError as error:
                 full = error.errno in (errno.ENOSPC, errno.EDQUOT)
                 remedy = f"Free some space for the store {request.store}" if full else "Check the file system"
                 raise InputError(f"The run stopped on an I/O error: {error}. {remedy}, and run again.") from error
+
+
+def _workers(request: Request, scratch: Path) -> tuple[Pool, Budget]:
+    resources = request.settings.resources
+    if resources.dask:
+        dumps = [path for path in (request.target, request.golden, request.noise_run) if path]
+        cluster = Cluster(resources.dask, resources.timeout_seconds, scratch, dumps)
+        return cluster, cluster.budget
+    budget = budget_for(resources)
+    workers = Workers(budget.workers, resources.timeout_seconds)
+    workers.warm_up(2)
+    return workers, budget

@@ -1,18 +1,20 @@
 """Worker processes. Each slot is an executor of one worker, so a death fails only the call that it was serving."""
 
 import contextvars
+import math
 import os
 import queue
 import signal
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from importlib import import_module
 from typing import Any, TypeVar
 
-from loky import ProcessPoolExecutor
+from loky import ProcessPoolExecutor, process_executor
 
 from tensordrift import startup
 from tensordrift.errors import WorkerLostError
@@ -31,11 +33,40 @@ _ENVIRONMENT = {
 _SPARES: list[ProcessPoolExecutor] = []
 
 
-class Workers:
-    """Up to `count` processes, started when first needed. With 0, calls run in the calling thread."""
+class Pool(ABC):
+    """Where a run's work is done: in processes of its own, or on a cluster."""
 
     def __init__(self, count: int, timeout: float) -> None:
         self._count, self._timeout = count, timeout
+
+    @abstractmethod
+    def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Run a function in the next free worker, and wait for it. Raises WorkerLostError if that worker is lost."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Calls that are under way, and any later ones, raise CancelledError."""
+
+    @contextmanager
+    def threads(self) -> Iterator[Start]:
+        """Starts calls that will wait for a worker, as many at a time as there are workers.
+
+        Each runs in a copy of the caller's context, where Prefect keeps its flow run. A failure ends all workers.
+        """
+        with ThreadPoolExecutor(max(self._count, 1)) as pool:
+            try:
+                yield lambda function, *arguments: pool.submit(contextvars.copy_context().run, function, *arguments)
+            except BaseException:
+                pool.shutdown(wait=False, cancel_futures=True)
+                self.close()
+                raise
+
+
+class Workers(Pool):
+    """Up to `count` processes, started when first needed. With 0, calls run in the calling thread."""
+
+    def __init__(self, count: int, timeout: float) -> None:
+        super().__init__(count, timeout)
         self._idle: queue.LifoQueue[ProcessPoolExecutor | None] = queue.LifoQueue()
         self._alive: set[ProcessPoolExecutor] = set()
         self._lock = threading.Lock()
@@ -44,7 +75,6 @@ class Workers:
             self._idle.put(None)
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
-        """Run a function in the next free worker, and wait for it."""
         if not self._count:
             return function(*arguments)
         slot = self._idle.get()
@@ -72,20 +102,6 @@ class Workers:
         slots = [self._idle.get() or self._start() for _ in range(min(count, self._count))]
         for slot in reversed(slots):
             self._idle.put(slot)
-
-    @contextmanager
-    def threads(self) -> Iterator[Start]:
-        """Starts calls that will wait for a worker, as many at a time as there are workers.
-
-        Each runs in a copy of the caller's context, where Prefect keeps its flow run. A failure ends all workers.
-        """
-        with ThreadPoolExecutor(max(self._count, 1)) as pool:
-            try:
-                yield lambda function, *arguments: pool.submit(contextvars.copy_context().run, function, *arguments)
-            except BaseException:
-                pool.shutdown(wait=False, cancel_futures=True)
-                self.close()
-                raise
 
     def close(self) -> None:
         with self._lock:
@@ -126,6 +142,7 @@ def _new_slot() -> ProcessPoolExecutor:
 def _prepare(parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
+    process_executor._MAX_MEMORY_LEAK_SIZE = math.inf  # a large plan is no leak, and loky would restart us for it
     startup.tune_collector()
     startup.spare_pandas()
     import_module("tensordrift.pipeline.measure")

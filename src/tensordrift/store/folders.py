@@ -2,6 +2,9 @@
 
 <store>/runs/<run id>/{runs,tensors,faults}.parquet     published runs
 <store>/staging/<run id>/                               runs under way, each locked by its process
+<store>/baselines/<decision id>.{parquet,json}          a decision on a job's baseline, and the files that it accepted
+<store>/reports/<run id>.html                           reports
+<store>/jobs/<job>/                                     locked while the job runs; holds what was notified
 """
 
 import fcntl
@@ -38,11 +41,37 @@ def run_ids(store: Path) -> list[str]:
     return sorted(path.parent.name for path in (store / "runs").glob("*/runs.parquet"))
 
 
+def decision_file(store: Path, decision_id: str, suffix: str) -> Path:
+    return store / "baselines" / f"{decision_id}.{suffix}"
+
+
+def decision_files(store: Path) -> Iterator[Path]:
+    yield from (store / "baselines").glob("*.parquet")
+
+
+def report_file(store: Path, run_id: str) -> Path:
+    return store / "reports" / f"{run_id}.html"
+
+
+def job_folder(store: Path, job: str) -> Path:
+    return store / "jobs" / job
+
+
+@contextmanager
+def turn_of_job(store: Path, job: str) -> Iterator[None]:
+    """A job that is started twice waits for itself, and so never takes one dump twice."""
+    with _writing(store):
+        for made in (store / "runs", job_folder(store, job)):
+            made.mkdir(parents=True, exist_ok=True)
+    with _locked(job_folder(store, job)):
+        yield
+
+
 @contextmanager
 def staging(store: Path, run_id: str) -> Iterator[Path]:
     """A scratch folder on the store's file system, removed at the end. Those of killed runs are removed first."""
     folder = store / "staging" / run_id
-    try:
+    with _writing(store):
         for made in (store / "runs", folder.parent):
             made.mkdir(parents=True, exist_ok=True)
         # Held while the folder is made and locked, so that another run cannot take it for abandoned in between.
@@ -50,15 +79,20 @@ def staging(store: Path, run_id: str) -> Iterator[Path]:
             _sweep(folder.parent)
             folder.mkdir()
             descriptor = _lock(folder, fcntl.LOCK_EX)
-    except OSError as error:
-        raise InputError(
-            f"Cannot write to the store {store}: {error.strerror}. Choose another with --store."
-        ) from error
     try:
         yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
         os.close(descriptor)
+
+
+@contextmanager
+def _writing(store: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        remedy = "Choose another with --store."
+        raise InputError(f"Cannot write to the store {store}: {error.strerror}. {remedy}") from error
 
 
 def _sweep(folder: Path) -> None:

@@ -1,6 +1,7 @@
 """Read-only SQL over a store. Each connection is an in-memory database with views, so no writer is ever blocked."""
 
 import glob
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,26 +10,27 @@ from typing import Any
 import duckdb
 
 from tensordrift.errors import InputError
-from tensordrift.store import folders, schema
+from tensordrift.store import folders, history, schema
+
+_TABLES = schema.TABLES | {"baselines": history.BASELINES}
+_CATALOGUE = re.compile(r"\b(show|information_schema|duckdb_\w+|pg_\w+|sqlite_\w+|query|query_table)\b", re.IGNORECASE)
 
 
 @contextmanager
-def connect(store: Path) -> Iterator[duckdb.DuckDBPyConnection]:
-    """The views of a store, as it is now. The connection can read nothing else, and write nothing."""
+def connect(store: Path, text: str | None = None) -> Iterator[duckdb.DuckDBPyConnection]:
+    """The views of a store as it is now: all, or those that a query needs. It can read nothing else, nor write."""
     if not (store / "runs").is_dir():
         raise InputError(f"There is no store at {store}. Run `tensordrift compare` first, or name one with --store.")
-    run_ids = folders.run_ids(store)
     config: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
     with duckdb.connect(config=config | {"temp_directory": ""}) as database:
         try:
-            for name, columns in schema.TABLES.items():
-                paths = (folders.run_folder(store, run_id) / f"{name}.parquet" for run_id in run_ids)
-                files = [str(path) for path in paths if name in schema.OF_EVERY_RUN or path.exists()]
-                database.execute(f"CREATE VIEW {name} AS {_source(columns, files)}")
+            database.execute("SET parquet_metadata_cache = true")
+            for statement in _views(store, text):
+                database.execute(statement)
             _refuse_newer(database, store)
         except duckdb.Error as error:
             raise InputError(f"The store {store} is damaged: {error}\nRestore or remove that run's folder.") from error
-        database.execute(f"SET allowed_directories = [{_literal(str(store))}]")
+        database.execute(f"SET allowed_directories = [{_literal(str(store))}, {_literal(glob.escape(str(store)))}]")
         database.execute("SET enable_external_access = false; SET enable_progress_bar = false")
         database.execute("SET lock_configuration = true")
         yield database
@@ -37,18 +39,19 @@ def connect(store: Path) -> Iterator[duckdb.DuckDBPyConnection]:
 @contextmanager
 def query(store: Path, text: str) -> Iterator[tuple[list[str], Iterator[tuple[Any, ...]]]]:
     """The header and rows of a user's query. Only what can stand in a FROM clause is accepted, so none can write."""
-    with connect(store) as database:
+    with connect(store, text) as database:
         try:
             cursor = database.execute(_as_subquery(database, text))
             batches = iter(lambda: cursor.fetchmany(10_000), [])
             yield [column[0] for column in cursor.description], (row for batch in batches for row in batch)
         except duckdb.Error as error:
-            raise InputError(f"{error}\nThe views are: {', '.join(schema.TABLES)}. DESCRIBE lists columns.") from error
+            views = ", ".join([*_TABLES, *history.definitions()])
+            raise InputError(f"{error}\nThe views are: {views}. DESCRIBE lists columns.") from error
 
 
 def records(store: Path, text: str, parameters: Sequence[Any] = ()) -> list[dict[str, Any]]:
     """The rows of one of our own queries."""
-    with connect(store) as database:
+    with connect(store, text) as database:
         cursor = database.execute(text, parameters)
         names = [column[0] for column in cursor.description]
         return [dict(zip(names, row, strict=True)) for row in cursor.fetchall()]
@@ -67,7 +70,8 @@ def resolve_run(store: Path, run: str | None) -> str:
 
 def _as_subquery(database: duckdb.DuckDBPyConnection, text: str) -> str:
     database.extract_statements(text)  # a syntax error is reported against the user's own text
-    encoded, tokens = text.encode(), [start for start, _ in duckdb.tokenize(text)]
+    encoded = text.encode()
+    tokens = [start for start, kind in duckdb.tokenize(text) if kind != duckdb.token_type.comment]
     while tokens and encoded[tokens[-1] : tokens[-1] + 1] == b";":
         encoded = encoded[: tokens.pop()]
     wrapped = f"FROM (\n{encoded.decode()}\n)"
@@ -77,6 +81,26 @@ def _as_subquery(database: duckdb.DuckDBPyConnection, text: str) -> str:
     except duckdb.ParserException:
         pass
     raise InputError("The store is read-only. Give one query: SELECT, FROM, WITH, DESCRIBE, SUMMARIZE or PIVOT.")
+
+
+def _views(store: Path, text: str | None) -> list[str]:
+    """Creating a view opens the files beneath it, so only those are created that the text names, or might."""
+    words = None if text is None or _CATALOGUE.search(text) else {"runs", *re.findall(r"\w+", text.lower())}
+    derived: list[str] = []
+    for name, statement in reversed(history.definitions().items()):
+        if words is None or name in words:
+            derived.insert(0, statement)
+            words = words and words | set(re.findall(r"\w+", statement))
+    run_ids = folders.run_ids(store)
+    tables = {name: _files(store, name, run_ids) for name in _TABLES if words is None or name in words}
+    return [f"CREATE VIEW {name} AS {_source(_TABLES[name], files)}" for name, files in tables.items()] + derived
+
+
+def _files(store: Path, table: str, run_ids: Sequence[str]) -> list[str]:
+    if table == "baselines":
+        return sorted(map(str, folders.decision_files(store)))
+    paths = (folders.run_folder(store, run_id) / f"{table}.parquet" for run_id in run_ids)
+    return [str(path) for path in paths if table in schema.OF_EVERY_RUN or path.exists()]
 
 
 def _source(columns: dict[str, str], files: Sequence[str]) -> str:

@@ -1,0 +1,59 @@
+"""The nightly flow, with a subflow a job.
+
+Anything short of a pass ends a flow run in the plain state Failed, which is what automations listen for. Neither flow
+has retries: a fault would only be found again.
+"""
+
+from typing import Any
+
+from prefect import State, flow
+from prefect.logging import get_run_logger
+from prefect.states import Completed, Failed
+
+from tensordrift.flows.compare import run_stages
+from tensordrift.pipeline.nightly.jobs import Steps, run_job
+from tensordrift.pipeline.nightly.suite import Suite
+from tensordrift.pipeline.request import require_absolute
+from tensordrift.reports.nights import Night, Outcome, gravest, tally
+from tensordrift.store import folders
+from tensordrift.tasks.nightly import find_dump, notify, report, show_nights
+
+_TASKS = Steps(find_dump, run_stages, report, notify)
+
+
+@flow(name="tensordrift-nightly", persist_result=False)
+def nightly(
+    suite: str, store: str, jobs: list[str] | None = None, again: bool = False, dask: str | None = None
+) -> State[Any]:
+    """Run the jobs of a suite, one after another. Paths must be absolute, as for the compare flow."""
+    require_absolute(suite=suite, store=store)
+    names = [chosen.name for chosen in Suite(suite).chosen(jobs)]
+    nights = [_data(job(suite, name, store, again, dask, return_state=True)) for name in names]
+    show_nights(nights)
+    return _state(gravest(nights), tally(nights), nights)
+
+
+@flow(name="tensordrift-job", flow_run_name="{name}", persist_result=False)
+def job(suite: str, name: str, store: str, again: bool, dask: str | None) -> State[Any]:
+    """Compare a job's newest dump with its golden, write the report, and tell people what has changed."""
+    night = run_job(_TASKS, Suite(suite), name, folders.locate(store), again, dask)
+    for warning in night.warnings:
+        get_run_logger().warning("%s", warning)
+    return _state(night.outcome, f"{night.outcome}: {night.brief}", night)
+
+
+def run_suite(suite: str, store: str, jobs: list[str] | None, again: bool, dask: str | None) -> list[Night]:
+    nights: list[Night] = _data(nightly(suite, store, jobs, again, dask, return_state=True))
+    return nights
+
+
+def _state(outcome: Outcome, message: str, data: Any) -> State[Any]:
+    return (Completed if outcome is Outcome.PASS else Failed)(message=message, data=data)
+
+
+def _data(state: State[Any]) -> Any:
+    """What a flow put into its state, failed or not. What it raised is raised again."""
+    data = getattr(state.data, "result", state.data)
+    if isinstance(data, BaseException):
+        raise data
+    return data

@@ -1,0 +1,93 @@
+"""What a job compares tonight: its newest dump, with its golden or its baseline."""
+
+import os
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from tensordrift.errors import InputError
+from tensordrift.pairing.shards.declarations import is_word
+from tensordrift.pipeline.nightly import dumps, noise
+from tensordrift.pipeline.nightly.suite import Job, Pairing, Suite
+from tensordrift.pipeline.request import Request
+from tensordrift.settings import Settings, load_settings, with_dask
+from tensordrift.store import arrow, baselines, listings, schema, sql
+from tensordrift.vocabulary import Side
+
+
+@dataclass(frozen=True)
+class NightRequest(Request):
+    kind: str = "nightly"
+    inputs: dict[str, Any] = field(default_factory=dict)  # its row of night_inputs
+    notes: tuple[str, ...] = ()
+
+    def amend(self, tables: dict[str, pa.Table], notes: list[str], problems: list[str]) -> None:
+        notes += self.notes
+        tables["night_inputs"] = arrow.from_records(schema.NIGHT_INPUTS, [self.inputs])
+        if nights := self.inputs["noise_run_ids"]:
+            tables["tensors"] = noise.with_noise_of(self.store, nights, tables["tensors"])
+        if listings.fingerprint(listings.listing(self.target)) != self.inputs["dump_fingerprint"]:
+            problems.append(f"{self.target} changed while it was read. Let `done` name the file that is written last.")
+
+
+def prepare(suite: Suite, name: str, store: Path, again: bool, dask: str | None) -> NightRequest:
+    """Raises NoNewDumpError, or InputError if the job cannot run."""
+    [job] = suite.chosen([name])
+    suite_golden = suite.resolve(job.golden)
+    settings = _settings(suite, job, dask)
+    pairing, golden, notes = Pairing(**{key: getattr(job, key) for key in Pairing.model_fields}), suite_golden, []
+    if baseline := baselines.current(store, name, suite_golden):
+        baselines.verify(store, baseline)
+        # Both sides are now the target's kind of dump, so what bridged the target and the golden no longer applies.
+        pairing, golden, settings = Pairing(mapping=job.baseline_mapping), baseline.path, _both_as_target(settings)
+        notes.append(f"The golden is the baseline accepted from run {baseline.run_id}.")
+    found = dumps.newest(suite.path.parent, job.target, job.done, [suite_golden, golden])
+    if not again:
+        _require_new(store, name, found)
+    options = {key: _resolved(suite, key, value) for key, value in pairing if value}
+    options |= {"steps": job.steps, "ranks": job.ranks, "name": name, "labels": job.labels, "store": store}
+    request = NightRequest.of(found.path, os.path.realpath(golden), config=settings.model_dump(), **options)
+    inputs = {
+        "dump_finished_at": found.finished_at,
+        "dump_fingerprint": found.fingerprint,
+        "suite_golden": suite_golden,
+        "baseline_run_id": baseline and baseline.run_id,
+        "noise_run_ids": noise.nights(store, name, request.golden, job.noise_nights),
+    }
+    if inputs["noise_run_ids"]:
+        notes.append(f"The noise is measured by the first {job.noise_nights} passing nights against this golden.")
+    return replace(request, inputs=inputs, notes=(*notes, *found.notes))
+
+
+def _require_new(store: Path, job: str, found: dumps.Found) -> None:
+    """A dump older than one already taken is not new either: its pass would hide the later one's failure."""
+    query = """
+    SELECT run_id, verdict, target FROM nights JOIN night_inputs USING (run_id)
+    WHERE job = $1 AND (dump_finished_at > $2 OR (dump_finished_at = $2 AND target = $3))
+    ORDER BY dump_finished_at DESC, night DESC LIMIT 1
+    """
+    for night in sql.records(store, query, [job, found.finished_at, found.path]):
+        taken = "it" if night["target"] == found.path else f"a later one, {night['target']}"
+        cause = f"The newest dump is {found.path}, and run {night['run_id']} took {taken} ({night['verdict']})."
+        raise dumps.NoNewDumpError(" ".join([cause, *found.notes]))
+
+
+def _settings(suite: Suite, job: Job, dask: str | None) -> Settings:
+    try:
+        config = suite.resolve(job.settings) if isinstance(job.settings, str) else job.settings
+        return load_settings(with_dask(config, dask))
+    except InputError as error:
+        raise InputError(f"{suite.path}, job {job.name}: {error}") from error
+
+
+def _both_as_target(settings: Settings) -> Settings:
+    raw_files = [entry.model_copy(update={"side": None}) for entry in settings.raw_files if entry.side != Side.GOLDEN]
+    return settings.model_copy(update={"raw_files": tuple(raw_files)})
+
+
+def _resolved(suite: Suite, key: str, value: Any) -> Any:
+    if key == "shards" and is_word(value):
+        return value
+    return [suite.resolve(path) for path in value] if isinstance(value, tuple) else suite.resolve(value)

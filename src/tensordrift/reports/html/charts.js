@@ -1,0 +1,139 @@
+// The three charts. Plotly reads tags in any text it is given, so every name goes through `literal`.
+"use strict";
+
+const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
+const literal = (text) => String(text).replace(/[&<>]/g, (character) => `&#${character.charCodeAt(0)};`);
+const isFault = (row) => row.status === "fault" || row.status === "shape_mismatch";
+const pluck = (rows, name) => rows.map((row) => row[name]);
+const OP_AXIS = { range: [-0.5 - data.places / 200, data.places * 1.005 - 0.5], zeroline: false, showgrid: false };
+
+/** A log axis has no place for 0 or infinity, so they are drawn at its ends. */
+function logScale(values) {
+  const logs = values.map(Number).filter((value) => value > 0 && value < Infinity).map(Math.log10);
+  const high = logs.length ? Math.max(...logs) + 0.4 : 0;
+  const low = logs.length ? Math.max(Math.min(...logs) - 0.4, high - 16) : -8;
+  const log = (value) => (value === null || value === "NaN" ? high : Math.min(Math.max(Math.log10(value), low), high));
+  const range = [low - (high - low) / 25, high + (high - low) / 25];
+  const axis = { type: "log", range, exponentformat: "e", dtick: high - low > 1.5 ? Math.ceil((high - low) / 8) : "D2" };
+  return { low, high, log, at: (value) => 10 ** log(value), axis: { ...axis, title: { text: "relative L2 error" } } };
+}
+
+function describe(row, name) {
+  const where = `step ${row.step}` + (row.rank === null ? "" : `, rank ${row.rank}`);
+  const error = row.error === null ? "" : `: error ${brief(row.error)}` + (row.limit ? `, limit ${brief(row.limit)}` : "");
+  return `<b>${literal(name)}</b><br>${where}<br>${row.status}${error}`;
+}
+
+function stepMarks() {
+  const steps = records(data.steps);
+  return (steps.length > 1 && steps.length <= 16 ? steps : []).map(({ step, place }) => ({
+    type: "line", x0: place - 0.5, x1: place - 0.5, yref: "paper", y0: 0, y1: 1,
+    line: { color: colour("faint"), width: 1, dash: "dot" },
+    label: { text: ` step ${step}`, textangle: 0, textposition: "end", xanchor: "left", yanchor: "top", font: { size: 11 } },
+  }));
+}
+
+async function plot(id, traces, layout) {
+  const chart = await Plotly.newPlot(id, traces.map((trace) => ({ hoverinfo: "text", ...trace })), {
+    font: { family: getComputedStyle(document.body).fontFamily, color: colour("ink") },
+    margin: { l: 70, r: 90, t: 28, b: 42, autoexpand: false },
+    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
+    hoverlabel: { align: "left", bgcolor: "white" },
+    showlegend: true,
+    ...layout,
+  }, { responsive: true, displaylogo: false, modeBarButtons: [["zoom2d", "pan2d", "resetScale2d", "toImage"]] });
+  chart.on("plotly_click", ({ points: [point] }) => point.customdata && searchTable(point.customdata));
+}
+
+function drawOrder() {
+  const rows = records(data.order);
+  const limited = rows.filter((row) => row.limit !== null);
+  const scale = logScale([...pluck(rows, "error"), ...pluck(limited, "limit")]);
+  const size = rows.length > 300 ? 4 : 7;
+  const points = (name, chosen, marker) => ({
+    name, mode: "markers", marker: { size, ...marker },
+    x: pluck(chosen, "place"), y: pluck(chosen, "error").map(scale.at),
+    hovertext: chosen.map((row) => describe(row, row.name)), customdata: pluck(chosen, "name"),
+  });
+  const withStatus = (status) => rows.filter((row) => row.status === status);
+  const band = {
+    name: "noise band", mode: "lines", x: pluck(limited, "place"), y: pluck(limited, "limit").map(scale.at), hoverinfo: "skip",
+    fill: "tozeroy", fillcolor: "rgba(26, 127, 75, 0.12)", line: { color: "rgba(26, 127, 75, 0.5)", width: 1, shape: "hvh" },
+  };
+  return plot("order", [
+    band,
+    points("identical", withStatus("identical"), { color: colour("faint"), symbol: "circle-open" }),
+    points("within noise", withStatus("ok"), { color: colour("ok") }),
+    points("inherited", withStatus("inherited"), { color: colour("inherited") }),
+    points("fault", rows.filter(isFault), { color: colour("fail"), symbol: "x", size: size + 6 }),
+  ], { height: 290, xaxis: { ...OP_AXIS, title: { text: "op" } }, yaxis: scale.axis, shapes: stepMarks() });
+}
+
+function drawHeat() {
+  const cells = records(data.heat);
+  const width = data.widths.heat;
+  const bands = [...new Set(data.heat.band)];
+  const x = Array.from({ length: Math.ceil(data.places / width) }, (_, column) => (column + 0.5) * width - 0.5);
+  const grid = () => bands.map(() => x.map(() => null));
+  const [z, hovertext, customdata] = [grid(), grid(), grid()];
+  const scale = logScale(data.heat.error);
+  for (const cell of cells) {
+    const row = bands.indexOf(cell.band);
+    z[row][cell.column] = cell.status === "identical" ? scale.low : cell.error === null ? null : scale.log(cell.error);
+    hovertext[row][cell.column] = describe(cell, cell.op);
+    customdata[row][cell.column] = cell.op;
+  }
+  const label = (band) => data.heat.first_rank[data.heat.band.indexOf(band)] ?? "all";
+  const ticks = [...bands.keys()].filter((row) => row % Math.ceil(bands.length / 16) === 0);
+  const powers = Array.from({ length: 17 }, (_, below) => Math.floor(scale.high) - below * Math.ceil((scale.high - scale.low) / 5));
+  const faults = cells.filter(isFault);
+  return plot("heat", [
+    {
+      type: "heatmap", x, z, hovertext, customdata, zmin: scale.low, zmax: scale.high, ygap: bands.length <= 16 ? 2 : 0,
+      colorscale: [[0, "#f3f8fd"], [0.35, "#a9cdea"], [0.7, "#f7c566"], [1, "#d9542b"]],
+      colorbar: { thickness: 12, outlinewidth: 0, ypad: 0, tickvals: powers, ticktext: powers.map((power) => `1e${power}`) },
+    },
+    {
+      mode: "markers", x: faults.map((cell) => x[cell.column]), y: faults.map((cell) => bands.indexOf(cell.band)),
+      marker: { symbol: "x", size: 11, color: colour("ink"), line: { color: "white", width: 1 } },
+      hovertext: faults.map((cell) => describe(cell, cell.op)), customdata: pluck(faults, "op"),
+    },
+  ], {
+    height: 70 + Math.min(Math.max(26 * bands.length, 70), 384), showlegend: false, plot_bgcolor: "#c4c9d0", shapes: stepMarks(),
+    xaxis: { ...OP_AXIS, range: [-0.5, x.length * width - 0.5], title: { text: "op" } },
+    yaxis: {
+      title: { text: "rank" }, range: [bands.length - 0.5, -0.5], showgrid: false, zeroline: false,
+      tickvals: ticks, ticktext: ticks.map((row) => String(label(bands[row]))),
+    },
+  });
+}
+
+function drawTrend() {
+  const runs = records(data.trend).map((run, place) => ({ ...run, place }));
+  const scale = logScale(["largest", "typical", "of_op"].flatMap((name) => data.trend[name]));
+  const hover = (run, name) => `<b>${run.verdict}</b> ${run.started_at}<br>run ${run.run_id}<br>error ${brief(run[name] ?? 0)}`;
+  const series = (label, name, chosen, style) => ({
+    name: label, x: pluck(chosen, "place"), y: chosen.map((run) => scale.at(run[name] ?? 0)),
+    hovertext: chosen.map((run) => hover(run, name)), mode: "lines", ...style,
+  });
+  const verdicts = [["pass", "circle"], ["fail", "x"], ["incomplete", "diamond"]].map(([verdict, symbol]) =>
+    series(verdict, "largest", runs.filter((run) => run.verdict === verdict), {
+      mode: "markers", marker: { size: 10, symbol, color: colour(verdict) },
+    }));
+  const ticks = runs.filter((run) => (runs.length - 1 - run.place) % Math.ceil(runs.length / 8) === 0);
+  const ofOp = runs.at(-1).of_op === null ? [] : runs.filter((run) => run.of_op !== null);
+  return plot("trend", [
+    series("largest error", "largest", runs, { line: { color: colour("faint"), width: 1.5 } }),
+    series("geometric mean", "typical", runs, { line: { color: colour("ok"), width: 1.5 } }),
+    series("the op of the first fault", "of_op", ofOp, { line: { color: colour("fail"), width: 1.5, dash: "dot" } }),
+    ...verdicts,
+  ], {
+    height: 240, yaxis: scale.axis,
+    xaxis: { tickvals: pluck(ticks, "place"), ticktext: pluck(ticks, "started_at"), zeroline: false },
+  });
+}
+
+const charts = Object.entries({ order: drawOrder, heat: drawHeat, trend: drawTrend });
+Promise.all(charts.map(([id, draw]) => document.getElementById(id) && draw())).then(() => {
+  document.body.dataset.drawn = "true";
+});

@@ -1,0 +1,96 @@
+"""What the report draws, summarised in SQL so that its size does not depend on the run's."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from duckdb import DuckDBPyConnection
+
+from tensordrift.store import sql
+
+Columns = dict[str, list[Any]]
+
+POINTS = 1200  # along execution order
+CELLS = 240, 64  # of the heat map: ops, ranks
+NIGHTS = 60
+ROWS = 5000
+
+# `place` counts ops through the steps and models. `gravity` orders rows, so that a summary keeps the one that matters.
+_RUN = """
+CREATE TEMP TABLE run AS
+WITH own AS (
+    SELECT step, rank, coalesce(model, '') AS model, seq, coalesce(op_seq, seq) AS op_seq, op, name, role, status,
+           reason, rel_l2, limit_rel_l2, cosine, max_abs_err, dtype, shape
+    FROM tensors WHERE run_id = ?
+), parts AS (
+    SELECT step, model, sum(max(op_seq) + 1) OVER (ORDER BY step, model) - max(op_seq) - 1 AS start
+    FROM own GROUP BY step, model
+)
+SELECT *, (start + op_seq)::BIGINT AS place,
+       CASE WHEN status IN ('fault', 'shape_mismatch') THEN 4 WHEN status = 'unreadable' THEN 3
+            WHEN status = 'inherited' THEN 2 WHEN status IN ('ok', 'identical') THEN 1 ELSE 0 END AS gravity
+FROM own JOIN parts USING (step, model)
+"""
+_WORST = "(gravity, coalesce(rel_l2, -1), -seq)"
+_ORDER = f"""
+SELECT unnest(arg_max({{place: place, step: step, rank: rank, name: name, status: status, error: rel_l2,
+                        "limit": limit_rel_l2}}, {_WORST}))
+FROM run WHERE (rel_l2 IS NOT NULL AND role IS DISTINCT FROM 'input') OR gravity = 4
+GROUP BY place // $width ORDER BY min(place)
+"""
+_HEAT = f"""
+SELECT place // $width AS "column", band, min(rank) AS first_rank,
+       unnest(arg_max({{step: step, rank: rank, op: op, status: status, error: rel_l2}}, {_WORST}))
+FROM run JOIN (
+    SELECT rank AS known, if(rank IS NULL, 0, ntile($bands) OVER (PARTITION BY rank IS NULL ORDER BY rank)) AS band
+    FROM (SELECT DISTINCT rank FROM run)
+) ON rank IS NOT DISTINCT FROM known
+WHERE role IS DISTINCT FROM 'input' OR gravity >= 3
+GROUP BY "column", band ORDER BY band, "column"
+"""
+_STEPS = "SELECT step, min(place) AS place FROM run GROUP BY step ORDER BY step"
+# If rows are left out, it is those that agree best. Rows with no partner would otherwise be the first to go.
+_TABLE = f"""
+SELECT step, rank, name, status, rel_l2, limit_rel_l2, cosine, max_abs_err, dtype, shape, reason
+FROM (
+    FROM run ORDER BY gravity >= 3 DESC, if(gravity >= 3, -place, 0) DESC, status LIKE 'only%' DESC, {_WORST} DESC
+    LIMIT {ROWS}
+) ORDER BY place, rank, seq
+"""
+_EARLIER = f"""
+SELECT earlier.run_id FROM runs this JOIN runs earlier USING (name, kind)
+WHERE this.run_id = ? AND earlier.started_at <= this.started_at ORDER BY earlier.started_at DESC LIMIT {NIGHTS}
+"""
+_TREND = """
+SELECT run_id, strftime(started_at, '%Y-%m-%d %H:%M') AS started_at, verdict, largest, typical, of_op
+FROM runs LEFT JOIN (
+    SELECT run_id, max(rel_l2) AS largest, exp(avg(ln(rel_l2)) FILTER (isfinite(rel_l2))) AS typical,
+           max(rel_l2) FILTER (op = $op) AS of_op
+    FROM tensors WHERE run_id IN $runs AND role <> 'input' AND rel_l2 > 0 GROUP BY run_id
+) USING (run_id)
+WHERE run_id IN $runs ORDER BY runs.started_at
+"""
+
+
+def figures(store: Path, run_id: str, faulty_op: str | None) -> dict[str, Any]:
+    with sql.connect(store, "tensors") as database:
+        database.execute(_RUN, [run_id])
+        [(places, rows)] = database.execute("SELECT coalesce(max(place), 0) + 1, count(*) FROM run").fetchall()
+        widths = {"order": -(-places // POINTS), "heat": -(-places // CELLS[0])}
+        earlier = _columns(database, _EARLIER, [run_id])["run_id"] or [run_id]
+        return {
+            "places": places,
+            "rows": rows,
+            "widths": widths,
+            "steps": _columns(database, _STEPS),
+            "order": _columns(database, _ORDER, {"width": widths["order"]}),
+            "heat": _columns(database, _HEAT, {"width": widths["heat"], "bands": CELLS[1]}),
+            "trend": _columns(database, _TREND, {"runs": earlier, "op": faulty_op}),
+            "table": _columns(database, _TABLE),
+        }
+
+
+def _columns(database: DuckDBPyConnection, query: str, parameters: Sequence[Any] | dict[str, Any] = ()) -> Columns:
+    cursor = database.execute(query, parameters)
+    rows = cursor.fetchall()
+    return {column[0]: [row[at] for row in rows] for at, column in enumerate(cursor.description)}

@@ -1,0 +1,150 @@
+"""How a job's night ended, and the words for it: in the terminal, in a notification and in Prefect."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+from tensordrift.reports import text
+from tensordrift.reports.console import printable, show
+from tensordrift.reports.summary import Summary
+from tensordrift.reports.terminal import show_facts
+from tensordrift.store import sql
+
+_NAMED = 3  # ops, or notes
+_NIGHTS_FOR_DRIFT = 6
+_CHANGES = """
+SELECT change, count(*) AS ops, list(op ORDER BY position, op)[:?] AS first FROM changes WHERE run_id = ?
+GROUP BY change ORDER BY list_position(['new', 'still failing'], change), change
+"""
+_DRIFT = """
+FROM drift WHERE job = (SELECT job FROM nights GROUP BY job HAVING arg_max(run_id, night) = ?)
+ORDER BY recent_rel_l2 / limit_rel_l2 DESC, op
+"""
+
+
+class Outcome(StrEnum):
+    """The gravest first."""
+
+    BUG = "bug"
+    FAIL = "fail"
+    ERROR = "error"
+    INCOMPLETE = "incomplete"
+    NO_NEW_DUMP = "no new dump"
+    PASS = "pass"
+
+
+@dataclass
+class Night:
+    job: str  # of a run that is no night: its name, or else its id
+    outcome: Outcome
+    cause: str = ""  # why there is no run
+    summary: Summary | None = None
+    place: dict[str, Any] = field(default_factory=dict)  # its row of the view `nights`
+    history: list[tuple[str, str]] = field(default_factory=list)  # what has changed, as facts
+    report: Path | None = None
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def headline(self) -> str:
+        if not self.summary:
+            return "this is a bug in tensordrift. Please report it." if self.outcome is Outcome.BUG else self.cause
+        change = self.place.get("change")
+        since = f"since {self.place['since']:%Y-%m-%d %H:%M} UTC (run {self.place['since_run_id']})" if change else ""
+        words = {
+            "new": "; new tonight",
+            "still failing": f"; failing {since}",
+            "fixed": f"; it had failed {since}",
+            "accepted": f", a new baseline; it had failed {since}",
+        }
+        return text.headline(self.summary) + words.get(str(change), "")
+
+    @property
+    def culprit(self) -> str | None:
+        """The op of the first fault; or its tensor, where no op is to blame."""
+        fault = self.summary.first_fault if self.summary else None
+        return (fault.op or fault.tensor) if fault else None
+
+    @property
+    def brief(self) -> str:
+        """One line that says what is wrong."""
+        fault = self.summary.first_fault if self.summary else None
+        return printable(f"{self.culprit}: {fault.detail} ({self.headline})" if fault else self.headline)
+
+    @property
+    def findings(self) -> list[tuple[str, str]]:
+        summary = self.summary
+        if not summary:
+            return [("Cause", line) for line in self.cause.splitlines()] if self.outcome is Outcome.BUG else []
+        fault = text.fault_facts(summary.first_fault) if summary.first_fault else []
+        return [*fault, *(("Incomplete", problem) for problem in summary.problems), *self.history]
+
+    @property
+    def facts(self) -> list[tuple[str, str]]:
+        if not self.summary:
+            return self.findings
+        where = {"Run": self.summary.run_id, "Target": self.summary.target, "Golden": self.summary.golden}
+        notes = [("Note", note) for note in self.summary.notes[:_NAMED]]
+        return [*self.findings, *notes, *where.items(), *([("Report", str(self.report))] if self.report else [])]
+
+    def as_json(self) -> dict[str, Any]:
+        run = self.summary.as_json() if self.summary else dict.fromkeys(("run_id", "verdict", "counts", "first_fault"))
+        history = {key: self.place.get(key) for key in ("change", "since_run_id")}
+        report = self.report and str(self.report)
+        return {"job": self.job, "outcome": self.outcome, "message": self.headline, **run, **history, "report": report}
+
+
+def night_of(summary: Summary) -> Night:
+    """A stored run, with its place in its job's history if it is a night."""
+    query = "SELECT name, nights.* FROM runs LEFT JOIN nights USING (run_id) WHERE run_id = ?"
+    [place] = sql.records(summary.store, query, [summary.run_id])
+    history = _changes(summary) if place["since"] else []
+    if (place["night"] or 0) >= _NIGHTS_FOR_DRIFT:
+        history += _drift(summary)
+    return Night(place["name"] or summary.run_id, Outcome(summary.verdict), "", summary, place, history)
+
+
+def gravest(nights: Sequence[Night]) -> Outcome:
+    return min((night.outcome for night in nights), key=list(Outcome).index)
+
+
+def tally(nights: Sequence[Night]) -> str:
+    """Such as "fail: gpt2, llama; pass: bert"."""
+    jobs = {outcome: [night.job for night in nights if night.outcome is outcome] for outcome in Outcome}
+    return "; ".join(f"{outcome}: {', '.join(names)}" for outcome, names in jobs.items() if names)
+
+
+def message(night: Night) -> tuple[str, str]:
+    """A title and a body, in plain text."""
+    verbs = {Outcome.PASS: "has recovered", Outcome.FAIL: "fails", Outcome.INCOMPLETE: "is incomplete"}
+    return f"tensordrift: {night.job} {verbs.get(night.outcome, 'cannot run')}", as_text(night)
+
+
+def as_text(night: Night) -> str:
+    return "\n".join(map(printable, [night.headline, *(f"{label}: {value}" for label, value in night.facts)]))
+
+
+def print_night(night: Night) -> None:
+    colour = {Outcome.PASS: "green", Outcome.INCOMPLETE: "yellow", Outcome.NO_NEW_DUMP: "yellow"}
+    verdict = night.outcome.upper(), f"bold {colour.get(night.outcome, 'red')}"
+    show(verdict, " ", (night.job, "bold"), f": {night.headline}")
+    show_facts(night.facts)
+    show()
+
+
+def _changes(summary: Summary) -> list[tuple[str, str]]:
+    rows = sql.records(summary.store, _CHANGES, [_NAMED, summary.run_id])
+    labels = {"still failing": "Still faulty"}
+    return [(labels.get(row["change"], row["change"].title()), _some(row["first"], row["ops"])) for row in rows]
+
+
+def _drift(summary: Summary) -> list[tuple[str, str]]:
+    """Drift is of the present, so only a job's latest night shows it."""
+    rows = sql.records(summary.store, _DRIFT, [summary.run_id])
+    named = [f"{row['op']} ({row['early_rel_l2']:.2g} to {row['recent_rel_l2']:.2g})" for row in rows[:_NAMED]]
+    return [("Drifting", _some(named, len(rows)))] if rows else []
+
+
+def _some(names: Sequence[str], count: int) -> str:
+    return ", ".join(names) + (f" and {count - len(names):,} more" if count > len(names) else "")

@@ -1,0 +1,119 @@
+"""Baselines: nights whose dump was accepted as their job's golden. Each decision is a file, and is never removed."""
+
+import getpass
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+from io import BufferedReader
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+import pyarrow.parquet as pq
+
+from tensordrift.errors import InputError
+from tensordrift.files import open_binary, read_json
+from tensordrift.store import arrow, folders, history, listings, sql
+
+
+class Baseline(NamedTuple):
+    decision_id: str
+    job: str
+    run_id: str
+    path: str
+
+
+def accept(store: Path, run: str, why: str) -> Baseline:
+    """Make a night's dump the golden of its job, for as long as the suite names the same golden."""
+    run_id = sql.resolve_run(store, run)
+    query = "SELECT * FROM nights JOIN night_inputs USING (run_id) WHERE run_id = ?"
+    night = next(iter(sql.records(store, query, [run_id])), None)
+    if night is None:
+        raise InputError(f"Run {run_id} is not a night of a job. `tensordrift runs` lists those, with kind nightly.")
+    [problems] = sql.records(store, "SELECT problems FROM runs WHERE run_id = ?", [run_id])[0].values()
+    if problems:
+        raise InputError(f"Run {run_id} cannot be a baseline, as it is not complete. {problems[0]}")
+    _require_reason(why)
+    path, files = night["target"], listings.listing(night["target"])
+    if listings.fingerprint(files) != night["dump_fingerprint"]:
+        raise InputError(f"The dump {path} has changed or gone since run {run_id} read it. Accept a later night.")
+    with ThreadPoolExecutor(4) as pool:
+        digests = pool.map(lambda name: _digest(path, name), files)
+        manifest = {name: [*stamp, digest] for (name, stamp), digest in zip(files.items(), digests, strict=True)}
+    decision = {"job": night["job"], "run_id": run_id, "path": path, "suite_golden": night["suite_golden"], "why": why}
+    return Baseline(_record(store, decision, manifest), night["job"], run_id, path)
+
+
+def revoke(store: Path, job: str, why: str) -> None:
+    """Send a job back to the golden that its suite names."""
+    _require_reason(why)
+    if not _latest(store, job).get("run_id"):
+        raise InputError(f"The job {job!r} has no baseline in {store}. `tensordrift baseline list` shows them.")
+    _record(store, {"job": job, "why": why}, None)
+
+
+def current(store: Path, job: str, suite_golden: str) -> Baseline | None:
+    """The baseline that stands in for a job's golden. Editing the golden in the suite sets it aside."""
+    decision = _latest(store, job)
+    if decision.get("suite_golden") != suite_golden:
+        return None
+    return Baseline(*(decision[name] for name in Baseline._fields))
+
+
+def verify(store: Path, baseline: Baseline) -> None:
+    """Raise unless the dump holds exactly the files that were accepted."""
+    manifest = read_json(folders.decision_file(store, baseline.decision_id, "json"))
+    if difference := next(_differences(baseline.path, manifest), None):
+        raise InputError(
+            f"The baseline {baseline.path}, accepted from run {baseline.run_id}, {difference}. Restore it, "
+            f"or go back to the suite's golden with `tensordrift baseline revoke {baseline.job} --why TEXT`."
+        )
+
+
+def _differences(path: str, manifest: dict[str, list[Any]]) -> Iterator[str]:
+    """A file is read again only if its times have changed, as after a restore from a backup."""
+    files = listings.listing(path)
+    if not files:
+        yield "has vanished"
+    yield from (f"has lost {name}" for name in manifest if name not in files)
+    yield from (f"has gained {name}" for name in files if name not in manifest)
+    for name, (*stamp, digest) in manifest.items():
+        if files[name] != tuple(stamp) and _digest(path, name) != digest:
+            yield f"has changed in {name}"
+
+
+def _digest(path: str, name: str) -> str:
+    with open_binary(os.path.join(path, name) if os.path.isdir(path) else path) as file:
+        return hashlib.file_digest(cast("BufferedReader", file), "sha256").hexdigest()
+
+
+def _latest(store: Path, job: str) -> dict[str, Any]:
+    found = sql.records(store, "FROM baselines WHERE job = ? ORDER BY decided_at DESC LIMIT 1", [job])
+    return found[0] if found else {}
+
+
+def _require_reason(why: str) -> None:
+    if not why.strip():
+        raise InputError("--why is empty. Say what changed, for those who read the record later.")
+
+
+def _record(store: Path, decision: dict[str, Any], manifest: dict[str, list[Any]] | None) -> str:
+    now = datetime.now(UTC)
+    decision_id = folders.new_run_id(now)
+    row = decision | {"decision_id": decision_id, "decided_at": now, "decided_by": _user()}
+    with folders.staging(store, decision_id) as scratch:
+        (final := folders.decision_file(store, decision_id, "parquet")).parent.mkdir(exist_ok=True)
+        if manifest:
+            final.with_suffix(".json").write_text(json.dumps(manifest))
+        pq.write_table(arrow.from_records(history.BASELINES, [row]), scratch / final.name)
+        (scratch / final.name).rename(final)
+    return decision_id
+
+
+def _user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        return str(os.getuid())
