@@ -76,7 +76,7 @@ def findings(tensors, faults):
         **{f"{column}_mismatch": mismatches(column) for column in ("shape", "dtype")},
         "differing": [difference(row) for row in tensors if row["n_diff"]],
         "equal": sum(row["n_diff"] == 0 for row in tensors),
-        "replica_mismatch": faulty("replica"),
+        "replica_mismatch": faulty("replica_drift"),
     }
 
 

@@ -24,6 +24,7 @@ def checkpoint(
     label: options.Labels = None,
     store: options.Store = None,
     direct: options.Direct = False,
+    dask: options.Dask = None,
     as_json: options.Json = False,
 ) -> Exit:
     """Check the keys and the weights of a checkpoint against another, across frameworks and shardings.
@@ -42,8 +43,9 @@ def checkpoint(
         Check keys, shapes and dtypes, and read no values.
     """
     from tensordrift.pipeline.checkpoint import CheckpointRequest, check
+    from tensordrift.settings import with_dask
 
-    shared = {"store": store, "config": config, "name": name, "labels": options.parse_labels(label)}
+    shared = {"store": store, "config": with_dask(config, dask), "name": name, "labels": options.parse_labels(label)}
     request = CheckpointRequest.checked(target, golden, aoa=aoa, aoa_reverse=aoa_reverse, keys_only=keys_only, **shared)
     startup.spare_pandas()
     if direct:

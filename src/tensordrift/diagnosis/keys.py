@@ -5,14 +5,16 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
 
-from tensordrift.diagnosis.faults import Fault, Judgement
+from tensordrift.columns import among, flags, numbers, text
+from tensordrift.diagnosis.faults import Fault, Judgement, Kind
 from tensordrift.pairing.key_checks import CheckKind
 from tensordrift.pairing.keys import KeyClass
-from tensordrift.vocabulary import Status
-
-MISSING, UNEXPECTED, SHAPE, UNEXPLAINED = "missing", "unexpected", "shape", "unexplained"
+from tensordrift.vocabulary import Evidence, Status
 
 _SHOWN = 3
 _NOT_COMPARED = (KeyClass.INITIALISED, KeyClass.REMOVED, KeyClass.STATE)
@@ -20,6 +22,7 @@ _NOT_COMPARED = (KeyClass.INITIALISED, KeyClass.REMOVED, KeyClass.STATE)
 
 class _Row(NamedTuple):
     seq: int
+    rank: int | None
     name: str
     op_type: str | None
     status: str | None
@@ -50,22 +53,44 @@ class _Finding(NamedTuple):
     kind: str | None = None  # of its fault
 
 
+_IDENTICAL = _Finding(Status.IDENTICAL)
+_SHAPES_AGREE = _Finding(Status.OK, "the shapes agree; no values were read")
+
+
 def judge_keys(tensors: pa.Table, key_checks: pa.Table | None, tolerance: float) -> Judgement:
     """The faults of values come first: a wrong name is plain to see in any report, and a wrong value is not."""
     checks = defaultdict(list)
     for check in map(_Check._make, _values(key_checks, _Check._fields) if key_checks else ()):
         checks[check.seq].append(check)
-    findings, faults, damage = [], [], []
-    for row in map(_Row._make, _values(tensors, _Row._fields)):
+    sound = _plainly_sound(tensors)
+    sound[np.isin(numbers(tensors["seq"]), list(checks))] = False
+    findings = [_IDENTICAL if read else _SHAPES_AGREE for read in flags(pc.is_valid(tensors["n_diff"])).tolist()]
+    faults, damage = [], []
+    others = np.flatnonzero(~sound)
+    for at, values in zip(
+        others.tolist(), _values(tensors.select(_Row._fields).take(others), _Row._fields), strict=True
+    ):
+        row = _Row._make(values)
         own = checks.get(row.seq, ())
         found = [_of_key(row, own, tolerance), *_of_checks(own)]
-        faults += [Fault(0, 0, row.name, row.name, f.kind, f.reason or "", seq=row.seq) for f in found if f.kind]
+        faults += [Fault(0, row.rank, row.name, row.name, f.kind, f.reason or "", seq=row.seq) for f in found if f.kind]
         damage += [f.reason or "" for f in found if f.status == Status.UNREADABLE]
-        findings.append(min(found, key=_mildness) if own else found[0])
-    faults.sort(key=lambda fault: fault.kind in (MISSING, UNEXPECTED))
+        findings[at] = min(found, key=_mildness)
+    faults.sort(key=lambda fault: fault.kind in (Kind.MISSING, Kind.UNEXPECTED))
     statuses, reasons = ([finding[at] for finding in findings] for at in (0, 1))
     problems = _problems(list(dict.fromkeys(damage)), set(statuses))
-    return Judgement(pa.array(statuses, pa.string()), pa.array(reasons, pa.string()), faults, problems, [])
+    limits = pa.repeat(pa.scalar(tolerance or None, pa.float64()), len(tensors))
+    return Judgement(pa.array(statuses, pa.string()), pa.array(reasons, pa.string()), faults, problems, [], limits)
+
+
+def _plainly_sound(tensors: pa.Table) -> NDArray[np.bool_]:
+    """The keys of one dtype and shape that are equal, or were not to be read. Most are, and need no closer look."""
+    shapes = [
+        pc.binary_join(tensors[name].cast(pa.list_(pa.string())), text(",")) for name in ("shape", "golden_shape")
+    ]
+    alike = flags(pc.equal(*shapes)) & flags(pc.equal(tensors["dtype"], tensors["golden_dtype"]))
+    equal = numbers(tensors["n_diff"]) + numbers(tensors["n_masked"]) == 0
+    return alike & (equal | flags(among(tensors["evidence"], Evidence.SHAPE)))
 
 
 def _values(table: pa.Table, names: Sequence[str]) -> "zip[tuple[object, ...]]":
@@ -76,26 +101,26 @@ def _of_key(row: _Row, checks: Sequence[_Check], tolerance: float) -> _Finding:
     if row.status == Status.UNREADABLE or row.op_type in _NOT_COMPARED:
         return _Finding(row.status or "", row.reason)
     if row.op_type == KeyClass.MISSING:
-        return _Finding(Status.ONLY_GOLDEN, "the target has no value for this key", MISSING)
+        return _Finding(Status.ONLY_GOLDEN, "the target has no value for this key", Kind.MISSING)
     if row.op_type == KeyClass.UNEXPECTED:
-        return _Finding(Status.ONLY_TARGET, "it feeds no key of the golden", UNEXPECTED)
+        return _Finding(Status.ONLY_TARGET, "it feeds no key of the golden", Kind.UNEXPECTED)
     if row.shape != row.golden_shape:
         hint = ": its transpose would fit" if row.shape and row.shape[::-1] == row.golden_shape else ""
-        return _Finding(Status.SHAPE_MISMATCH, f"shape {row.shape} against {row.golden_shape}{hint}", SHAPE)
+        return _Finding(Status.SHAPE_MISMATCH, f"shape {row.shape} against {row.golden_shape}{hint}", Kind.SHAPE)
     return _of_values(row, checks, tolerance)
 
 
 def _of_values(row: _Row, checks: Sequence[_Check], tolerance: float) -> _Finding:
     dtypes = f"{row.dtype} against {row.golden_dtype}" if row.dtype != row.golden_dtype else None
     if row.n_diff is None:
-        return _Finding(Status.OK, "the shapes agree; no values were read" + (f"; {dtypes}" if dtypes else ""))
+        return _Finding(Status.OK, f"{_SHAPES_AGREE.reason}; {dtypes}") if dtypes else _SHAPES_AGREE
     if not row.n_diff and row.n_masked:  # the kernel lets one kind of mask stand for another
         return _Finding(Status.OK, f"equal, but for {row.n_masked:,} elements where both hold a mask")
     if not row.n_diff:
         return _Finding(Status.IDENTICAL, dtypes)
     elements = f"of {math.prod(row.shape or ()):,} elements"
     if row.n_nonfinite_diff:  # also a value that overflowed when it was rounded
-        return _Finding(Status.FAULT, f"{row.n_nonfinite_diff:,} {elements} are NaN or Inf on one side", "nonfinite")
+        return _Finding(Status.FAULT, f"{row.n_nonfinite_diff:,} {elements} are NaN or Inf on one side", Kind.NONFINITE)
     rounded = [
         (check.n_diff, check.detail) for check in checks if check.kind == CheckKind.ROUNDING and not check.damage
     ]
@@ -106,14 +131,14 @@ def _of_values(row: _Row, checks: Sequence[_Check], tolerance: float) -> _Findin
         return _Finding(Status.OK, f"within the tolerance: rel_l2 is {row.rel_l2:.3g}")
     after = f" after {rounding}" if rounding else ""
     detail = f"{left:,} {elements} differ{after}; the largest error is {row.max_abs_err:.3g}, rel_l2 {row.rel_l2:.3g}"
-    return _Finding(Status.FAULT, detail, UNEXPLAINED)
+    return _Finding(Status.FAULT, detail, Kind.UNEXPLAINED)
 
 
 def _of_checks(checks: Sequence[_Check]) -> Iterator[_Finding]:
     if differing := [check for check in checks if check.kind == CheckKind.REPLICA and check.n_diff]:
         first, others = differing[0], f", and so do {len(differing) - 1:,} more" if differing[1:] else ""
         detail = f"{first.detail} differs from the primary copy in {first.n_diff:,} of {first.n:,} elements{others}"
-        yield _Finding(Status.FAULT, detail, CheckKind.REPLICA)
+        yield _Finding(Status.FAULT, detail, Kind.REPLICA_DRIFT)
     yield from (_Finding(Status.UNREADABLE, check.damage) for check in checks if check.damage)
 
 

@@ -95,10 +95,10 @@ def blanked(name: str) -> str:
 def _classed(name: str, recipe: Recipe | None) -> KeyClass:
     if recipe is None:
         return KeyClass.IDENTITY
-    source, cut = recipe.pieces[0]
+    source, portion = recipe.pieces[0]
     if len(recipe.pieces) > 1 or (source != name and blanked(source) != blanked(name)):
         return KeyClass.STRUCTURAL
-    return KeyClass.TRANSFORM if outline(cut).steps else KeyClass.IDENTITY if source == name else KeyClass.RENAME
+    return KeyClass.TRANSFORM if outline(portion).steps else KeyClass.IDENTITY if source == name else KeyClass.RENAME
 
 
 def _op(name: str, how: KeyClass, tensors: Sequence[TensorPair]) -> OpPair:
@@ -122,8 +122,8 @@ def _typed(key: Key, partner: Key) -> Key:
 
 
 def _piece_rows(name: str, recipe: Recipe) -> Iterator[Mapping[str, Any]]:
-    for position, (source, cut) in enumerate(recipe.pieces, 1):
-        yield dict(zip(Outline._fields, outline(cut), strict=True), name=name, position=position, source=source)
+    for position, (source, portion) in enumerate(recipe.pieces, 1):
+        yield dict(zip(Outline._fields, outline(portion), strict=True), name=name, position=position, source=source)
 
 
 def _contradictions(used: Sequence[str], key_map: KeyMap) -> Iterator[str]:

@@ -6,18 +6,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tensordrift.columns import among, text
+from tensordrift.columns import among, numbers, text
+from tensordrift.diagnosis.faults import Judgement, Kind
 from tensordrift.diagnosis.keys import judge_keys
 from tensordrift.errors import InputError
 from tensordrift.files import StrPath
-from tensordrift.formats.checkpoints.finding import find
+from tensordrift.formats.checkpoints.finding import find, is_sharded
 from tensordrift.pairing.aoa import syntax
 from tensordrift.pairing.keys import KeyPairing
 from tensordrift.pairing.parts import Unit
 from tensordrift.pipeline import scratch
+from tensordrift.pipeline.explain import explain
 from tensordrift.pipeline.measure import measure, measure_all
 from tensordrift.pipeline.merge import merge
 from tensordrift.pipeline.pair import UnitPlan, pair
@@ -30,6 +33,8 @@ from tensordrift.reports.progress import terminal_progress
 from tensordrift.reports.summary import Summary
 from tensordrift.store import arrow, schema
 from tensordrift.vocabulary import Evidence, Side, Status
+
+_MOST_EXPLAINED, _MOST_ELEMENTS = 1000, 1 << 28
 
 
 @dataclass(frozen=True)
@@ -81,7 +86,9 @@ def discover(run: Run) -> list[Unit]:
     pairing = KeyPairing(syntax.load(request.aoa) if request.aoa else (), request.aoa_reverse, request.keys_only)
     if request.target == request.golden:
         run.notes.append("The target and the golden are the same path.")
-    return [Unit(0, 0, None, find(request.target, Side.TARGET), find(request.golden, Side.GOLDEN), pairing)]
+    target, golden = find(request.target, Side.TARGET), find(request.golden, Side.GOLDEN)
+    rank = None if is_sharded(target.path) else 0
+    return [Unit(0, rank, None, target, golden, pairing, whole_golden=is_sharded(golden.path))]
 
 
 def judge(run: Run, plans: Sequence[UnitPlan], merged: Path) -> tuple[Path, Path]:
@@ -89,10 +96,21 @@ def judge(run: Run, plans: Sequence[UnitPlan], merged: Path) -> tuple[Path, Path
     tables = scratch.load(merged)
     tables |= _checks_apart(tables["tensors"])
     judgement = judge_keys(tables["tensors"], tables.get("key_checks"), run.settings.checkpoint.tolerance)
+    judgement = _explained(run, plans, tables["tensors"], judgement)
     paths = run.scratch / "keys", run.scratch / "judgement"
     scratch.save(paths[0], tables)
     scratch.save(paths[1], judgement)
     return paths
+
+
+def _explained(run: Run, plans: Sequence[UnitPlan], tensors: pa.Table, judgement: Judgement) -> Judgement:
+    """A second look is slower than the first, so when many keys differ only the first of them get one."""
+    seqs = [fault.seq for fault in judgement.faults if fault.kind == Kind.UNEXPLAINED]
+    elements = np.cumsum(numbers(tensors["n"])[np.isin(numbers(tensors["seq"]), seqs)])
+    most = min(int(np.searchsorted(elements, _MOST_ELEMENTS)) + 1, _MOST_EXPLAINED)
+    if most < len(seqs):
+        run.notes.append(f"Only the first {most:,} of {len(seqs):,} differing keys were examined for their kind.")
+    return explain(run, plans, tensors, judgement, most)
 
 
 def _checks_apart(rows: pa.Table) -> Mapping[str, pa.Table]:

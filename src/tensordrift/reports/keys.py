@@ -1,14 +1,15 @@
 """The report of a checkpoint run: counts first, then each list that is not empty, short however many keys it has."""
 
 import heapq
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from tensordrift.diagnosis.keys import MISSING, SHAPE, UNEXPECTED
-from tensordrift.pairing.key_checks import CheckKind
+from tensordrift.columns import among, flags
+from tensordrift.diagnosis.faults import Kind
 from tensordrift.pairing.keys import KeyClass
 from tensordrift.reports.console import printable, show
 from tensordrift.reports.key_lists import capped, counted, grouped, indented
@@ -16,7 +17,7 @@ from tensordrift.reports.key_mappings import mapping_lines
 from tensordrift.reports.summary import Summary
 from tensordrift.reports.terminal import show_facts, show_verdict, sql_command
 from tensordrift.store import folders, parquet
-from tensordrift.vocabulary import Evidence, Status, Verdict
+from tensordrift.vocabulary import JUDGED, Evidence, Status, Verdict
 
 _MOST_LINES, _MOST_DETAILED, _MOST_SKIPPED = 500, 20, 5
 
@@ -29,10 +30,8 @@ class _Report(NamedTuple):
 
 class _Key(NamedTuple):
     name: str
-    golden_name: str | None
     op_type: str
     status: str
-    reason: str
     dtype: str | None
     golden_dtype: str | None
 
@@ -64,10 +63,13 @@ def keys_as_markdown(summary: Summary) -> str:
 
 def _report(summary: Summary) -> _Report:
     tensors, faults = (parquet.read(summary.store, summary.run_id, name) for name in ("tensors", "faults"))
-    keys = list(map(_Key, *(tensors[name].to_pylist() for name in _Key._fields)))
+    plain = flags(among(tensors["status"], *JUDGED)) & flags(pc.equal(tensors["dtype"], tensors["golden_dtype"]))
+    keys = list(map(_Key, *(tensors[name].filter(~plain).to_pylist() for name in _Key._fields)))
     kinds = defaultdict(list)
     for fault in map(_Fault, *(faults[name].to_pylist() for name in _Fault._fields)):
-        kinds[fault.kind if fault.kind in (MISSING, UNEXPECTED, SHAPE, CheckKind.REPLICA) else ""].append(fault)
+        kinds[
+            fault.kind if fault.kind in (Kind.MISSING, Kind.UNEXPECTED, Kind.SHAPE, Kind.REPLICA_DRIFT) else ""
+        ].append(fault)
     sections = [section for section in _sections(keys, kinds) if section[1]]
     lines = [line for title, count, body in sections for line in ("", f"{title} ({count:,})", *indented(body))]
     if mapping := _mapping(summary, tensors):
@@ -77,7 +79,7 @@ def _report(summary: Summary) -> _Report:
     facts = [
         ("Target", summary.target),
         ("Golden", summary.golden),
-        ("Keys", _key_counts(keys, sections)),
+        ("Keys", _key_counts(tensors, sections)),
         ("Values", _value_counts(summary, len(kinds[""]))),
         *(("Incomplete", problem) for problem in summary.problems),
         *(("Note", note) for note in capped(summary.notes[:_MOST_DETAILED], len(summary.notes))),
@@ -90,9 +92,9 @@ _Section = tuple[str, int, list[str]]  # its title, how many keys it is about, a
 
 def _sections(keys: Sequence[_Key], kinds: Mapping[str, Sequence[_Fault]]) -> Iterator[_Section]:
     yield "Differing", len(kinds[""]), _detailed(kinds[""], lambda f: f"{f.tensor}: {f.kind}: {f.detail}")
-    for title, kind in (("Differing replicas", CheckKind.REPLICA), ("Shape mismatches", SHAPE)):
+    for title, kind in (("Differing replicas", Kind.REPLICA_DRIFT), ("Shape mismatches", Kind.SHAPE)):
         yield title, len(kinds[kind]), _detailed(kinds[kind], lambda fault: f"{fault.tensor}: {fault.detail}")
-    for title, kind in (("Missing", MISSING), ("Unexpected", UNEXPECTED)):
+    for title, kind in (("Missing", Kind.MISSING), ("Unexpected", Kind.UNEXPECTED)):
         yield title, len(kinds[kind]), grouped([fault.tensor for fault in kinds[kind]])
     unreadable = [key.name for key in keys if key.status == Status.UNREADABLE]
     yield "Unreadable", len(unreadable), grouped(unreadable)
@@ -128,10 +130,11 @@ def _headline(summary: Summary) -> str:
     return "the target agrees with the golden" if Evidence.VALUES in summary.evidence else "the keys and shapes agree"
 
 
-def _key_counts(keys: Sequence[_Key], sections: Sequence[_Section]) -> str:
-    goldens = Counter(key.status == Status.ONLY_GOLDEN for key in keys if key.golden_name is not None)
+def _key_counts(tensors: pa.Table, sections: Sequence[_Section]) -> str:
+    total = len(tensors) - tensors["golden_name"].null_count
+    matched = total - flags(among(tensors["op_type"], KeyClass.MISSING)).sum()
     listed = [f"{title.lower()} {count:,}" for title, count, _ in sections if not title.startswith("Differing")]
-    return "; ".join([f"{goldens[False]:,} of the golden's {goldens.total():,} matched", *listed])
+    return "; ".join([f"{matched:,} of the golden's {total:,} matched", *listed])
 
 
 def _value_counts(summary: Summary, differing: int) -> str:

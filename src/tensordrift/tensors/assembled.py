@@ -27,8 +27,9 @@ class _Assembled(Combined):
         pieces = [self.parts[at].read(_box(starts[at], stops[at], self.corners[at])) for at in touched]
         if len(pieces) == 1:
             return pieces[0]
-        # A part may read wider than its dtype.
-        result = np.empty(extent(box), pieces[0].dtype if pieces else dtypes.to_numpy(self.dtype))
+        if not pieces:
+            return np.empty(extent(box), dtypes.to_numpy(self.dtype))
+        result = np.empty_like(pieces[0], shape=extent(box))  # parts may read wider than their dtype, or transposed
         for at, piece in zip(touched, pieces, strict=True):
             result[_box(starts[at], stops[at], low)] = piece
         return result

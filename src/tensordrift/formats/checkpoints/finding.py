@@ -15,6 +15,7 @@ from tensordrift.vocabulary import Side
 _Reader = Callable[[], Checkpoint]
 
 _VERSIONED = re.compile(r"([0-9]+)\.metadata")
+_OF_RANK = re.compile(r"(?:__)?([0-9]+)_[0-9]+\.(?:distcp|safetensors)")
 _PICKLED = (".pdparams", ".pdopt", ".pt", ".pth", ".bin", ".ckpt")
 _USUAL_NAMES = ("model.safetensors", "pytorch_model.bin", "model_state.pdparams")  # beside a trainer's own files
 
@@ -22,6 +23,14 @@ _USUAL_NAMES = ("model.safetensors", "pytorch_model.bin", "model_state.pdparams"
 def find(path: str, side: Side) -> Part:
     reader = _of_folder(path, side) if os.path.isdir(path) else _of_file(path)
     return Part(path, None, None, partial(_read, reader, path, side))
+
+
+def is_sharded(path: str) -> bool:
+    """Whether several ranks saved the checkpoint that `find` found."""
+    if not (os.path.isdir(path) or path.endswith(".metadata")):
+        return False
+    names = os.listdir(path if os.path.isdir(path) else os.path.dirname(path))
+    return len({found[1] for found in map(_OF_RANK.fullmatch, names) if found}) > 1
 
 
 def _read(reader: _Reader, path: str, side: Side) -> Checkpoint:

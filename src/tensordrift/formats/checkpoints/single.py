@@ -18,14 +18,14 @@ def read_file(path: str) -> Checkpoint:
     """The format is told from the first bytes, as all three go by several suffixes."""
     with open_binary(path) as file:
         start = file.read(32)
+    if start.startswith(b"version https://git-lfs"):
+        raise UnreadableError(f"{path}: it is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
     if path.lower().endswith(".safetensors") or start[4:10] == b'\0\0\0\0{"':
         return _read_safetensors(path)
     if start.startswith(archives.MAGIC) or _OLD_TORCH_MAGIC in start:
         return from_entries(path, torch_save.load(path).entries(numpy_scalars=False))
     if start.startswith(pickle.PROTO):
         return paddle_save.read(path)
-    if start.startswith(b"version https://git-lfs"):
-        raise UnreadableError(f"{path}: it is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
     cause = "safetensors, torch.save or paddle.save did not write this file" if start else "the file is empty"
     raise UnreadableError(f"{path}: {cause}. Give a checkpoint's folder, or a file of its tensors.")
 

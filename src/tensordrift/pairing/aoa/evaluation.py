@@ -87,7 +87,7 @@ class Evaluation:
         _, right, options, line = statement
         if any(recipe.dtype is None for recipe in inputs):
             sources = {source: None for recipe in inputs for source in recipe.sources}
-            return [Recipe(None, (), [(source, recipes.uncut(())) for source in sources], 1)] * len(right)
+            return [Recipe(None, (), [(source, recipes.entire(())) for source in sources], 1)] * len(right)
         if len(dtypes := {str(recipe.dtype) for recipe in inputs}) > 1:
             cause = f"{_spelled(statement.left)}: {' and '.join(sorted(dtypes))} cannot be joined. Cast them first."
             raise line.error(Flaw.DTYPE, cause)

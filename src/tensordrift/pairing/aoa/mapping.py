@@ -7,7 +7,7 @@ from tensordrift.errors import UnreadableError
 from tensordrift.formats.checkpoints.keys import Key
 from tensordrift.pairing.aoa.evaluation import Evaluation
 from tensordrift.pairing.aoa.macros import Expansion
-from tensordrift.pairing.aoa.recipes import Recipe, uncut
+from tensordrift.pairing.aoa.recipes import Recipe, entire
 from tensordrift.pairing.aoa.statements import Line, Statement
 from tensordrift.tensors.views import View
 
@@ -66,7 +66,7 @@ class KeyMap:
         if not all(map(self._target.__contains__, names)):
             return None
         if state:
-            recipe = recipe._replace(pieces=[(source + state, cut) for source, cut in recipe.pieces])
+            recipe = recipe._replace(pieces=[(source + state, portion) for source, portion in recipe.pieces])
         try:
             view = recipe.view({name: self._view(name, name.removesuffix(state)) for name in names})
             return Mapped(Key(view.dtype, view.shape, view, untyped=self._target[names[0]].untyped), names, recipe)
@@ -76,8 +76,12 @@ class KeyMap:
             return Mapped(Key.damaged(f"{' and '.join(names[:2])} cannot be joined: {error}"), names, recipe)
 
     def _is_copy(self, recipe: Recipe) -> bool:
-        source, cut = recipe.pieces[0]
-        return len(recipe.pieces) == 1 and cut == uncut(self._sources[source].shape or ()) and recipe.dtype is not None
+        source, portion = recipe.pieces[0]
+        return (
+            len(recipe.pieces) == 1
+            and portion == entire(self._sources[source].shape or ())
+            and recipe.dtype is not None
+        )
 
     def _view(self, name: str, parameter: str) -> View:
         key, model = self._target[name], self._sources[parameter]

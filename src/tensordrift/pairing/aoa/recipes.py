@@ -13,16 +13,17 @@ from typing import NamedTuple
 from tensordrift.tensors.assembled import Corner, assemble
 from tensordrift.tensors.boxes import Shape
 from tensordrift.tensors.casts import cast
+from tensordrift.tensors.read_ahead import read_ahead
 from tensordrift.tensors.transforms import crop, permute
 from tensordrift.tensors.views import View
 
 MOST_CASTS = 100
 
 
-class Cut(NamedTuple):
+class Portion(NamedTuple):
     """A box of a source, with its axes reordered and its values cast, at a place in the result.
 
-    A model has many keys and few shapes, so what follows from a cut is worked out once.
+    A model has many keys and few shapes, so what follows from a portion is worked out once.
     """
 
     source_corner: Corner
@@ -33,7 +34,7 @@ class Cut(NamedTuple):
 
 
 class Outline(NamedTuple):
-    """A cut as the table `key_pieces` has it."""
+    """A portion as the table `key_pieces` has it."""
 
     start: Corner
     stop: Corner
@@ -42,7 +43,7 @@ class Outline(NamedTuple):
     steps: tuple[str, ...]
 
 
-Piece = tuple[str, Cut]  # the source's key, and what is taken of it
+Piece = tuple[str, Portion]  # the source's key, and what is taken of it
 
 
 class Recipe(NamedTuple):
@@ -53,7 +54,7 @@ class Recipe(NamedTuple):
 
     @classmethod
     def of(cls, source: str, dtype: str | None, shape: Shape, degree: int) -> "Recipe":
-        return cls(dtype, shape, ((source, uncut(shape)),), degree)
+        return cls(dtype, shape, ((source, entire(shape)),), degree)
 
     @property
     def sources(self) -> list[str]:
@@ -61,45 +62,54 @@ class Recipe(NamedTuple):
 
     def view(self, sources: Mapping[str, View]) -> View:
         """Raises ValueError if the sources do not have the shapes that the recipe was made for, or differ in dtype."""
-        parts = [(cut.corner, _taken(sources[source], cut)) for source, cut in self.pieces]
-        return assemble(parts[0][1].dtype, self.shape, parts)
+        parts = [(portion.corner, _taken(sources[source], portion)) for source, portion in self.pieces]
+        view = assemble(parts[0][1].dtype, self.shape, parts)
+        transposed = any(portion.axes[:1] > (0,) for _, portion in self.pieces)
+        return read_ahead(view) if transposed else view
 
 
 @lru_cache(maxsize=4096)
-def uncut(shape: Shape) -> Cut:
+def entire(shape: Shape) -> Portion:
     origin = (0,) * len(shape)
-    return Cut(origin, origin, shape, tuple(range(len(shape))), ())
+    return Portion(origin, origin, shape, tuple(range(len(shape))), ())
 
 
 @lru_cache(maxsize=4096)
-def outline(cut: Cut) -> Outline:
-    source_shape = [cut.shape[cut.axes.index(axis)] for axis in range(len(cut.axes))]
-    stop, source_stop = tuple(map(add, cut.corner, cut.shape)), tuple(map(add, cut.source_corner, source_shape))
-    steps = cut.casts if cut.axes == uncut(cut.shape).axes else (str(list(cut.axes)), *cut.casts)
-    return Outline(cut.corner, stop, cut.source_corner, source_stop, steps)
+def outline(portion: Portion) -> Outline:
+    source_shape = [portion.shape[portion.axes.index(axis)] for axis in range(len(portion.axes))]
+    stop, source_stop = (
+        tuple(map(add, portion.corner, portion.shape)),
+        tuple(map(add, portion.source_corner, source_shape)),
+    )
+    steps = portion.casts if portion.axes == entire(portion.shape).axes else (str(list(portion.axes)), *portion.casts)
+    return Outline(portion.corner, stop, portion.source_corner, source_stop, steps)
 
 
-def _taken(view: View, cut: Cut) -> View:
-    _, _, start, stop, steps = outline(cut)
+def _taken(view: View, portion: Portion) -> View:
+    _, _, start, stop, steps = outline(portion)
     if any(start) or stop != view.shape:
         view = crop(view, tuple(map(slice, start, stop)))
-    if steps != cut.casts:
-        view = permute(view, cut.axes)
-    return reduce(cast, cut.casts, view)
+    if steps != portion.casts:
+        view = permute(view, portion.axes)
+    return reduce(cast, portion.casts, view)
 
 
 def permuted(recipe: Recipe, axes: tuple[int, ...] = ()) -> Recipe:
     """With no axes given, all are reversed."""
     if axes and len(axes) != len(recipe.shape):
         raise ValueError(f"{list(axes)} is not an order of the axes of shape {list(recipe.shape)}")
-    pieces = [(source, _permuted(cut, axes)) for source, cut in recipe.pieces]
+    pieces = [(source, _permuted(portion, axes)) for source, portion in recipe.pieces]
     return Recipe(recipe.dtype, _ordered(recipe.shape, axes), pieces, recipe.degree)
 
 
 @lru_cache(maxsize=4096)
-def _permuted(cut: Cut, axes: tuple[int, ...]) -> Cut:
-    return Cut(
-        cut.source_corner, _ordered(cut.corner, axes), _ordered(cut.shape, axes), _ordered(cut.axes, axes), cut.casts
+def _permuted(portion: Portion, axes: tuple[int, ...]) -> Portion:
+    return Portion(
+        portion.source_corner,
+        _ordered(portion.corner, axes),
+        _ordered(portion.shape, axes),
+        _ordered(portion.axes, axes),
+        portion.casts,
     )
 
 
@@ -108,9 +118,9 @@ def _ordered(numbers: tuple[int, ...], axes: tuple[int, ...]) -> tuple[int, ...]
 
 
 def with_cast(recipe: Recipe, dtype: str) -> Recipe:
-    if any(len(cut.casts) >= MOST_CASTS for _, cut in recipe.pieces):
+    if any(len(portion.casts) >= MOST_CASTS for _, portion in recipe.pieces):
         raise ValueError(f"a tensor is cast over {MOST_CASTS} times")
-    pieces = [(source, cut._replace(casts=(*cut.casts, dtype))) for source, cut in recipe.pieces]
+    pieces = [(source, portion._replace(casts=(*portion.casts, dtype))) for source, portion in recipe.pieces]
     return Recipe(dtype, recipe.shape, pieces, recipe.degree)
 
 
@@ -122,9 +132,9 @@ def joined(parts: Sequence[Recipe], axis: int) -> Recipe:
             f"shapes {', '.join(str(list(shape)) for shape in shapes[:4])} cannot be joined on axis {axis}"
         )
     pieces = [
-        (source, cut._replace(corner=_with(cut.corner, axis, cut.corner[axis] + start)))
+        (source, portion._replace(corner=_with(portion.corner, axis, portion.corner[axis] + start)))
         for part, start in zip(parts, starts, strict=False)
-        for source, cut in part.pieces
+        for source, portion in part.pieces
     ]
     return Recipe(parts[0].dtype, _with(shapes[0], axis, starts[-1]), pieces, None)
 
@@ -138,13 +148,13 @@ def split(recipe: Recipe, axis: int, shares: Sequence[int]) -> list[Recipe]:
         return [recipe._replace(degree=None)] * len(shares)
     ends = list(accumulate((share * unit for share in shares), initial=0))
     parts: list[list[Piece]] = [[] for _ in shares]
-    for source, cut in recipe.pieces:
-        start, stop = cut.corner[axis], cut.corner[axis] + cut.shape[axis]
+    for source, portion in recipe.pieces:
+        start, stop = portion.corner[axis], portion.corner[axis] + portion.shape[axis]
         for at in range(bisect_right(ends, start) - 1, bisect_right(ends, stop - 1)):
-            low, high, theirs = max(start, ends[at]), min(stop, ends[at + 1]), cut.axes[axis]
-            source_corner = _with(cut.source_corner, theirs, cut.source_corner[theirs] + low - start)
-            corner, shape = _with(cut.corner, axis, low - ends[at]), _with(cut.shape, axis, high - low)
-            parts[at].append((source, Cut(source_corner, corner, shape, cut.axes, cut.casts)))
+            low, high, theirs = max(start, ends[at]), min(stop, ends[at + 1]), portion.axes[axis]
+            source_corner = _with(portion.source_corner, theirs, portion.source_corner[theirs] + low - start)
+            corner, shape = _with(portion.corner, axis, low - ends[at]), _with(portion.shape, axis, high - low)
+            parts[at].append((source, Portion(source_corner, corner, shape, portion.axes, portion.casts)))
     return [
         Recipe(recipe.dtype, _with(recipe.shape, axis, share * unit), pieces, None)
         for share, pieces in zip(shares, parts, strict=True)
