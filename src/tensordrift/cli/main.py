@@ -11,7 +11,7 @@ from typing import NoReturn
 from cyclopts import App, CycloptsError, Parameter
 
 from tensordrift import startup
-from tensordrift.cli import checkpoint, compare, history, nightly, queries
+from tensordrift.cli import checkpoint, compare, diagnose, history, nightly, queries
 from tensordrift.cli.exits import Exit
 from tensordrift.errors import InputError
 from tensordrift.reports.console import printable
@@ -35,6 +35,8 @@ _COMMANDS: list[App | Callable[..., Exit | None]] = [
     compare.demo,
     compare.compare,
     checkpoint.checkpoint,
+    diagnose.judge,
+    diagnose.inspect,
     nightly.nightly,
     nightly.serve,
     history.baseline,

@@ -20,6 +20,7 @@ class Calls:
         self.of_row: Indices = np.cumsum(new_op) - 1
         self.unit_of_row: Indices = np.cumsum(new_unit) - 1  # a unit is one step of one rank
         self.unit = self.unit_of_row[self.first_row]
+        self.position = np.arange(len(self)) - np.searchsorted(self.unit, self.unit)  # in its unit
         self.is_backward = rows.is_backward[self.first_row]
         self.forward = self.named(self._column("forward_op"))
         # Hooks do not nest backward ops reliably, so only forward ones get a parent.
@@ -74,7 +75,7 @@ class Calls:
         return self._rows.table[name].take(self.first_row)
 
     def _times(self) -> Numbers:
-        """For each row, when its tensor was there: an input when the op began, an output when it ended."""
+        """For each row, when in its unit its tensor was there: an input when the op began, an output when it ended."""
         ends = np.arange(len(self), dtype=float)
         # Some releases record a parameter's gradient right after the forward op. It is made by the backward op.
         holds_gradients = self.any(self._rows.is_gradient)
@@ -91,7 +92,8 @@ class Calls:
             if np.array_equal(earlier, starts):
                 break
             starts = earlier
-        return np.where(self._rows.is_output, ends[self.of_row] + 0.25, starts[self.of_row])
+        before = (np.arange(len(self)) - self.position)[self.of_row]
+        return np.where(self._rows.is_output, ends[self.of_row] + 0.25, starts[self.of_row]) - before
 
 
 def _changes(*keys: np.ndarray) -> Flags:

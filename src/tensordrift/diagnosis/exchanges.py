@@ -41,7 +41,6 @@ class Exchanges:
     def delays(self) -> Numbers:
         """For each op, how long its rank has waited for others by then, in ops. It puts all ranks on one clock."""
         calls, waited = self._calls, np.zeros(len(self._calls))
-        local = np.arange(len(calls)) - np.searchsorted(calls.unit, calls.unit)
         members: dict[int, list[int]] = defaultdict(list)
         queues: dict[int, list[int]] = defaultdict(list)
         for index in reversed(range(len(self.ops))):
@@ -55,13 +54,13 @@ class Exchanges:
                 index, op = queue[-1], self.ops[queue[-1]]
                 others = members[self._operation[index]]
                 if index not in arrived:
-                    arrived[index] = local[op] + behind[unit]
+                    arrived[index] = calls.position[op] + behind[unit]
                     if all(other in arrived for other in others):
                         ready += [calls.unit[self.ops[other]] for other in others]
                 if not self._sends[index]:  # a send waits for nobody
                     if not all(other in arrived for other in others):
                         break
-                    behind[unit] = max(arrived[other] for other in others) - local[op]
+                    behind[unit] = max(arrived[other] for other in others) - calls.position[op]
                 waited[op] = behind[unit]
                 queue.pop()
         span = waited.max(initial=0) + 1

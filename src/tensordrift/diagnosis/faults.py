@@ -1,6 +1,6 @@
 """What judging finds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 import pyarrow as pa
@@ -41,6 +41,19 @@ class Fault:
     module: str | None = None  # the enclosing module
     model: str | None = None
     seq: int | None = None  # the tensor's row
+
+    @property
+    def place(self) -> tuple[int, int | None, str | None, int | None]:
+        """The key of its row in a run's `tensors`."""
+        return self.step, self.rank, self.model, self.seq
+
+    @property
+    def is_vague(self) -> bool:
+        """Whether a second look at the pair could say more."""
+        return self.kind in (Kind.UNEXPLAINED, Kind.PARAMETER)
+
+    def named(self, kind: str, words: str) -> "Fault":
+        return replace(self, kind=kind, detail=f"{self.detail}: {words}")
 
 
 @dataclass(frozen=True)

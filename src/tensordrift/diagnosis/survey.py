@@ -67,7 +67,7 @@ def survey(target: View, golden: View, magnitude: float) -> Survey:
             places = [unravel(start + at, shape) for at in top.tolist()]
             worst += map(Element, places, *(values.ravel()[top].tolist() for values in (t, g, errors)))
             worst = sorted(worst, key=lambda element: -element.error)[:_KEPT]
-            counted = np.isfinite(errors) & np.isfinite(g) & (g.real > _LOWEST)
+            counted = np.isfinite(errors) & np.isfinite(g) & ((g.real > _LOWEST) | (errors > 0))
             squares = [np.where(counted, np.abs(values) / unit, 0) ** 2 for values in (errors, g)]
         totals += [each.sum() for each in squares]
         for axis, sums in axes.items():

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from tensordrift.columns import numbers
 from tensordrift.diagnosis import kinds, overrides, survey
-from tensordrift.diagnosis.faults import Fault, Judgement, Kind
+from tensordrift.diagnosis.faults import Fault, Judgement
 from tensordrift.diagnosis.rows import Rows
 from tensordrift.errors import UnreadableError, WorkerLostError
 from tensordrift.pipeline import scratch
@@ -22,19 +22,19 @@ from tensordrift.tensors import dtypes
 from tensordrift.tensors.views import View
 
 T = TypeVar("T")
-Place = tuple[int, int | None, str | None, int]  # step, rank, model, seq
+Place = tuple[int, int | None, str | None, int | None]  # step, rank, model, seq
 
 _PLACE = ("step", "rank", "model", "seq")
 
 
 def explain(run: Run, plans: Sequence[UnitPlan], tensors: pa.Table, judgement: Judgement, most: int) -> Judgement:
     """Name the kind of the first `most` faults that have none yet."""
-    vague = [fault for fault in judgement.faults if fault.kind in (Kind.UNEXPLAINED, Kind.PARAMETER)][:most]
+    vague = [fault for fault in judgement.faults if fault.is_vague][:most]
     if not vague:
         return judgement
     table, asked = arrow.with_columns(tensors, judgement.columns()), {}
     candidates = np.flatnonzero(np.isin(numbers(table["seq"]), [fault.seq or 0 for fault in vague]))
-    wanted = set(map(_place_of, vague))
+    wanted = {fault.place for fault in vague}
     for row in table.take(candidates).to_pylist():
         if (place := tuple(row[name] for name in _PLACE)) in wanted and row["rel_l2"]:
             rounding = max(dtypes.round_off(row["dtype"]), dtypes.round_off(row["golden_dtype"]))
@@ -42,8 +42,8 @@ def explain(run: Run, plans: Sequence[UnitPlan], tensors: pa.Table, judgement: J
     found = _look(run, plans, _name, asked)
 
     def named(fault: Fault) -> Fault:
-        kind, words = found.get(_place_of(fault)) or (None, "")
-        return replace(fault, kind=kind, detail=f"{fault.detail}: {words}") if kind and fault in vague else fault
+        name = found.get(fault.place)
+        return fault.named(*name) if name and fault.is_vague else fault
 
     return replace(judgement, faults=[named(fault) for fault in judgement.faults])
 
@@ -70,10 +70,6 @@ def with_excess(run: Run, plans: Sequence[UnitPlan], tensors: pa.Table) -> pa.Ta
 
 def _name(target: View, golden: View, row: kinds.Row, noise: float) -> kinds.Named | None:
     return kinds.from_metrics(row, noise) or kinds.from_values(target, golden, row, noise)
-
-
-def _place_of(fault: Fault) -> Any:
-    return fault.step, fault.rank, fault.model, fault.seq
 
 
 def _look(

@@ -1,6 +1,8 @@
 """The summary of a run, on one screen."""
 
 import shlex
+from collections.abc import Sequence
+from typing import Any
 
 from tensordrift.reports import text
 from tensordrift.reports.console import columns, show
@@ -20,13 +22,7 @@ def print_summary(summary: Summary) -> None:
     show_facts([("Note", note) for note in summary.notes[:_MOST_NOTES]])
     if len(summary.notes) > _MOST_NOTES:
         show_facts([("Note", f"{len(summary.notes) - _MOST_NOTES} more are in the column runs.notes.")])
-    if summary.worst:
-        header, *lines = columns(text.WORST_HEADER, text.worst_rows(summary))
-        show()
-        show(("Worst tensors", "bold"))
-        show((header, "dim"))
-        for line in lines:
-            show(line)
+    show_table("Worst tensors", text.WORST_HEADER, text.worst_rows(summary))
     show()
     show_facts([("Results", f"{folders.run_folder(summary.store, summary.run_id)}  ({summary.seconds:.1f} s)")])
     show_facts([("Next", command) for command in _next_commands(summary)])
@@ -37,8 +33,11 @@ def show_verdict(summary: Summary, headline: str) -> None:
 
 
 def sql_command(summary: Summary, query: str) -> str:
-    store = "" if summary.store == folders.locate(None) else f" --store {shlex.quote(str(summary.store))}"
-    return f'tensordrift sql "{query}"{store}'
+    return f'tensordrift sql "{query}"{_store_flag(summary)}'
+
+
+def _store_flag(summary: Summary) -> str:
+    return "" if summary.store == folders.locate(None) else f" --store {shlex.quote(str(summary.store))}"
 
 
 def show_facts(facts: list[tuple[str, str]]) -> None:
@@ -46,11 +45,25 @@ def show_facts(facts: list[tuple[str, str]]) -> None:
         show((f"{label:<13}", "bold"), value)
 
 
+def show_table(title: str, header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+    """Nothing, if there are no rows."""
+    if rows:
+        first, *lines = columns(header, rows)
+        show()
+        show((title, "bold"))
+        show((first, "dim"))
+        for line in lines:
+            show(line)
+
+
 def _next_commands(summary: Summary) -> list[str]:
     of_run = f"run_id = '{summary.run_id}'"
-    if summary.first_fault:
+    if fault := summary.first_fault:
+        dashes = "-- " if fault.tensor.startswith("-") else ""
+        look = f"tensordrift inspect --run {summary.run_id}{_store_flag(summary)} {dashes}{shlex.quote(fault.tensor)}"
         query = f"SELECT position, step, rank, op, kind, detail FROM faults WHERE {of_run}"
-    elif summary.problems:
+        return [look, *[sql_command(summary, query)] * (summary.fault_count > 1)]
+    if summary.problems:
         wanted = ", ".join(f"'{s}'" for s in (Status.UNREADABLE, Status.ONLY_TARGET, Status.ONLY_GOLDEN))
         query = f"SELECT step, rank, name, reason FROM tensors WHERE {of_run} AND status IN ({wanted})"
     else:

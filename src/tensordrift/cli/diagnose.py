@@ -1,0 +1,65 @@
+"""`tensordrift judge` and `tensordrift inspect`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from tensordrift.cli import options
+from tensordrift.cli.exits import Exit
+
+Run = Annotated[str | None, Parameter(help="An id, the start of one, or a name. Default: the latest run.")]
+
+
+def judge(
+    run: Run = None,
+    /,
+    *,
+    config: options.Config = None,
+    name: options.Name = None,
+    store: options.Store = None,
+    as_json: options.Json = False,
+) -> Exit:
+    """Judge a stored run again, with --config laid over its settings. It needs no dumps, and writes a new run."""
+    from tensordrift.pipeline.rejudge import rejudge
+    from tensordrift.store import folders, sql
+
+    folder = folders.locate(store)
+    return options.present(rejudge(folder, sql.resolve_run(folder, run), config, name), as_json)
+
+
+def inspect(
+    name: str,
+    /,
+    *,
+    run: Run = None,
+    step: int | None = None,
+    rank: int | None = None,
+    save: Path | None = None,
+    store: options.Store = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show one pair: its worst elements, a histogram of its error, and which rows or channels are off.
+
+    Parameters
+    ----------
+    name
+        A tensor or an op. Where several rows have the name, the faulty one is shown, or the furthest off.
+    step
+        Look in this step.
+    rank
+        Look in this rank.
+    save
+        A folder to write both arrays into, as target.npy and golden.npy.
+    """
+    from tensordrift.pipeline.inspection import inspect as inspect_pair
+    from tensordrift.reports.inspection import print_inspection
+    from tensordrift.reports.rows import strict_json
+    from tensordrift.store import folders, sql
+
+    folder = folders.locate(store)
+    inspection = inspect_pair(folder, sql.resolve_run(folder, run), name, {"step": step, "rank": rank}, save)
+    if as_json:
+        print(strict_json(inspection.as_json()))
+    else:
+        print_inspection(inspection)

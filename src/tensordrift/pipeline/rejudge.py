@@ -1,0 +1,72 @@
+"""Judging a stored run again, under other rules. It needs no dumps, and writes a new run."""
+
+import json
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from tensordrift.diagnosis.faults import Fault, Judgement, Kind
+from tensordrift.diagnosis.judge import judge
+from tensordrift.diagnosis.keys import judge_keys
+from tensordrift.reports.summary import Summary, summarise
+from tensordrift.settings import Config, Settings, load_settings
+from tensordrift.store import folders, parquet, runs, schema
+
+_FROM_VALUES = (Kind.TRANSPOSED, Kind.REORDERED, Kind.LOCALISED, Kind.SCALED, Kind.OFFSET, Kind.CONSTANT)
+
+
+def rejudge(store: Path, run_id: str, config: Config, name: str | None) -> Summary:
+    """`config` is laid over the settings that the run was made with."""
+    began, started_at = time.monotonic(), datetime.now(UTC)
+    stored = [table for table in schema.TABLES if (folders.run_folder(store, run_id) / f"{table}.parquet").exists()]
+    tables = {table: parquet.read(store, run_id, table) for table in {*stored, *schema.OF_EVERY_RUN} - {"night_inputs"}}
+    [record] = tables["runs"].drop_columns("started_at").to_pylist()
+    earlier = json.loads(record["settings"] or "{}")
+    settings = load_settings(config, earlier)
+    judgement = _with_earlier_kinds(_judge(record, tables, settings), tables["faults"])
+    # What the first judgement remarked is said anew, or not. What the dumps and the pairing gave stays.
+    first = _judge(record, tables, load_settings(None, earlier))
+    record |= {
+        "run_id": folders.new_run_id(started_at),
+        "kind": "judge",
+        "parent_run_ids": [run_id],
+        "name": name,
+        "started_at": started_at,
+        "seconds": time.monotonic() - began,
+        "flow_run_id": None,
+        "settings": json.dumps(settings.model_dump(mode="json")),
+        "problems": [text for text in record["problems"] if text not in first.problems],
+        "notes": [text for text in record["notes"] if text not in first.notes],
+    }
+    judged = runs.assemble(record, tables, judgement)
+    with folders.staging(store, record["run_id"]) as scratch:
+        parquet.publish(store, record["run_id"], scratch, judged)
+    return summarise(store, judged)
+
+
+def _judge(record: Mapping[str, Any], tables: Mapping[str, pa.Table], settings: Settings) -> Judgement:
+    if "keys_only" in json.loads(record["arguments"] or "{}"):  # a check of checkpoints, or a judgement of one
+        return judge_keys(tables["tensors"], tables.get("key_checks"), settings.checkpoint.tolerance)
+    return judge(tables["tensors"], settings.rules)
+
+
+def _with_earlier_kinds(judgement: Judgement, earlier: pa.Table) -> Judgement:
+    """Some kinds took a second look at the dumps. A fault that is one still keeps its kind."""
+    named = {
+        (row["step"], row["rank"], row["model"], row["seq"]): row
+        for row in earlier.to_pylist()
+        if row["kind"] in _FROM_VALUES
+    }
+
+    def kept(fault: Fault) -> Fault:
+        row = named.get(fault.place)
+        if row and fault.is_vague:
+            return fault.named(row["kind"], row["detail"].rpartition(": ")[2])
+        return fault
+
+    return replace(judgement, faults=list(map(kept, judgement.faults)))

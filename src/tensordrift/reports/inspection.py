@@ -1,0 +1,95 @@
+"""One pair of tensors on the terminal: its worst elements, the spread of its error, and where the error lies."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tensordrift.diagnosis.kinds import Row, ranges_in_brief
+from tensordrift.diagnosis.survey import DECADES, Survey
+from tensordrift.diagnosis.wording import percent
+from tensordrift.reports.console import cell, show
+from tensordrift.reports.terminal import show_facts, show_table
+
+_FORM = ("dtype", "shape")
+_OF_SIDE = ("min", "max", "mean", "norm", "checksum", "value")
+_WORST = 10
+_BAR = 40
+_OFF = 3  # times the median error along an axis
+
+
+@dataclass(frozen=True)
+class Inspection:
+    row: Row
+    survey: Survey | None  # None where the pair has no values
+    saved: list[Path]
+
+    def as_json(self) -> dict[str, Any]:
+        facts = {name: self.row[name] for name in ("run_id", "step", "rank", "name", "status", "reason", "rel_l2")}
+        if self.survey is None:
+            return facts
+        worst = self.survey.worst[:_WORST]
+        return facts | {
+            "worst": [{"index": e.place, "target": e.target, "golden": e.golden, "abs_err": e.error} for e in worst],
+            "histogram": dict(_histogram(self.survey)),
+            "axes": [{"axis": axis, "off": off.tolist()} for axis, off, _ in _axes(self.survey)],
+            "saved": list(map(str, self.saved)),
+        }
+
+
+def print_inspection(inspection: Inspection) -> None:
+    row, found = inspection.row, inspection.survey
+    rank = "" if row["rank"] is None else f", rank {row['rank']}"
+    show((row["name"], "bold"), f"  (step {row['step']}{rank})")
+    show_facts([(label, value) for label, value in _facts(row) if value])
+    if found and found.worst:
+        worst = [(str(list(e.place)), e.target, e.golden, e.error) for e in found.worst[:_WORST]]
+        show_table("Worst elements", ("index", "target", "golden", "abs_err"), worst)
+        counts = _histogram(found)
+        most = max(count for _, count in counts)
+        bars = [(label, count, "#" * math.ceil(_BAR * count / most)) for label, count in counts]
+        show_table("Absolute error", ("range", "elements", ""), bars)
+        axes = [(axis, len(errors), *_of_axis(off, errors)) for axis, off, errors in _axes(found)]
+        show_table("Error along each axis", ("axis", "size", "median", "worst", f"over {_OFF} times the median"), axes)
+    if inspection.saved:
+        show()
+        show_facts([("Saved", str(path)) for path in inspection.saved])
+
+
+def _facts(row: Row) -> list[tuple[str, str]]:
+    return [
+        ("Status", row["status"] + (f": {row['reason']}" if row["reason"] else "")),
+        ("Partner", row["golden_name"] if row["golden_name"] != row["name"] else ""),
+        ("Error", _listed(row, "", ("rel_l2", "limit_rel_l2", "cosine", "max_abs_err"))),
+        ("Target", f"{_listed(row, '', _FORM)}  {_listed(row, 'target_', _OF_SIDE)}".strip()),
+        ("Golden", f"{_listed(row, 'golden_', _FORM)}  {_listed(row, 'golden_', _OF_SIDE)}".strip()),
+        ("Source", row["source"]),
+    ]
+
+
+def _listed(row: Row, prefix: str, names: tuple[str, ...]) -> str:
+    return ", ".join(f"{name} {cell(row[prefix + name])}" for name in names if row[prefix + name] is not None)
+
+
+def _histogram(found: Survey) -> list[tuple[str, int]]:
+    edges = [f"{found.unit * 10.0**decade:.1e}" for decade in DECADES]
+    between = [f"{low} to {high}" for low, high in pairwise(edges)]
+    labels = ["equal", f"under {edges[0]}", *between, f"over {edges[-1]}", "NaN or Inf"]
+    return [(label, count) for label, count in zip(labels, found.histogram, strict=True) if count]
+
+
+def _axes(found: Survey) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    """Each axis, the indices that stand out along it, and the relative error at every index."""
+    for axis, sums in found.axes.items():
+        # A slice that is nearly zero is measured against the average one.
+        errors = np.sqrt(sums.errors / np.maximum(sums.goldens, sums.goldens.mean() or 1))
+        yield axis, np.flatnonzero(errors > _OFF * np.sort(errors)[(len(errors) - 1) // 2]), errors
+
+
+def _of_axis(off: np.ndarray, errors: np.ndarray) -> tuple[str, str, str]:
+    worst = f"{percent(errors.max())} at {errors.argmax()}"
+    return percent(float(np.median(errors))), worst, ranges_in_brief(off.tolist()) or "none"
