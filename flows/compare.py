@@ -1,13 +1,17 @@
 """The compare flow."""
 
 from functools import partial
+from pathlib import Path
 from typing import Any, cast
 
 from prefect import flow
 from prefect.runtime import flow_run
 
+from tensordrift.flows.convert import convert_sources
+from tensordrift.pipeline.convert.conversion import sources_of
+from tensordrift.pipeline.convert.direct import note_saved
 from tensordrift.pipeline.measure import measure_all
-from tensordrift.pipeline.request import Request, require_absolute
+from tensordrift.pipeline.request import Request
 from tensordrift.pipeline.run import open_run
 from tensordrift.reports.summary import Summary
 from tensordrift.tasks.discover import discover
@@ -18,6 +22,7 @@ from tensordrift.tasks.pair import pair
 from tensordrift.tasks.policy import retried
 from tensordrift.tasks.progress import progress
 from tensordrift.tasks.publish import publish
+from tensordrift.tasks.rules import parse_rules
 from tensordrift.tasks.split import split
 
 
@@ -30,27 +35,33 @@ def compare(
     ranks: list[int] | None = None,
     mapping: list[str] | None = None,
     noise_run: str | None = None,
+    shards: str | None = None,
+    fusion_rules: str | None = None,
+    quant_rules: str | None = None,
+    unfused_rules: str | None = None,
+    ops: list[str] | None = None,
+    pairs_only: bool = False,
+    max_elements: int | None = None,
+    kl: bool = False,
+    plugins: list[str] | None = None,
+    save_converted: str | None = None,
     config: str | dict[str, Any] | None = None,
     name: str | None = None,
     labels: dict[str, str] | None = None,
 ) -> Summary:
     """Compare two dumps into a store. Paths must be absolute, since a worker runs flows in a temporary folder."""
-    require_absolute(target=target, golden=golden, store=store, mapping=mapping, noise_run=noise_run, config=config)
-    request = Request.of(
-        target,
-        golden,
-        store=store,
-        steps=steps,
-        ranks=ranks,
-        mapping=mapping,
-        noise_run=noise_run,
-        config=config,
-        name=name,
-        labels=labels,
-    )
+    return run_stages(Request.of_flow(**locals()))
+
+
+def run_stages(request: Request) -> Summary:
+    """Every stage, as a task of the flow that calls this."""
     with open_run(request) as run:
         run.flow_run_id = flow_run.get_id()
         units = retried(discover, run)(run)
+        if request.has_rules:
+            units = retried(parse_rules, run)(run, units)
+        if request.save_converted:
+            note_saved(run, convert_sources(run, Path(request.save_converted), sources_of(run, units)))
         plans = retried(pair, run)(run, units)
         batches = split(run, plans)
         with progress(sum(batch.bytes for batch in batches)) as advance:

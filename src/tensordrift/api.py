@@ -1,6 +1,6 @@
 """The Python interface."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -53,29 +53,17 @@ def compare(
     target: StrPath,
     golden: StrPath,
     *,
-    steps: Iterable[int] | None = None,
-    ranks: Iterable[int] | None = None,
-    mapping: StrPath | Iterable[StrPath] | None = None,
-    noise_run: StrPath | None = None,
     config: StrPath | Mapping[str, Any] | None = None,
     store: StrPath | None = None,
     name: str | None = None,
     labels: Mapping[str, str] | None = None,
+    **options: Any,
 ) -> Result:
     """Compare two dumps as `tensordrift compare --direct` does, and store the run.
 
-    `config` is a YAML file of settings, or a mapping of the same shape. Raises InputError if it cannot run.
+    `config` is a YAML file of settings, or a mapping of the same shape. `options` are the command's other flags, such
+    as `noise_run`, `fusion_rules` and `kl`; `steps`, `ranks`, `ops`, `mapping` and `plugins` take one value or several.
+    Raises InputError if it cannot run.
     """
-    request = Request.of(
-        target,
-        golden,
-        steps=steps,
-        ranks=ranks,
-        mapping=mapping,
-        noise_run=noise_run,
-        config=config,
-        store=store,
-        name=name,
-        labels=labels,
-    )
+    request = Request.of(target, golden, config=config, store=store, name=name, labels=labels, **options)
     return Result(direct.compare(request))

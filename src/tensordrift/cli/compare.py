@@ -4,7 +4,9 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import Parameter
 
 from tensordrift import startup
 from tensordrift.cli import options
@@ -25,15 +27,25 @@ def compare(
     golden: str,
     /,
     *,
-    step: options.Steps = None,
-    rank: options.Ranks = None,
+    steps: Annotated[options.Steps, Parameter(name="--step")] = None,
+    ranks: Annotated[options.Ranks, Parameter(name="--rank")] = None,
     mapping: list[Path] | None = None,
     noise_run: Path | None = None,
+    shards: str | None = None,
+    fusion_rules: Path | None = None,
+    quant_rules: Path | None = None,
+    unfused_rules: Path | None = None,
+    ops: Annotated[list[str] | None, Parameter(name="--op", consume_multiple=True)] = None,
+    pairs_only: bool = False,
+    kl: bool = False,
+    plugins: Annotated[list[Path] | None, Parameter(name="--plugin")] = None,
+    save_converted: Path | None = None,
     config: options.Config = None,
     name: options.Name = None,
     label: options.Labels = None,
     store: options.Store = None,
     direct: options.Direct = False,
+    dask: options.Dask = None,
     as_json: options.Json = False,
 ) -> Exit:
     """Compare two dumps, and name the first faulty op.
@@ -48,23 +60,31 @@ def compare(
         A YAML file that says which names go together: ours, or one of msprobe's. May be repeated.
     noise_run
         A dump of the golden's code in the target's precision, which measures the noise.
+    shards
+        Join the ranks' shards into whole tensors: a YAML file of placements, auto to infer them, or megatron.
+    fusion_rules
+        The JSON of a compiled Ascend model, or a folder of them for a tree of models.
+    quant_rules
+        The JSON that maps a quantised model's ops to the unquantised golden's.
+    unfused_rules
+        The JSON of the model compiled without fusion, whose dump is the golden.
+    ops
+        Only these ops of an Ascend graph: names, patterns, ids, or FIRST:LAST:STEP.
+    pairs_only
+        Pair the tensors, and read no values.
+    kl
+        Measure the KL divergence too, in a second pass.
+    plugins
+        A script to run: a metric, alg_<Name>.py, or a layout, convert_<FROM>_to_<TO>.py. May be repeated.
+    save_converted
+        Also write both sides' tensors into this folder, as `convert` does.
     """
+    given = {key: value for key, value in locals().items() if key not in ("label", "direct", "dask", "as_json")}
     from tensordrift.pipeline.request import Request
+    from tensordrift.settings import with_dask
 
-    labels = options.parse_labels(label)
-    request = Request.of(
-        target,
-        golden,
-        store=store,
-        steps=step,
-        ranks=rank,
-        mapping=mapping,
-        noise_run=noise_run,
-        config=config,
-        name=name,
-        labels=labels,
-    )
-    with _comparison(request, direct) as summary:
+    given |= {"config": with_dask(config, dask), "labels": options.parse_labels(label)}
+    with comparison(Request.of(**given), direct) as summary:
         return options.present(summary, as_json)
 
 
@@ -75,14 +95,14 @@ def demo(*, store: options.Store = None, direct: options.Direct = False, as_json
 
     folder = Path(sample.__file__).resolve().parent
     print(_DEMO, file=sys.stderr)
-    with _comparison(Request.of(folder / "target", folder / "golden", store=store, name="demo"), direct) as summary:
+    with comparison(Request.of(folder / "target", folder / "golden", store=store, name="demo"), direct) as summary:
         options.present(summary, as_json)
     fault = summary.first_fault
     return Exit.PASS if fault and (fault.rank, fault.op) == sample.PLANTED_FAULT else Exit.BUG
 
 
 @contextmanager
-def _comparison(request: "Request", direct: bool) -> Iterator["Summary"]:
+def comparison(request: "Request", direct: bool) -> Iterator["Summary"]:
     """The summary is handed over first; a private server then takes a moment to record the last states."""
     startup.spare_pandas()
     if direct:

@@ -36,6 +36,13 @@ def metric_columns(sums: Sums) -> dict[str, Column]:
         }
 
 
+def at_float16_limit(sums: Sums) -> NDArray[np.bool_]:
+    """Whether the target holds Inf or ±65504, at which a device that saturates leaves an overflow."""
+    largest = np.where(sums["n"] > 0, np.maximum(sums["target_max"], -sums["target_min"]), 0)
+    reached: NDArray[np.bool_] = (sums["target_inf"] > 0) | (largest >= 65504)
+    return reached
+
+
 def _rel_l2(sums: Sums) -> NDArray[np.float64]:
     """‖d‖ / ‖g‖: 0 if both are zero; inf if only g is, or if a NaN or Inf is not matched by the same."""
     finite = np.where(sums["l2_dist"] == 0, 0.0, sums["l2_dist"] / sums["golden_norm"])

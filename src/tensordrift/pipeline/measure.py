@@ -5,19 +5,22 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensordrift.errors import InputError, UnreadableError, WorkerLostError
 from tensordrift.metrics import kernel
+from tensordrift.metrics.extras import Extras, Found
 from tensordrift.metrics.sums import SUMS, Sums
 from tensordrift.pipeline import scratch
 from tensordrift.pipeline.pair import UnitPlan
 from tensordrift.pipeline.rows import Job
 from tensordrift.pipeline.run import Run
 from tensordrift.pipeline.split import Batch, Piece
+from tensordrift.plugins import Plugins
 from tensordrift.tensors.boxes import Chunks
+from tensordrift.tensors.views import View
 
 _MOST_KILLERS = 20  # more files than this do not kill workers: the machine does
 _TICK_SECONDS = 1.0
@@ -27,8 +30,9 @@ class Measured(NamedTuple):
     """What a batch found."""
 
     pieces: list[Piece]  # those that were measured
-    sums: Sums  # a record for each of their chunks
     failures: list[tuple[Piece, str]]
+    sums: Sums = np.zeros(0, SUMS)  # a record for each chunk of the pieces
+    extras: Sequence[Found] = ()  # an item a piece, if any were asked for
 
 
 def measure_all(
@@ -61,19 +65,37 @@ def measure_all(
 
 
 def measure(run: Run, batch: Batch, last_attempt: bool) -> None:
-    run.workers.call(measure_batch, batch, last_attempt)
+    extras = Extras(run.request.kl, Plugins.of(run.request.plugins).metrics, run.settings.plugin_arguments)
+    run.workers.call(measure_batch, batch, last_attempt, extras)
 
 
-def measure_batch(batch: Batch, last_attempt: bool) -> None:
-    """In a worker. A damaged file is a result; an I/O error is raised, unless this is the last attempt."""
-    pieces, sums, failures = [], [], []
+def measure_batch(batch: Batch, last_attempt: bool, extras: Extras) -> None:
+    """In a worker."""
+    sums, found = [], []
+
+    def measure_piece(job: Job, piece: Piece) -> None:
+        if extras:
+            records, more = extras.measure(job.target, job.golden)
+            found.append(more)
+        else:
+            records = kernel.measure(
+                job.target, job.golden, Chunks.of(job.target.shape), range(piece.start, piece.stop)
+            )
+        sums.append(records.tobytes())
+
+    done = work_through(batch, last_attempt, measure_piece)
+    scratch.save(batch.file("measured"), done._replace(sums=np.frombuffer(b"".join(sums), SUMS), extras=found))
+
+
+def work_through(batch: Batch, last_attempt: bool, do: Callable[[Any, Piece], None]) -> Measured:
+    """Do each piece of its job. A damaged file is a result; an I/O error is raised, unless this is the last attempt."""
+    pieces, failures = [], []
     with batch.file("position").open("wb", buffering=0) as position:
         for index, piece in enumerate(scratch.load(batch.file("pieces"))):
             os.pwrite(position.fileno(), index.to_bytes(8), 0)  # outlives us, if this piece kills us
             job = _job(batch, piece)
             try:
-                which = range(piece.start, piece.stop)
-                sums.append(kernel.measure(job.target, job.golden, Chunks.of(job.target.shape), which).tobytes())
+                do(job, piece)
                 pieces.append(piece)
             except UnreadableError as error:
                 failures.append((piece, str(error)))
@@ -81,7 +103,7 @@ def measure_batch(batch: Batch, last_attempt: bool) -> None:
                 if not last_attempt:
                     raise
                 failures.append((piece, f"{_files(job)}: every attempt to read it failed: {error}"))
-    scratch.save(batch.file("measured"), Measured(pieces, np.frombuffer(b"".join(sums), SUMS), failures))
+    return Measured(pieces, failures)
 
 
 def _isolate(batch: Batch, error: WorkerLostError) -> list[Batch]:
@@ -94,7 +116,7 @@ def _isolate(batch: Batch, error: WorkerLostError) -> list[Batch]:
     if pieces:
         return [Batch.of(batch.folder, f"{batch.name}a", [suspect]), Batch.of(batch.folder, f"{batch.name}b", pieces)]
     reason = f"{_files(_job(batch, suspect))}: on every attempt to read it, {error}"
-    scratch.save(batch.file("measured"), Measured([], np.zeros(0, SUMS), [(suspect, reason)]))
+    scratch.save(batch.file("measured"), Measured([], [(suspect, reason)]))
     return []
 
 
@@ -116,4 +138,4 @@ def _jobs(folder: Path, unit: int) -> list[Job]:
 
 
 def _files(job: Job) -> str:
-    return " or ".join(list(dict.fromkeys([*job.target.paths(), *job.golden.paths()]))[:4])
+    return " or ".join(list(dict.fromkeys(path for view in job if isinstance(view, View) for path in view.paths()))[:4])

@@ -1,6 +1,6 @@
 """Stage 5: merge the steps and ranks into one table, with the sums of each tensor's chunks folded into its metrics."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -8,9 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from tensordrift.columns import among, text
+from tensordrift.columns import among, flags, text
 from tensordrift.metrics import sums
-from tensordrift.metrics.derived import metric_columns
+from tensordrift.metrics.derived import at_float16_limit, metric_columns
+from tensordrift.metrics.extras import Found
 from tensordrift.pipeline import scratch
 from tensordrift.pipeline.measure import Measured
 from tensordrift.pipeline.noise import with_noise
@@ -32,10 +33,17 @@ def merge(run: Run, plans: Sequence[UnitPlan], batches: Sequence[Batch]) -> Path
     if batches:
         first_rows = np.cumsum([0, *(len(unit.tables["tensors"]) for unit in planned)])
         job_rows = [(scratch.load(plan.sizes)["row"] + first_rows[plan.number]).tolist() for plan in plans]
-        tables["tensors"] = _with_results(tables["tensors"], job_rows, batches)
+        results: list[Measured] = [scratch.load(batch.file("measured")) for batch in batches]
+        tables["tensors"] = _with_results(tables["tensors"], job_rows, results)
+        compared = sum(len(unit.tables["tensors"]) for unit in planned if not unit.is_noise)
+        extras = {
+            job_rows[p.unit][p.job]: e for found in results for p, e in zip(found.pieces, found.extras, strict=False)
+        }
+        tables |= _extra_tables(tables["tensors"], {row: extras[row] for row in sorted(extras) if row < compared})
     if noise_rows := sum(len(unit.tables["tensors"]) for unit in planned if unit.is_noise):  # they come last
         rows = tables["tensors"]
         tables["tensors"] = with_noise(run, rows[:-noise_rows], rows[-noise_rows:])
+    run.request.amend(tables, run.notes, run.problems)
     path = run.scratch / "merged"
     scratch.save(path, tables)
     return path
@@ -46,8 +54,7 @@ def _stacked(name: str, planned: Sequence[Planned]) -> pa.Table:
     return arrow.table(schema.TABLES[name], dict(zip(rows.column_names, rows.columns, strict=True)))
 
 
-def _with_results(rows: pa.Table, job_rows: list[list[int]], batches: Sequence[Batch]) -> pa.Table:
-    results: list[Measured] = [scratch.load(batch.file("measured")) for batch in batches]
+def _with_results(rows: pa.Table, job_rows: list[list[int]], results: Sequence[Measured]) -> pa.Table:
     failures = {job_rows[piece.unit][piece.job]: reason for found in results for piece, reason in found.failures}
     measured, merged = _fold(results, job_rows, failures)
     assert len(measured) + len(failures) == sum(map(len, job_rows)), "a tensor was neither measured nor reported"
@@ -77,7 +84,24 @@ def _with_metrics(rows: pa.Table, measured: Rows, merged: sums.Sums) -> pa.Table
         side = name.partition("_")[0]
         wanted = pc.or_(by_values, lacks[side]) if side in lacks else by_values
         columns[name] = pc.if_else(wanted, pa.array(values, mask=~defined).take(lookup), rows[name])
+    is_half = pc.and_(by_values, among(rows["dtype"], "float16"))
+    columns["overflow"] = pc.if_else(is_half, pa.array(at_float16_limit(merged)).take(lookup), rows["overflow"])
     return arrow.with_columns(rows, columns)
+
+
+def _extra_tables(rows: pa.Table, extras: Mapping[int, Found]) -> dict[str, pa.Table]:
+    """`tensors` with its KL divergences, and the table of plug-ins' metrics."""
+    if not extras:
+        return {}
+    by_values = flags(among(rows["evidence"], Evidence.VALUES))
+    extras = {row: found for row, found in extras.items() if by_values[row]}
+    divergences = arrow.column([extras[row].kl if row in extras else None for row in range(len(rows))], schema.FLOAT)
+    tables = {"tensors": arrow.with_columns(rows, {"kl_divergence": divergences})}
+    if any(found.custom for found in extras.values()):
+        keys = rows.select(["step", "rank", "model", "seq", "name"]).to_pylist()
+        records = [keys[row] | custom._asdict() for row, found in extras.items() for custom in found.custom]
+        tables["custom_metrics"] = arrow.from_records(schema.CUSTOM_METRICS, records)
+    return tables
 
 
 def _with_failures(rows: pa.Table, failures: dict[int, str]) -> pa.Table:

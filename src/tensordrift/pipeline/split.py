@@ -45,14 +45,17 @@ class Batch:
 
 
 def split(run: Run, plans: Sequence[UnitPlan]) -> list[Batch]:
+    """The KL divergence and plug-ins need all of a tensor in one worker, so with them none is cut."""
     whole = [
         Piece(plan.number, job, 0, chunks, size)
         for plan in plans
         for job, (_, size, chunks) in enumerate(scratch.load(plan.sizes).tolist())
     ]
     limit = batch_limit(sum(piece.bytes + _OPENING for piece in whole), run.budget)
-    pieces = (part for piece in whole for part in _cut(piece, limit))
-    return [Batch.of(run.scratch, str(number), packed) for number, packed in enumerate(_pack(pieces, limit), 1)]
+    pieces = (
+        whole if run.request.kl or run.request.plugins else (part for piece in whole for part in _cut(piece, limit))
+    )
+    return [Batch.of(plans[0].folder, str(number), packed) for number, packed in enumerate(_pack(pieces, limit), 1)]
 
 
 def batch_limit(total: int, budget: Budget) -> int:

@@ -8,9 +8,9 @@ _MESSAGES = {
     "Shape": "1 dim uint64*",
     "Attr": "1 name bytes, 2 value bytes",
     "Extra": "3 size uint64",
-    "Input": "1 data_type int32, 2 format int32, 3 shape Shape, 4 data bytes, 5 size uint64, 6 original_shape Shape, "
+    "Input": "1 data_type int32, 2 format int32, 3 shape Shape, 5 size uint64, 6 original_shape Shape, "
     "7 sub_format int32, 8 address uint64",
-    "Output": "1 data_type int32, 2 format int32, 3 shape Shape, 5 data bytes, 6 size uint64, 7 original_shape Shape, "
+    "Output": "1 data_type int32, 2 format int32, 3 shape Shape, 6 size uint64, 7 original_shape Shape, "
     "8 sub_format int32, 9 address uint64",
     "DumpData": "3 output Output*, 4 input Input*, 5 buffer Extra*, 6 op_name bytes, 7 attr Attr*, 8 space Extra*",
 }

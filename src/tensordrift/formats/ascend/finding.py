@@ -1,0 +1,79 @@
+"""Finding Ascend dumps: a folder of them, or a tree of <time>/<device>/<model>/<model id>/<step> folders."""
+
+import os
+import re
+from collections import Counter
+from functools import partial
+from typing import NamedTuple
+
+from tensordrift.errors import InputError
+from tensordrift.formats import folders, loose
+from tensordrift.formats.ascend.names import Kind, Listing, list_files
+from tensordrift.formats.ascend.reading import read_device, read_framework
+from tensordrift.formats.records import Dump, Part
+from tensordrift.settings import Settings
+from tensordrift.vocabulary import Side
+
+DEVICE, FRAMEWORK = "ascend", "ascend framework"
+
+_NUMBER = "[0-9]{1,9}"
+_TREES = [
+    re.compile(rf".*/(?P<time>[0-9]{{14}})/(?P<device>{_NUMBER}){rest}")
+    for rest in (
+        rf"(?:/(?P<id>{_NUMBER})(?=/))?(?:/(?P<step>{_NUMBER}))?",
+        rf"/(?P<model>[^/]+)(?:/(?P<id>{_NUMBER})(?:/(?P<step>{_NUMBER}))?)?",
+    )
+] + [re.compile(rf".*/(?P<device>{_NUMBER})/(?P<model>[^/]+)/(?P<id>{_NUMBER})/(?P<step>{_NUMBER})")]
+
+
+class _Place(NamedTuple):
+    step: int | None
+    rank: int | None
+    model: str | None
+    model_id: str | None = None
+
+
+def find(path: str, side: Side, _settings: Settings) -> Dump | None:
+    if os.path.isfile(path):
+        return _one_file(path)
+    listed = [(folder, list_files(folder.path, folder.files)) for folder in folders.walk(path)]
+    kinds = Counter(file.kind is Kind.FRAMEWORK for _, listing in listed for file in listing.files)
+    tensors = sum(name.lower().endswith(tuple(loose.READERS)) for _, listing in listed for name in listing.others)
+    if not kinds[False] and kinds[True] <= tensors:
+        return None
+    if kinds[True] and kinds[False]:
+        raise InputError(f"The {side} {path} holds both a device's dumps and a framework's. Give a folder of one kind.")
+    read = read_framework if kinds[True] else read_device
+    found = [(_place(folder), folder.path, listing) for folder, listing in listed if listing.files]
+    newest = {place: (folder, listing) for place, folder, listing in found}  # time folders are walked in order
+    ids = Counter(place[:3] for place in newest)
+    parts = [
+        Part(folder, place.step, place.rank, partial(read, folder, listing), _model(place, ids[place[:3]] > 1))
+        for place, (folder, listing) in newest.items()
+    ]
+    notes = [
+        f"{folder} was passed over for the newer {newest[at][0]}." for at, folder, _ in found if newest[at][0] != folder
+    ]
+    own = _place(listed[0][0])
+    return Dump(path, FRAMEWORK if kinds[True] else DEVICE, parts, own.step is not None, own.rank is not None, notes)
+
+
+def _one_file(path: str) -> Dump | None:
+    """A framework's file by itself is a loose file."""
+    folder, name = os.path.split(path)
+    files = [file for file in list_files(folder, [name]).files if file.kind is not Kind.FRAMEWORK]
+    part = Part(path, None, None, partial(read_device, folder, Listing(files, [], []), lone=True))
+    return Dump(path, DEVICE, [part], one_step=True, one_rank=True) if files else None
+
+
+def _place(folder: folders.Folder) -> _Place:
+    for tree in _TREES:
+        if found := tree.fullmatch(folder.path):
+            step = None if found["step"] is None else int(found["step"])
+            return _Place(step, int(found["device"]), found.groupdict().get("model"), found["id"])
+    return _Place(folder.step, folder.rank, folder.prefix.rstrip("/") or None)
+
+
+def _model(place: _Place, ambiguous: bool) -> str | None:
+    """Ids change from run to run, so one is added only where a device has several models of one name."""
+    return f"{place.model or ''}/{place.model_id}" if ambiguous else place.model

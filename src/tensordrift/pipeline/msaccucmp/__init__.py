@@ -1,0 +1,1 @@
+"""What `tensordrift msaccucmp` needs beyond a comparison and a conversion."""

@@ -1,0 +1,1 @@
+"""The files that msaccucmp writes, under its names and with its columns."""
