@@ -90,7 +90,8 @@ def _plainly_sound(tensors: pa.Table) -> NDArray[np.bool_]:
     ]
     alike = flags(pc.equal(*shapes)) & flags(pc.equal(tensors["dtype"], tensors["golden_dtype"]))
     equal = numbers(tensors["n_diff"]) + numbers(tensors["n_masked"]) == 0
-    return alike & (equal | flags(among(tensors["evidence"], Evidence.SHAPE)))
+    sound: NDArray[np.bool_] = alike & (equal | flags(among(tensors["evidence"], Evidence.SHAPE)))
+    return sound
 
 
 def _values(table: pa.Table, names: Sequence[str]) -> "zip[tuple[object, ...]]":

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -34,7 +34,7 @@ from tensordrift.reports.summary import Summary
 from tensordrift.store import arrow, schema
 from tensordrift.vocabulary import Evidence, Side, Status
 
-_MOST_EXPLAINED, _MOST_ELEMENTS = 1000, 1 << 28
+_MOST_EXPLAINED, _MOST_ELEMENTS = 1000, 1 << 27
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class CheckpointRequest(Request):
         for path, side in ((target, Side.TARGET), (golden, Side.GOLDEN)):
             existing(path, side, "a checkpoint's folder or file")
         mapping = None if aoa is None else existing(aoa, "AOA file", "a text file with a statement a line")
-        request = cast("CheckpointRequest", cls.of(target, golden, **shared))
+        request = cls.of(target, golden, **shared)
         return replace(request, aoa=mapping, aoa_reverse=aoa_reverse, keys_only=keys_only)
 
     def arguments(self) -> dict[str, Any]:
@@ -105,7 +105,7 @@ def judge(run: Run, plans: Sequence[UnitPlan], merged: Path) -> tuple[Path, Path
 
 def _explained(run: Run, plans: Sequence[UnitPlan], tensors: pa.Table, judgement: Judgement) -> Judgement:
     """A second look is slower than the first, so when many keys differ only the first of them get one."""
-    seqs = [fault.seq for fault in judgement.faults if fault.kind == Kind.UNEXPLAINED]
+    seqs = np.array([fault.seq for fault in judgement.faults if fault.kind == Kind.UNEXPLAINED])
     elements = np.cumsum(numbers(tensors["n"])[np.isin(numbers(tensors["seq"]), seqs)])
     most = min(int(np.searchsorted(elements, _MOST_ELEMENTS)) + 1, _MOST_EXPLAINED)
     if most < len(seqs):
