@@ -11,7 +11,7 @@ from typing import NoReturn
 from cyclopts import App, CycloptsError, Parameter
 
 from tensordrift import startup
-from tensordrift.cli import checkpoint, compare, diagnose, history, nightly, queries
+from tensordrift.cli import checkpoint, compare, convert, diagnose, history, msaccucmp, nightly, queries
 from tensordrift.cli.exits import Exit
 from tensordrift.errors import InputError
 from tensordrift.reports.console import printable
@@ -35,6 +35,7 @@ _COMMANDS: list[App | Callable[..., Exit | None]] = [
     compare.demo,
     compare.compare,
     checkpoint.checkpoint,
+    convert.convert,
     diagnose.judge,
     diagnose.inspect,
     nightly.nightly,
@@ -44,6 +45,7 @@ _COMMANDS: list[App | Callable[..., Exit | None]] = [
     history.prune,
     queries.runs,
     queries.sql,
+    msaccucmp.app,
 ]
 for order, command in enumerate(_COMMANDS):
     if isinstance(command, App):

@@ -62,7 +62,8 @@ def _has_no_effect(run: Measured) -> Flags:
 def _crept(run: Measured, limits: Limits, flipped: Flags) -> Flags:
     rows, units, margins = run.rows, run.calls.unit_of_row, run.rules.margins
     forward = rows.by_values & rows.is_output & ~rows.is_backward & ~rows.is_discrete & (rows.size >= TINY)
-    ceiling = np.minimum(margins.ceiling * run.noise.bound * (1 + rows["step"]) ** 2, _HOPELESS)
+    coarsest = np.maximum.reduceat(run.noise.bound, np.flatnonzero(np.diff(units, prepend=-1)))[units]
+    ceiling = np.minimum(margins.ceiling * coarsest * (1 + rows["step"]) ** 2, _HOPELESS)
     expected = margins.noise_run * np.fmax(limits.conditioned, rows["noise_rel_l2"])
     high = np.isfinite(run.scales.error) & (run.scales.error > np.maximum(ceiling, expected))
     return forward & high & ~run.scales.negligible & ~np.isin(units, units[flipped & ~rows.is_backward])

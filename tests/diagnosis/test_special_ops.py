@@ -1,0 +1,133 @@
+"""Ops whose error may rightly exceed their inputs', each beside a twin that is a fault."""
+
+import numpy as np
+import pytest
+
+from tests.diagnosis.models import write_ops
+from tests.dumps import BF16, forward, normal, write_msprobe
+
+X = normal(32, 64)
+
+
+def first_op(result):
+    return result.first_fault.op if result.first_fault else result.verdict
+
+
+@pytest.mark.parametrize(
+    ("api", "expected"), [("Tensor.__sub__", "pass"), ("Tensor.__mul__", "Tensor.__mul__.0.forward")]
+)
+def test_a_difference_keeps_the_absolute_error_of_its_terms(tmp_path, compare, api, expected):
+    def ops(dtype, *_):
+        a, b = (X + 100).astype(dtype), np.full_like(X, 100).astype(dtype)
+        return {f"{api}.0.forward": forward([a, b], a - b)}
+
+    assert first_op(compare(*write_ops(tmp_path, ops))) == expected
+
+
+@pytest.mark.parametrize(("tokens", "expected"), [(1, "pass"), (32, "Module.gate.Router.forward.0")])
+def test_a_router_may_flip_at_a_near_tie(tmp_path, compare, tokens, expected):
+    def ops(dtype, is_target, _):
+        gates = np.eye(4, dtype=dtype)[np.arange(32) % 4]
+        gates[:tokens] = np.roll(gates[:tokens], is_target, 1)
+        chosen = X[: 8 + is_target].astype(dtype)
+        return {
+            "Module.gate.Router.forward.0": forward([X.astype(dtype)], gates),
+            "Module.experts.0.Linear.forward.0": forward([chosen], chosen * dtype(2)),
+        }
+
+    result = compare(*write_ops(tmp_path, ops))
+    assert first_op(result) == expected
+    assert ("shape_mismatch" in result.counts) == (expected != "pass")
+
+
+def test_a_shape_that_no_choice_explains_is_a_fault(tmp_path, compare):
+    def ops(dtype, is_target, _):
+        cut = X[: 8 + is_target].astype(dtype)
+        return {
+            "Module.a.Crop.forward.0": forward([X.astype(dtype)], cut),
+            "Module.b.Neg.forward.0": forward([cut], -cut),
+        }
+
+    result = compare(*write_ops(tmp_path, ops))
+    assert (list(result.faults.kind), first_op(result)) == (["shape"], "Module.a.Crop.forward.0")
+    assert result.counts["shape_mismatch"] == 3
+
+
+@pytest.mark.parametrize(("kind", "expected"), [("ReLU", "pass"), ("Linear", "Module.a.Linear.backward.0")])
+def test_the_gradient_of_a_kink_may_flip(tmp_path, compare, kind, expected):
+    def ops(dtype, is_target, _):
+        arriving = normal(32, 64, seed=1).astype(dtype)
+        return {
+            f"Module.a.{kind}.forward.0": forward([X.astype(dtype)], np.maximum(X, 0).astype(dtype)),
+            f"Module.a.{kind}.backward.0": {"input": [arriving], "output": [arriving * (0.01 * is_target < X)]},
+        }
+
+    assert first_op(compare(*write_ops(tmp_path, ops))) == expected
+
+
+@pytest.mark.parametrize(("api", "expected"), [("Torch.tanh", "pass"), ("Torch.neg", "Torch.pow.0.forward")])
+def test_an_overflow_that_is_absorbed_is_only_noted(tmp_path, compare, api, expected):
+    for side, dtype in ("target", np.float16), ("golden", np.float32):
+        with np.errstate(all="ignore"):
+            x = (X * 15).astype(dtype)
+            cube = x**3
+        result = np.tanh(cube) if api == "Torch.tanh" else -cube
+        write_msprobe(
+            tmp_path / side, {"Torch.pow.0.forward": forward([x], cube), f"{api}.0.forward": forward([cube], result)}
+        )
+    assert first_op(compare(tmp_path / "target", tmp_path / "golden")) == expected
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "factor", "kind"),
+    [
+        (1e-6, 1e-5, 1, "argument"),
+        (-1, 1, 1, None),
+        (-1, 0, -1, "argument"),
+        (float(np.finfo(np.float16).min), float(np.finfo(np.float32).min), 1, None),
+        (2**-7, 2**-23, 1, None),  # each dtype's epsilon
+    ],
+)
+def test_arguments_that_differ(tmp_path, compare, ours, theirs, factor, kind):
+    def ops(dtype, is_target, _):
+        output = (X * 3 * (factor if is_target else 1)).astype(dtype)
+        return {"Functional.norm.0.forward": forward([X.astype(dtype), ours if is_target else theirs], output)}
+
+    fault = compare(*write_ops(tmp_path, ops)).first_fault
+    assert (fault and fault.kind) == kind
+    assert not fault or f"input.1 is {ours} against {theirs}" in fault.detail
+
+
+def rounded_products(folder, bits, layers=range(6)):
+    """Float32 throughout, but some products round their operands, as tensor cores do."""
+
+    def cut(values, layer):
+        fraction, exponent = np.frexp(values)
+        return np.ldexp(np.round(fraction * 2**bits) / 2**bits, exponent) if layer in layers else values
+
+    ops, x = {}, X
+    for layer in range(6):
+        weight = normal(64, 64, seed=layer + 1) / 8
+        ops[f"Module.{layer}.Linear.forward.0"] = forward([x], x := cut(x, layer) @ cut(weight, layer), weight=weight)
+    return write_msprobe(folder, ops)
+
+
+def test_the_working_precision_is_estimated_or_set(tmp_path, compare, sql):
+    golden, tf32 = rounded_products(tmp_path / "golden", 24), rounded_products(tmp_path / "tf32", 11)
+    assert compare(tf32, golden).verdict == "pass"
+    assert "tfloat32" in sql("SELECT notes FROM runs")[0]["notes"][0]
+    assert compare(tf32, golden, {"rules": {"precision": "float32"}}).verdict == "fail"
+    for layer in 0, 3:
+        once = rounded_products(tmp_path / f"once{layer}", 11, [layer])
+        assert first_op(compare(once, golden)) == f"Module.{layer}.Linear.forward.0"
+        assert compare(once, golden, {"rules": {"precision": "TF32"}}).verdict == "pass"
+
+
+def test_error_that_creeps_up_without_a_culprit_does_not_pass(tmp_path, compare):
+    def ops(dtype, is_target, _):
+        values = [(X + is_target * normal(32, 64, seed=at + 1) * 0.002 * 2**at).astype(BF16) for at in range(11)]
+        return {f"Module.{at}.Step.forward.0": forward([values[at]], values[at + 1]) for at in range(10)}
+
+    result = compare(*write_ops(tmp_path, ops))
+    assert result.verdict == "incomplete"
+    assert "--noise-run" in result.problems[0]
