@@ -59,16 +59,14 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             target, golden = folder / "target", folder / "golden"
             ours = [*TENSORDRIFT, "checkpoint", "--store", Path(scratch, "store")]
-            mapped = [*ours, target, golden, "--aoa", folder / "mapping.aoa"]
-            flow = partial(time_command, mapped, {"PREFECT_HOME": f"{scratch}/prefect", "PREFECT_API_URL": ""})
-            flow()  # creates Prefect's database
+            mapped, same = [*ours, target, golden, "--aoa", folder / "mapping.aoa"], [*ours, golden, golden]
+            timed = partial(time_command, env={"PREFECT_HOME": f"{scratch}/prefect", "PREFECT_API_URL": ""})
+            timed([*same, "--keys-only"])  # creates Prefect's database
             contenders = {
-                "mapped, private Prefect server": flow,
-                "mapped, --direct": partial(time_command, [*mapped, "--direct"]),
-                "mapped, --direct --keys-only": partial(time_command, [*mapped, "--direct", "--keys-only"]),
-                "the golden against itself, --direct": partial(time_command, [*ours, golden, golden, "--direct"]),
-                "only reading the files": partial(timing.read_files, folder),
-            }
+                " ".join([name, *flags]): partial(timed, [*command, *flags])
+                for name, command in (("mapped", mapped), ("the golden against itself", same))
+                for flags in ([], ["--direct"], ["--direct", "--keys-only"])
+            } | {"only reading the files": partial(timing.read_files, folder)}
             print(f"\n{pair}\n")
             timing.print_table(timing.side_by_side(contenders, [folder], arguments.rounds), "only reading the files")
 
