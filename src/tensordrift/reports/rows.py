@@ -34,11 +34,15 @@ def as_csv(header: Sequence[str], rows: Rows) -> None:
 def as_json(header: Sequence[str], rows: Rows) -> None:
     print("[", end="")
     for index, row in enumerate(rows):
-        print(",\n" * bool(index) + json.dumps(_strict(dict(zip(header, row, strict=True))), default=str), end="")
+        print(",\n" * bool(index) + strict_json(dict(zip(header, row, strict=True))), end="")
     print("]")
 
 
 WRITERS: dict[str, Callable[[Sequence[str], Rows], None]] = {"table": as_table, "csv": as_csv, "json": as_json}
+
+
+def strict_json(value: Any) -> str:
+    return json.dumps(_strict(value), default=str)
 
 
 def sheet_text(text: str) -> str:
