@@ -44,13 +44,13 @@ rules:
     gradient: 10      # a parameter's gradient: a sum over all tokens, in which much cancels
     bias: 2.5         # the part of the error that is a scale or an offset, where that is most of it
     rows: 8           # the worst token or channel, against the worst upstream
-    statistics: 8     # a tensor of which only the minimum, maximum, mean and norm are known
+    statistics: 8     # a tensor of which only the minimum, maximum, mean and norm are known; twice, backward
     noise_run: 3      # against the same tensor's error in --noise-run
     parameter: 6      # a parameter after updates, against the median of the others
     # These widen or bound the margins above.
     tiny: 4           # times, for a tensor of under 64 elements
     extremes: 3       # a change in the minimum or maximum counts this many times less than one in the norm
-    drift: 0.05       # the error that updates may give a bias, relative to a typical parameter
+    drift: 0.1        # the error that each update may give a bias, relative to a typical weight matrix
     bound: 16         # round-offs allowed where nothing is known upstream, as in loose files
     wide_floor: 16    # float32 and float64 sums differ by their order: one op may add this many round-offs
     wide_bound: 2000  # and this takes the place of `bound`
@@ -67,6 +67,8 @@ rules:
     summing: ["*sum", "*sumd"]
     # They turn absolute error into relative error.
     amplifying: ["*softmax*", "*exp", "*exp_", "*sigmoid*", "*tanh*", "*.sin", "*.cos", "*loss*", "*entropy*"]
+    # An optimizer's step divides by numbers near zero. Its result is judged as a weight, in the next step.
+    dividing: ["*addcdiv*", "*adam*", "*rmsprop*"]
     # They take a softmax of products, whose error grows with the size of the factors.
     attending: ["*attention*", "*attn*"]
     # One op, and many steps.

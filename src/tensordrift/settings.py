@@ -96,6 +96,7 @@ class OpTypes(Strict):
     adding: tuple[str, ...]
     summing: tuple[str, ...]
     amplifying: tuple[str, ...]
+    dividing: tuple[str, ...]
     attending: tuple[str, ...]
     recurrent: tuple[str, ...]
     saturating: tuple[str, ...]

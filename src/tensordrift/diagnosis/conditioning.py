@@ -12,15 +12,29 @@ def passed_on(run: Measured) -> Numbers:
     """For each row, the relative error that this comes to; 0 for other ops."""
     rmse = np.where(run.rows.is_real, np.maximum(run.off.rmse, run.off.magnitude * run.noise.floor / 2), 0)
     amplified = np.maximum.reduce([_in_exponentials(run, rmse), _in_first_gradients(run), _in_attention(run, rmse)])
-    return np.maximum(_in_sums(run, rmse), np.minimum(amplified, _MOST_AMPLIFIED * run.noise.floor))
+    dividing = run.rows.is_output & run.rows.like("op_type", run.rules.ops.dividing)
+    return np.maximum(
+        np.where(dividing, 1.0, _in_sums(run, rmse)), np.minimum(amplified, _MOST_AMPLIFIED * run.noise.floor)
+    )
 
 
 def _in_sums(run: Measured, rmse: Numbers) -> Numbers:
     """Terms that cancel leave a small output with their whole error."""
     rows, calls, ops = run.rows, run.calls, run.rules.ops
     of_terms = calls.largest(rmse, rows.is_input)[calls.of_row]
-    of_all_terms = calls.largest(rmse * np.sqrt(rows.size), rows.is_input)[calls.of_row] / np.sqrt(rows.size)
-    kept = np.select([rows.like("op_type", ops.summing), rows.like("op_type", ops.adding)], [of_all_terms, of_terms])
+    norms = calls.largest(rmse * np.sqrt(rows.size), rows.is_input)
+    # The gradient of a bias is the sum of those that arrive at its op.
+    arriving = np.zeros(len(calls) + 1)
+    np.maximum.at(arriving, calls.forward, norms)
+    of_bias = run.scales.is_summed & (rows.axes == 1) & (calls.forward >= 0)[calls.of_row]
+    kept = np.select(
+        [of_bias, rows.like("op_type", ops.summing), rows.like("op_type", ops.adding)],
+        [
+            arriving[calls.forward][calls.of_row] / np.sqrt(rows.size),
+            norms[calls.of_row] / np.sqrt(rows.size),
+            of_terms,
+        ],
+    )
     return np.where(rows.is_output & (run.off.magnitude > 0), kept / run.off.magnitude, 0)
 
 

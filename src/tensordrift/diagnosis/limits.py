@@ -7,6 +7,7 @@ from tensordrift.diagnosis.measured import Measured
 from tensordrift.diagnosis.rows import Flags, Numbers
 
 TINY = 64  # elements: the error of fewer is too much a matter of chance
+_WRONG_WEIGHT = 0.4  # a scale or an offset that no drift in training gives a weight
 _DOMINANT = 0.75  # the share of the squared error that makes a scale or an offset its cause
 
 
@@ -21,15 +22,21 @@ class Limits:
         # Nothing tells what error to expect where no real numbers come before, or the dump leaves ops out.
         left_out = rows.has("parent") & (calls.parent < 0)[calls.of_row] & rows.is_input & ~rows.is_backward
         self._is_blind = left_out | ~run.upstream.any(rows.compared & ~rows.is_discrete & ~rows.is_scalar)
-        self._testable = rows.by_values & ~rows.is_discrete & ~run.scales.is_weight
+        self._testable = rows.by_values & ~rows.is_discrete
 
     def of_size(self, explained: Numbers) -> Numbers:
         run, margins = self._run, self._margins
         rows, noise = run.rows, run.noise
         many_steps = run.upstream.is_gap | rows.like("op_type", [*run.rules.ops.attending, *run.rules.ops.recurrent])
         margin = np.select(
-            [rows.by_statistics, run.scales.is_summed, rows.is_backward, many_steps],
-            [margins.statistics, margins.gradient, margins.backward, margins.gap],
+            [
+                rows.by_statistics & rows.is_backward,
+                rows.by_statistics,
+                run.scales.is_summed,
+                rows.is_backward,
+                many_steps,
+            ],
+            [2 * margins.statistics, margins.statistics, margins.gradient, margins.backward, margins.gap],
             margins.gain,
         )
         by_gain = margin * self._widening * (np.maximum(explained, self.conditioned) + noise.floor / 2)
@@ -64,6 +71,7 @@ class Limits:
         by_chance = explained * np.minimum(2 / np.sqrt(freedom) + 4 * explained, 2)
         limit = self._margins.bias * (run.upstream(bias * run.scales.share) + by_chance + run.noise.floor / 2)
         limit = np.maximum(limit, np.where(self._is_blind, run.noise.bound / 4, 0))
+        limit = np.where(run.scales.is_weight & (rows.is_parameter | (rows.axes == 1)), _WRONG_WEIGHT, limit)
         return self._testable & (rows.size >= TINY) & (bias**2 > _DOMINANT * off.total**2) & (bias > limit)
 
     def has_bad_rows(self, explained: Numbers) -> Flags:
@@ -71,5 +79,5 @@ class Limits:
         run = self._run
         explained = np.maximum(explained, self.conditioned) + run.noise.floor / 2
         limit = self._margins.rows * np.maximum(run.upstream(run.off.worst_row), explained)
-        testable = self._testable & ~run.scales.is_summed & ~self._is_blind
+        testable = self._testable & ~run.scales.is_summed & ~run.scales.is_weight & ~self._is_blind
         return testable & (run.off.worst_row > limit) & (run.scales.error > 1.5 * explained)

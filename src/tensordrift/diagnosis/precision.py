@@ -11,7 +11,7 @@ from tensordrift.settings import Rules
 from tensordrift.tensors import dtypes
 
 _FLOAT32 = dtypes.round_off("float32")
-_COMMON = 0.25  # a 16-bit dtype of this share of the outputs is the whole run's precision, as under autocast
+_COMMON = 0.25  # a 16-bit dtype in this share of the outputs, or of the products, is the run's, as under autocast
 _OPERAND_ROUNDING = (0.25, 1.6)  # the error of one product whose operands were rounded, in round-offs
 
 
@@ -40,10 +40,11 @@ def _round_off(precision: str) -> float:
 
 
 def _estimate(rows: Rows, off: Deviations, rules: Rules) -> tuple[float, list[str]]:
-    outputs = rows.round_off[rows.compared & rows.is_output & (rows.round_off > 0)]
-    for name in ("bfloat16", "float16"):
-        if np.count_nonzero(outputs == _round_off(name)) > _COMMON * len(outputs):
-            return _round_off(name), []
+    outputs = rows.compared & rows.is_output & (rows.round_off > 0)
+    for chosen in outputs, outputs & rows.like("op_type", rules.ops.products):
+        for name in "bfloat16", "float16":
+            if np.count_nonzero(rows.round_off[chosen] == _round_off(name)) > _COMMON * np.count_nonzero(chosen):
+                return _round_off(name), []
     if hidden := _hidden_in_products(rows, off, rules):
         note = (
             f"Every product is as far off as {hidden} makes it, so that was taken for the working precision. "

@@ -33,6 +33,10 @@ class Rows:
         self.is_gradient = self.among("role", Role.GRADIENT)
         self.is_output = ~(self.is_input | self.is_parameter)
         self.is_backward = self.among("phase", Phase.BACKWARD) | self.is_gradient
+        self.is_api = self.like("op_type", ["*.*"])  # such as Torch.addmm, where a module has its class
+        # An API's backward record is of its last autograd node, which another kernel need not share.
+        self.unrelated = self.misshapen & self.is_api & self.is_backward & self.is_output
+        self.misshapen &= ~self.unrelated
         self.is_ordered = columns.flags(table["ordered"])
         self.is_scalar = self.compared & self.among("evidence", Evidence.SCALAR)
         self.by_checksum = self.compared & self.among("evidence", Evidence.CHECKSUM)

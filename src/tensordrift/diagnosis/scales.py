@@ -19,9 +19,9 @@ class Scales:
     def __init__(self, rows: Rows, calls: Calls, off: Deviations, rules: Rules) -> None:
         self._rows, self._off, self._margins = rows, off, rules.margins
         trained = rows["step"] > 0
-        # Dumps of APIs know no parameters: a bias is a vector among the inputs, and its gradient among the outputs.
-        is_bias = trained & rows.is_input & ~rows.is_backward & (rows.axes == 1) & rows.is_ordered
-        self.is_weight: Flags = (rows.is_parameter | is_bias) & rows.is_real
+        # Dumps of APIs know no parameters: they are among the inputs, and their gradients among the outputs.
+        may_be_weight = trained & rows.is_api & rows.is_input & ~rows.is_backward & (rows.axes > 0)
+        self.is_weight: Flags = (rows.is_parameter | may_be_weight) & rows.is_real
         self.is_summed: Flags = rows.is_gradient | (rows.is_backward & rows.is_output & (rows.axes == 1))
 
         classes = np.select([rows.is_parameter, self.is_summed, rows.is_backward], [1, 2, 3])
@@ -31,10 +31,12 @@ class Scales:
         is_nothing = np.maximum(off.magnitude, off.rmse) < _NOTHING * typical
         self.negligible: Flags = finite & ~rows.is_parameter & is_nothing
 
-        of_matrices = calls.largest(off.magnitude, rows.is_input & rows.is_real & (rows.axes > 1))[calls.of_row]
+        # Biases begin at zero, so weights are measured against the matrices.
+        matrices = self.is_weight & (rows.axes > 1) & (rows.is_parameter | rows.like("op_type", rules.ops.products))
+        self._of_matrices = _medians(off.magnitude, self._peers, matrices)
         fair = np.select(
-            [is_bias, rows.is_parameter, self.is_summed, off.magnitude < _RESIDUE * typical],
-            [of_matrices, typical * trained, _SMALL_GRADIENT * typical, typical],
+            [self.is_weight, self.is_summed, off.magnitude < _RESIDUE * typical],
+            [self._of_matrices * trained, _SMALL_GRADIENT * typical, typical],
         )
         raised = finite & (fair > off.magnitude)
         self.share: Numbers = np.where(raised, off.magnitude / fair, 1.0)
@@ -46,8 +48,9 @@ class Scales:
         usual = margins.parameter * _medians(self.error, self._peers, self.is_weight)
         drift = np.minimum(usual, np.minimum(rows["step"] * np.sqrt(floor), _MOST_DRIFT))
         # Adam makes a full step of a gradient that is all noise, as some biases and single elements have.
-        wanders = (rows["step"] > 0) & ((rows.axes <= 1) | self._off.is_sparse)
-        limit: Numbers = np.maximum.reduce([2 * floor, drift, np.where(wanders, margins.drift, 0)])
+        wanders = (rows.axes <= 1) | self._off.is_sparse | (self.share < 0.5)
+        steps = np.minimum(margins.drift * rows["step"], 1) * np.fmin(self._of_matrices / self._off.magnitude, 1)
+        limit: Numbers = np.maximum.reduce([2 * floor, drift, np.where(wanders, steps, 0)])
         return limit
 
 

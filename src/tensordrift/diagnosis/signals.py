@@ -29,15 +29,16 @@ def find(run: Measured) -> Findings:
     carried = np.maximum(error, run.off.mean_row * run.scales.share)
     carried[rows.is_scalar & (rows.is_input | idle)] = 0
     carried[absorbed] = run.noise.bound[absorbed] / 2
+    direct = np.where(absorbed, 0, _handed_to_own_op(run))
 
     # A flip is judged by the rounding error before it, and then excuses whatever follows from the other choice.
-    explained = upstream(np.where(rows.is_discrete, 0, carried))
+    explained = upstream(np.where(rows.is_discrete, 0, carried), direct)
     may_flip, limit = flips.looks_flipped(run, explained), limits.of_size(explained)
     noise_limit = limits.of_noise_run()
     flipped = may_flip & (rows.misshapen | (error > np.fmin(limit, noise_limit)))
     parted = rows.misshapen | (rows.is_discrete & (error > 0)) | (flipped & ~rows.is_backward)
     if parted.any():
-        explained = upstream(np.where(parted, np.maximum(carried, 1), carried))
+        explained = upstream(np.where(parted, np.maximum(carried, 1), carried), direct)
         limit = limits.of_size(explained)
 
     if not np.isnan(noise_limit).all():
@@ -51,6 +52,17 @@ def find(run: Measured) -> Findings:
     return Findings(suspect, explained, limit, flipped, absorbed, _crept(run, limits, flipped))
 
 
+def _handed_to_own_op(run: Measured) -> Numbers:
+    """A tensor near zero says little of the level, and still hands its whole error to an op that scales it up."""
+    rows, calls, off = run.rows, run.calls, run.off
+    handed = np.where(rows.is_real, off.total, 0)
+    # But a bias is only added, and a lookup may take just the worst rows of its table.
+    is_bias = run.scales.is_weight & (rows.axes == 1) & (np.arange(len(rows)) > calls.first_row[calls.of_row])
+    added = off.rmse / calls.largest(off.magnitude, rows.is_output)[calls.of_row]
+    is_table = run.scales.is_weight & calls.any(rows.is_input & rows.is_discrete)[calls.of_row]
+    return np.select([is_bias, is_table], [np.fmin(handed, added), np.maximum(handed, off.worst_row)], handed)
+
+
 def _has_no_effect(run: Measured) -> Flags:
     """Plain values that are no fault by themselves: sizes, axes and switches, and any that leave the outputs equal."""
     rows, calls = run.rows, run.calls
@@ -61,8 +73,10 @@ def _has_no_effect(run: Measured) -> Flags:
 
 def _crept(run: Measured, limits: Limits, flipped: Flags) -> Flags:
     rows, units, margins = run.rows, run.calls.unit_of_row, run.rules.margins
-    forward = rows.by_values & rows.is_output & ~rows.is_backward & ~rows.is_discrete & (rows.size >= TINY)
-    coarsest = np.maximum.reduceat(run.noise.bound, np.flatnonzero(np.diff(units, prepend=-1)))[units]
+    starts, backward_rows = np.flatnonzero(np.diff(units, prepend=-1)), np.cumsum(rows.is_backward)
+    first_pass = ~rows.is_backward & (backward_rows == backward_rows[starts][units])
+    forward = first_pass & rows.by_values & rows.is_real & rows.is_output & (rows.size >= TINY)
+    coarsest = np.maximum.reduceat(run.noise.bound, starts)[units]
     ceiling = np.minimum(margins.ceiling * coarsest * (1 + rows["step"]) ** 2, _HOPELESS)
     expected = margins.noise_run * np.fmax(limits.conditioned, rows["noise_rel_l2"])
     high = np.isfinite(run.scales.error) & (run.scales.error > np.maximum(ceiling, expected))

@@ -22,6 +22,7 @@ def statuses(run: Measured, findings: Findings, blame: Blame, overridden: Flags)
         {
             # Shapes that follow from a tipped choice are no fault, and the status of a shape would count as one.
             Status.SHAPE_MISMATCH: rows.misshapen & (blame.born & rows.misshapen).any(),
+            Status.SKIPPED: rows.unrelated,
             Status.FAULT: faulty,
             Status.IDENTICAL: off.identical,
             Status.INHERITED: inherited,
@@ -31,6 +32,7 @@ def statuses(run: Measured, findings: Findings, blame: Blame, overridden: Flags)
     reason = _first_of(
         {
             "error is born here: the view `faults` gives the evidence": faulty,
+            "the two kernels end in different autograd nodes": rows.unrelated,
             "rounding can tip the choice made here": findings.flipped,
             "the error comes from upstream": inherited,
             "an overflow that does no harm": findings.absorbed,
@@ -38,7 +40,8 @@ def statuses(run: Measured, findings: Findings, blame: Blame, overridden: Flags)
             "too small beside the others to matter": run.scales.negligible & ~off.identical,
         }
     )
-    return pc.coalesce(status, rows.table["status"]), pc.if_else(pa.array(rows.compared), reason, rows.table["reason"])
+    reason = pc.if_else(pa.array(rows.compared | rows.unrelated), reason, rows.table["reason"])
+    return pc.coalesce(status, rows.table["status"]), reason
 
 
 def _is_inherited(run: Measured, findings: Findings, blame: Blame) -> Flags:

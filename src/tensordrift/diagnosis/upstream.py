@@ -7,7 +7,6 @@ from tensordrift import columns
 from tensordrift.diagnosis.calls import Calls
 from tensordrift.diagnosis.exchanges import Exchanges
 from tensordrift.diagnosis.rows import Flags, Indices, Numbers, Rows
-from tensordrift.vocabulary import Status
 
 _RECENT = 64  # ops: code that was not dumped works on recent tensors, and an old error must not excuse it for ever
 
@@ -33,9 +32,7 @@ class Upstream:
         fed = calls.any(known & rows.is_input)
         fed[self._edges[0][calls.any(known & rows.is_output)[self._edges[1]]]] = True
         # Statistics show only a part of an input's error, and an input that was not compared shows none.
-        unseen = (
-            rows.is_input & is_tensor & (rows.by_statistics | ~rows.compared) & ~rows.among("status", Status.SKIPPED)
-        )
+        unseen = rows.is_input & is_tensor & (rows.by_statistics | ~rows.compared)
         self._by_level: Flags = ~fed | calls.any(unseen)
         encloses = calls.has_children | (calls.has_children[calls.forward] & (calls.forward >= 0))
         self._by_level |= calls.is_backward & encloses
@@ -47,7 +44,8 @@ class Upstream:
         self._order: Indices = np.lexsort((calls.largest(calls.time), scope))
         self._scope = scope[self._order]
 
-    def __call__(self, values: Numbers) -> Numbers:
+    def __call__(self, values: Numbers, direct: Numbers | None = None) -> Numbers:
+        """`direct`, where it is larger, counts for the outputs of the row's own op alone."""
         rows, calls = self._rows, self._calls
         made, produced = calls.largest(values, rows.is_output & ~rows.is_check), np.zeros(len(calls))
         np.maximum.at(produced, self._edges[0], made[self._edges[1]])
@@ -68,6 +66,8 @@ class Upstream:
             entry = np.maximum(fed, np.where(self._by_level, np.maximum(level, _of(entry, self._parent)), 0))
         level = np.maximum(level, _of(entry, self._parent))
         of_op = np.maximum.reduce([fed, inside, in_forward, arriving, np.where(self._by_level, level, 0)])
+        if direct is not None:
+            of_op = np.maximum(of_op, calls.largest(direct, self._feeds))
         of_op = self._exchanges.pooled(of_op)
         found = np.where(rows.is_input, np.maximum(level, produced)[calls.of_row], of_op[calls.of_row])
         return np.where(rows.is_parameter | rows.is_check | ~rows.is_ordered, 0.0, found)

@@ -11,7 +11,10 @@ _DISTRIBUTED = "Distributed."
 _POINT_TO_POINT = {"send": "send", "isend": "send", "recv": "recv", "irecv": "recv"}
 _ALLOCATES = {"empty", "empty_like", "empty_strided", "empty_with_format", "new_empty", "new_empty_strided"}
 _TAKES_SHAPE_ONLY = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "new_tensor"}
-_OVERWRITES = {"copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "random_", "__setitem__"}
+_OVERWRITES = {
+    *("copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "random_"),
+    *("__setitem__", "index_copy_", "index_put_", "scatter_", "masked_scatter_"),
+}
 _RECEIVES = {
     *("recv", "irecv", "scatter", "all_gather", "all_gather_into_tensor", "_all_gather_base", "all_to_all"),
     *("all_to_all_single", "reduce_scatter", "reduce_scatter_tensor", "_reduce_scatter_base", "broadcast"),
