@@ -1,7 +1,7 @@
 """Patterns over names: `*` is any text, and `{word}` captures text with no dot or slash in it."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 
 _CAPTURE = re.compile(r"\{([A-Za-z_]\w*)\}")
@@ -22,6 +22,11 @@ def whole_parts(pattern: str) -> re.Pattern[str]:
 
 def matches(pattern: str, name: str) -> bool:
     return whole_name(pattern).fullmatch(name) is not None
+
+
+def matches_any(patterns: Iterable[str], name: str) -> bool:
+    """In any letter case."""
+    return any(matches(pattern.lower(), name.lower()) for pattern in patterns)
 
 
 def captures(pattern: str) -> set[str]:

@@ -27,6 +27,7 @@ class Evidence(StrEnum):
     CHECKSUM = "checksum"
     SCALAR = "scalar"
     SHAPE = "shape"
+    IMPORTED = "imported"
 
 
 class Phase(StrEnum):

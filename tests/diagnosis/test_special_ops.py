@@ -131,3 +131,12 @@ def test_error_that_creeps_up_without_a_culprit_does_not_pass(tmp_path, compare)
     result = compare(*write_ops(tmp_path, ops))
     assert result.verdict == "incomplete"
     assert "--noise-run" in result.problems[0]
+
+
+@pytest.mark.parametrize(("kind", "verdict"), [("Attention", "pass"), ("Block", "incomplete")])
+def test_a_fused_attention_leaves_its_apis_unpaired(tmp_path, compare, kind, verdict):
+    module = f"Module.a.{kind}.forward.0"
+    for side, apis in ("target", ["Functional.fused"]), ("golden", ["Torch.matmul", "Functional.softmax"]):
+        inner = {f"{api}.0.forward": forward([X], X) for api in apis}
+        write_msprobe(tmp_path / side, inner | {module: forward([X], X)}, parents=dict.fromkeys(inner, module))
+    assert compare(tmp_path / "target", tmp_path / "golden").verdict == verdict

@@ -5,18 +5,35 @@ from collections import defaultdict
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tensordrift import patterns
 from tensordrift.columns import among
 from tensordrift.pairing.parts import number_ranges
+from tensordrift.settings import Rules
 from tensordrift.vocabulary import JUDGED, Evidence, Role, Status
 
 _SHOWN = 3
 
 
-def problems(tensors: pa.Table, max_unpaired: float) -> list[str]:
+def problems(tensors: pa.Table, rules: Rules) -> list[str]:
     """A sentence for each way in which the comparison falls short. `tensors` has been judged."""
-    rows = tensors.select(["step", "rank", "role", "status", "evidence", "reason", "check_kind"])
+    names = ["step", "rank", "op", "op_type", "parent", "role", "status", "evidence", "reason", "check_kind"]
+    rows = tensors.select(names)
     found = [*_unreadable(rows), *_missing_parts(rows)]
-    return found or _too_little(rows.filter(pc.is_null(rows["check_kind"])), max_unpaired)
+    return found or _too_little(_counted(rows, rules), rules.max_unpaired)
+
+
+def _counted(rows: pa.Table, rules: Rules) -> pa.Table:
+    """Less the checks, and the APIs of a fused attention against a plain one: their module is compared as a whole."""
+    rows = rows.filter(pc.is_null(rows["check_kind"]))
+    alone = among(rows["status"], Status.ONLY_TARGET, Status.ONLY_GOLDEN)
+    parents = rows["parent"].filter(alone).drop_null().unique().to_pylist()
+    attending = [name for name in parents if patterns.matches_any(rules.ops.attending, name)]
+    if not attending:
+        return rows
+    compared = set(_with_status(rows, *JUDGED)["op"].unique().to_pylist())
+    inside = among(rows["parent"], *(name for name in attending if name in compared))
+    is_api = pc.fill_null(pc.match_substring(rows["op_type"], "."), False)
+    return rows.filter(pc.invert(pc.and_(pc.and_(alone, inside), is_api)))
 
 
 def _unreadable(rows: pa.Table) -> list[str]:
@@ -36,9 +53,9 @@ def _missing_parts(rows: pa.Table) -> list[str]:
             ranks[step].add(rank)
         steps = defaultdict(list)
         for step in sorted(ranks):
-            steps[number_ranges(ranks[step])].append(step)
+            steps[f"rank {number_ranges(ranks[step])} of " if None not in ranks[step] else ""].append(step)
         found += [
-            f"The {side} is missing rank {listed} of step {number_ranges(numbers)}. "
+            f"The {side} is missing {listed}step {number_ranges(numbers)}. "
             "Dump it, or choose others with --step and --rank."
             for listed, numbers in list(steps.items())[:_SHOWN]
         ]

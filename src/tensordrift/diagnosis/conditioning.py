@@ -12,10 +12,9 @@ def passed_on(run: Measured) -> Numbers:
     """For each row, the relative error that this comes to; 0 for other ops."""
     rmse = np.where(run.rows.is_real, np.maximum(run.off.rmse, run.off.magnitude * run.noise.floor / 2), 0)
     amplified = np.maximum.reduce([_in_exponentials(run, rmse), _in_first_gradients(run), _in_attention(run, rmse)])
-    dividing = run.rows.is_output & run.rows.like("op_type", run.rules.ops.dividing)
-    return np.maximum(
-        np.where(dividing, 1.0, _in_sums(run, rmse)), np.minimum(amplified, _MOST_AMPLIFIED * run.noise.floor)
-    )
+    amplified = np.minimum(amplified, _MOST_AMPLIFIED * run.noise.floor)
+    divided = run.rows.is_output & run.rows.like("op_type", run.rules.ops.dividing)
+    return np.where(divided, 1.0, np.maximum(_in_sums(run, rmse), amplified))
 
 
 def _in_sums(run: Measured, rmse: Numbers) -> Numbers:
@@ -27,14 +26,9 @@ def _in_sums(run: Measured, rmse: Numbers) -> Numbers:
     arriving = np.zeros(len(calls) + 1)
     np.maximum.at(arriving, calls.forward, norms)
     of_bias = run.scales.is_summed & (rows.axes == 1) & (calls.forward >= 0)[calls.of_row]
-    kept = np.select(
-        [of_bias, rows.like("op_type", ops.summing), rows.like("op_type", ops.adding)],
-        [
-            arriving[calls.forward][calls.of_row] / np.sqrt(rows.size),
-            norms[calls.of_row] / np.sqrt(rows.size),
-            of_terms,
-        ],
-    )
+    of_all_terms = np.where(of_bias, arriving[calls.forward][calls.of_row], norms[calls.of_row]) / np.sqrt(rows.size)
+    sums, adds = of_bias | rows.like("op_type", ops.summing), rows.like("op_type", ops.adding)
+    kept = np.select([sums, adds], [of_all_terms, of_terms])
     return np.where(rows.is_output & (run.off.magnitude > 0), kept / run.off.magnitude, 0)
 
 

@@ -21,7 +21,7 @@ def judge(tensors: pa.Table, rules: Rules) -> Judgement:
         with np.errstate(all="ignore"):
             judgement = _judge(Measured(tensors, rules))
     judged = tensors.set_column(tensors.schema.get_field_index("status"), "status", judgement.statuses)
-    return replace(judgement, problems=[*completeness.problems(judged, rules.max_unpaired), *judgement.problems])
+    return replace(judgement, problems=[*completeness.problems(judged, rules), *judgement.problems])
 
 
 def _judge(run: Measured) -> Judgement:

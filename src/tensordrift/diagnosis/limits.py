@@ -29,14 +29,8 @@ class Limits:
         rows, noise = run.rows, run.noise
         many_steps = run.upstream.is_gap | rows.like("op_type", [*run.rules.ops.attending, *run.rules.ops.recurrent])
         margin = np.select(
-            [
-                rows.by_statistics & rows.is_backward,
-                rows.by_statistics,
-                run.scales.is_summed,
-                rows.is_backward,
-                many_steps,
-            ],
-            [2 * margins.statistics, margins.statistics, margins.gradient, margins.backward, margins.gap],
+            [rows.by_statistics, run.scales.is_summed, rows.is_backward, many_steps],
+            [margins.statistics * (1 + rows.is_backward), margins.gradient, margins.backward, margins.gap],
             margins.gain,
         )
         by_gain = margin * self._widening * (np.maximum(explained, self.conditioned) + noise.floor / 2)

@@ -70,9 +70,7 @@ class Rows:
 
     def like(self, name: str, wanted: Sequence[str]) -> Flags:
         """Whether a column matches any of the patterns, in any letter case."""
-        return self.mapped(
-            name, lambda word: any(patterns.matches(each.lower(), (word or "").lower()) for each in wanted), bool
-        )
+        return self.mapped(name, lambda word: patterns.matches_any(wanted, word or ""), bool)
 
     def equal(self, first: str, second: str) -> Flags:
         return columns.flags(pc.equal(self.table[first], self.table[second]))

@@ -10,6 +10,7 @@ from tensordrift.diagnosis.measured import Measured
 from tensordrift.diagnosis.rows import Flags, Numbers
 from tensordrift.vocabulary import Status
 
+_DRIFT_GAIN = 4
 _HOPELESS = 0.7  # a relative error at which two tensors have little to do with each other
 
 
@@ -55,7 +56,9 @@ def find(run: Measured) -> Findings:
 def _handed_to_own_op(run: Measured) -> Numbers:
     """A tensor near zero says little of the level, and still hands its whole error to an op that scales it up."""
     rows, calls, off = run.rows, run.calls, run.off
-    handed = np.where(rows.is_real, off.total, 0)
+    handed, drift = np.where(rows.is_real, off.total, 0), np.maximum(off.total - run.noise.floor, 0)
+    # Updates lie along the layer's own inputs, so their drift acts more strongly than rounding does.
+    handed += np.where(run.scales.is_weight & (rows.axes > 1) & (rows["step"] > 0), _DRIFT_GAIN * drift, 0)
     # But a bias is only added, and a lookup may take just the worst rows of its table.
     is_bias = run.scales.is_weight & (rows.axes == 1) & (np.arange(len(rows)) > calls.first_row[calls.of_row])
     added = off.rmse / calls.largest(off.magnitude, rows.is_output)[calls.of_row]

@@ -105,6 +105,8 @@ OP_MAPPING = {
     **_columns(TEXT, "path golden_path"),
 }
 CUSTOM_METRICS = {**_OF_TENSOR, **_columns(TEXT, "name metric"), "value": FLOAT, **_columns(TEXT, "text note")}
+# Of imported results: the metrics and verdict of each row, as msprobe wrote them.
+MSPROBE_ROWS = {**_OF_TENSOR, **_columns(TEXT, "name mode"), "cells": LABELS}
 
 TABLES = {
     "runs": RUNS,
@@ -114,6 +116,7 @@ TABLES = {
     "key_checks": KEY_CHECKS,
     "op_mapping": OP_MAPPING,
     "custom_metrics": CUSTOM_METRICS,
+    "msprobe_rows": MSPROBE_ROWS,
     "night_inputs": NIGHT_INPUTS,
 }
 OF_EVERY_RUN = ("runs", "tensors", "faults")  # a run has a file of any other table only if it has rows for it

@@ -6,7 +6,8 @@ from typing import Any
 
 from tensordrift.errors import UnreadableError
 from tensordrift.files import inside
-from tensordrift.formats import npy, torch_save
+from tensordrift.formats import folders, npy, torch_save
+from tensordrift.formats.msprobe.meshes import recorded_cuts
 from tensordrift.formats.records import Checksum, Statistics, Tensor
 from tensordrift.settings import RawFiles
 from tensordrift.tensors import dtypes
@@ -62,7 +63,10 @@ class Leaves:
             return Tensor(name, slot, role, dtype, shape, damage=str(error))
         if type(view) is Deferred:
             name = str(file).rpartition(".")[0]
-        return Tensor(name, slot, role, dtype, shape, view, _statistics(leaf, shape), self._checksum(leaf, dtype))
+        tensor = Tensor(name, slot, role, dtype, shape, view, _statistics(leaf, shape), self._checksum(leaf, dtype))
+        if "placements" in leaf:
+            return tensor._replace(cuts=recorded_cuts(leaf, folders.position(self.folder)[1]))
+        return tensor
 
     def _view(self, file: Any, dtype: str, shape: Shape) -> View | None:
         if file is None or file == "-1":

@@ -1,0 +1,1 @@
+"""The files of `msprobe compare` and `msprobe merge_result`, written from a stored run."""
