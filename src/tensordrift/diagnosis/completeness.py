@@ -7,6 +7,7 @@ import pyarrow.compute as pc
 
 from tensordrift import patterns
 from tensordrift.columns import among
+from tensordrift.pairing.narrowing import UNREAD
 from tensordrift.pairing.parts import number_ranges
 from tensordrift.settings import Rules
 from tensordrift.vocabulary import JUDGED, Evidence, Role, Status
@@ -65,6 +66,8 @@ def _missing_parts(rows: pa.Table) -> list[str]:
 def _too_little(rows: pa.Table, max_unpaired: float) -> list[str]:
     compared = _with_status(rows, *JUDGED, Status.SHAPE_MISMATCH)
     if len(compared) == len(compared.filter(among(compared["evidence"], Evidence.SCALAR))):
+        if pc.any(among(rows["reason"], UNREAD)).as_py():  # as the user asked, and was told
+            return []
         return ["Nothing was compared: the two sides have no tensor in common. Check the paths, or give a --mapping."]
     outputs = rows.filter(among(rows["role"], Role.OUTPUT, Role.GRADIENT))
     paired = len(_with_status(outputs, *JUDGED, Status.SHAPE_MISMATCH))

@@ -32,11 +32,11 @@ def from_metrics(row: Row, noise: float, ranks: int = 1) -> Named | None:
         return None
     if row["n"] > 1 and row["target_min"] == row["target_max"] and row["golden_min"] != row["golden_max"]:
         return Kind.CONSTANT, f"every element is {row['target_min']:g}"
-    if not row["golden_norm"]:
+    if not math.isfinite(error):
         return None
     shift, scaled = row["target_mean"] - row["golden_mean"], (row["err_alignment"] or 0) * error
     shifted = shift * math.sqrt(row["n"]) / row["golden_norm"]
-    after_scale, after_offset = (math.sqrt(max(error**2 - part**2, 0)) for part in (scaled, shifted))
+    after_scale, after_offset = (error * math.sqrt(1 - min(abs(part / error), 1) ** 2) for part in (scaled, shifted))
     noise = min(max(noise, 2e-3 * error), error / 2)  # the stored sums leave that much of the error unsure
     if after_offset <= noise and after_offset < 0.9 * after_scale:
         return Kind.OFFSET, f"offset by {shift:.3g}"
@@ -62,7 +62,7 @@ def from_values(target: View, golden: View, row: Row, noise: float) -> Named | N
     sortable = same_norm and small and error > _SHUFFLED
     if (same_norm and _same_bag(target, golden)) or (sortable and _same_when_sorted(*_loaded(target, golden), noise)):
         return Kind.REORDERED, "the same values, in another order"
-    where = _where(survey(target, golden, row["golden_norm"] / math.sqrt(size)), size, noise)
+    where = _where(survey(target, golden, row), size, noise)
     return (Kind.LOCALISED, where) if where else None
 
 

@@ -1,8 +1,10 @@
 """Where in a pair of tensors the error lies. It reads them once more, a chunk at a time."""
 
-from collections.abc import Iterator
+import math
+import sys
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +14,7 @@ from tensordrift.tensors import dtypes
 from tensordrift.tensors.boxes import Box, Chunks, unravel
 from tensordrift.tensors.views import Array, View
 
-DECADES = range(-8, 2)  # the histogram's edges, as powers of ten of the golden's root mean square
+DECADES = range(-8, 2)  # the histogram's edges, as powers of ten of a typical element
 
 _KEPT = 1000  # worst elements
 _LONGEST_AXIS = 1 << 20
@@ -52,9 +54,10 @@ class Survey:
     unit: float
 
 
-def survey(target: View, golden: View, magnitude: float) -> Survey:
-    """`magnitude` is the golden's root mean square. All sums are in units of it, so that none overflows."""
-    shape, unit = target.shape, magnitude or 1.0
+def survey(target: View, golden: View, row: Mapping[str, Any]) -> Survey:
+    """`row` holds the pair's metrics. All sums are in units of its size, so that none overflows."""
+    norm = min(max(row["golden_norm"] or 0, row["l2_dist"] or 0), sys.float_info.max)
+    shape, unit = target.shape, norm / math.sqrt(row["n"] or 1) or 1.0
     axes = {axis: AxisErrors(*np.zeros((2, size))) for axis, size in enumerate(shape) if 1 < size <= _LONGEST_AXIS}
     edges = [np.nextafter(0, 1), *(10.0**decade for decade in DECADES), np.inf]
     histogram, worst, totals = np.zeros(len(edges) + 1, int), list[Element](), np.zeros(2)

@@ -42,7 +42,7 @@ def inspect(store: Path, run_id: str, name: str, place: Mapping[str, int | None]
     [record] = parquet.read(store, run_id, "runs").drop_columns("started_at").to_pylist()
     try:
         job = _paired_again(record, row)
-        found = survey(job.target, job.golden, (row["golden_norm"] or 0) / math.sqrt(row["n"] or 1))
+        found = survey(job.target, job.golden, row)
         distance, rounding = math.sqrt(found.error) * found.unit, 1e-15 * (row["golden_norm"] or 0)
         if not math.isclose(distance, row["l2_dist"] or 0, rel_tol=1e-3, abs_tol=rounding):
             raise InputError(f"{row['name']} no longer has the error that was stored. {_CHANGED}")

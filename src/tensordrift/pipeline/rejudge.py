@@ -20,28 +20,35 @@ from tensordrift.store import folders, parquet, runs, schema
 _FROM_VALUES = (Kind.TRANSPOSED, Kind.REORDERED, Kind.LOCALISED, Kind.SCALED, Kind.OFFSET, Kind.CONSTANT)
 
 
+Record = dict[str, Any]  # a row of `runs`
+
+
 def rejudge(store: Path, run_id: str, config: Config, name: str | None) -> Summary:
     """`config` is laid over the settings that the run was made with."""
-    began, started_at = time.monotonic(), datetime.now(UTC)
+    record, tables = unjudged(store, run_id)
+    changes = {"kind": "judge", "parent_run_ids": [run_id], "name": name, "flow_run_id": None}
+    return judge_anew(store, record | changes, tables, config)
+
+
+def unjudged(store: Path, run_id: str) -> tuple[Record, dict[str, pa.Table]]:
+    """A stored run, less what its judgement remarked. What the dumps and the pairing gave stays."""
     stored = [table for table in schema.TABLES if (folders.run_folder(store, run_id) / f"{table}.parquet").exists()]
     tables = {table: parquet.read(store, run_id, table) for table in {*stored, *schema.OF_EVERY_RUN} - {"night_inputs"}}
-    [record] = tables["runs"].drop_columns("started_at").to_pylist()
-    earlier = json.loads(record["settings"] or "{}")
-    settings = load_settings(config, earlier)
+    [record] = tables.pop("runs").drop_columns("started_at").to_pylist()
+    first = _judge(record, tables, load_settings(None, json.loads(record["settings"] or "{}")))
+    kept = {key: [text for text in record[key] if text not in getattr(first, key)] for key in ("problems", "notes")}
+    return record | kept, tables
+
+
+def judge_anew(store: Path, record: Record, tables: Mapping[str, pa.Table], config: Config) -> Summary:
+    began, started_at = time.monotonic(), datetime.now(UTC)
+    settings = load_settings(config, json.loads(record["settings"] or "{}"))
     judgement = _with_earlier_kinds(_judge(record, tables, settings), tables["faults"])
-    # What the first judgement remarked is said anew, or not. What the dumps and the pairing gave stays.
-    first = _judge(record, tables, load_settings(None, earlier))
-    record |= {
+    record = record | {
         "run_id": folders.new_run_id(started_at),
-        "kind": "judge",
-        "parent_run_ids": [run_id],
-        "name": name,
         "started_at": started_at,
         "seconds": time.monotonic() - began,
-        "flow_run_id": None,
         "settings": json.dumps(settings.model_dump(mode="json")),
-        "problems": [text for text in record["problems"] if text not in first.problems],
-        "notes": [text for text in record["notes"] if text not in first.notes],
     }
     judged = runs.assemble(record, tables, judgement)
     with folders.staging(store, record["run_id"]) as scratch:
