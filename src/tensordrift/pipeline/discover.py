@@ -45,6 +45,8 @@ def _units(run: Run, target: Dump, golden: Dump) -> list[Unit]:
     if of_graph:
         units, notes = pair_tree(target, golden, request.steps, request.ranks)
         run.notes += notes
+        if (target.format, golden.format) == (DEVICE, FRAMEWORK) and not request.has_rules:
+            run.notes.append("Ops were paired by name, which is wrong for fused ones. Give --fusion-rules.")
         return [replace(unit, pairing=Unruled(mapping, request.ops)) for unit in units]
     if request.ops:
         raise InputError("--op chooses among the ops of an Ascend graph. For other dumps, use `ignore` in a --mapping.")

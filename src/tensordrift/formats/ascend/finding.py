@@ -44,7 +44,7 @@ def find(path: str, side: Side, _settings: Settings) -> Dump | None:
     if kinds[True] and kinds[False]:
         raise InputError(f"The {side} {path} holds both a device's dumps and a framework's. Give a folder of one kind.")
     read = read_framework if kinds[True] else read_device
-    found = [(_place(folder), folder.path, listing) for folder, listing in listed if listing.files]
+    found = [(_place(folder), folder.path, listing) for folder, listing in listed if listing.files or _is_lost(folder)]
     newest = {place: (folder, listing) for place, folder, listing in found}  # time folders are walked in order
     ids = Counter(place[:3] for place in newest)
     parts = [
@@ -64,6 +64,11 @@ def _one_file(path: str) -> Dump | None:
     files = [file for file in list_files(folder, [name]).files if file.kind is not Kind.FRAMEWORK]
     part = Part(path, None, None, partial(read_device, folder, Listing(files, [], []), lone=True))
     return Dump(path, DEVICE, [part], one_step=True, one_rank=True) if files else None
+
+
+def _is_lost(folder: folders.Folder) -> bool:
+    """A device made this folder, and left no dump in it."""
+    return not (folder.files or folder.folders) and any(tree.fullmatch(folder.path) for tree in _TREES)
 
 
 def _place(folder: folders.Folder) -> _Place:

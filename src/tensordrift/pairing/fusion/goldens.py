@@ -50,10 +50,13 @@ class Goldens:
             return f"a constant that the compiler derived from {source.output.origin}"
         return None
 
-    def leftovers(self, chosen: Collection[int]) -> list[OpPair]:
+    def leftovers(self, chosen: Collection[int], rows: Collection[str]) -> list[OpPair]:
+        """`rows` are the names of the target's. A device's input, or inserted op, needs no second row of its name."""
         found = []
         for op in self._ops:
+            inserted = file_key(op.name) not in self._holders and bool(self.placed)
             left = [tensor for tensor in op.tensors if tensor.name not in self._taken]
+            left = [t for t in left if t.damage or t.name not in rows or (t.role is Role.OUTPUT and not inserted)]
             if left:
                 found.append(OpPair(None, op, [(None, self._skipped(op, tensor, chosen)) for tensor in left]))
         return found

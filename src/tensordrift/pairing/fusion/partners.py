@@ -58,6 +58,8 @@ def settle(node: Node, found: Partners, goldens: Goldens, scales: Sequence[Quant
             real = holding(target, dequantise(target.view, entry.scale, entry.offset))._replace(dtype=target.dtype)
             return found._replace(target=real, exclusion=None, quantised=True)
         return found._replace(quantised=True).skipped(quantisation.CODES)
+    if source.node is not node and dtypes.is_discrete(target.dtype) and "FLOAT" in source.output.dtype:
+        return found.skipped("a Cast made integers of it, and the rules give it the golden from before that")
     return found.skipped(REASONS[exclusion]) if exclusion else found
 
 

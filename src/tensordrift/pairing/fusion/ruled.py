@@ -1,5 +1,6 @@
 """Pairing under rules: each tensor of a compiled graph finds its golden through the graph's edges."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -36,6 +37,7 @@ class _Pairer:
         self._turns = {op.name: turn for turn, op in enumerate(target.ops)}
         self._keys = {node.name: file_key(node.name) for node in self._graph.nodes}
         self._placed, self._goldens = placed_in(target), Goldens(golden, rules.graph)
+        self._sharing = Counter(self._keys[node.name] for node in self._graph.nodes if node.runs)
         self._missing: list[str] = []
 
     def paired(self) -> Paired:
@@ -48,7 +50,7 @@ class _Pairer:
         pairs = [
             *(OpPair(ops[name], None, [(row.target, row.golden) for row in found]) for name, found in rows.items()),
             *(pair_ops(op, None) for key, op in self._dumps.items() if key not in listed),
-            *self._goldens.leftovers(self._rules.groups),
+            *self._goldens.leftovers(self._rules.groups, {row.target.name for _, row in flat if row.target}),
         ]
         table = [self._record(node, row) | {"seq": seq} for seq, (node, row) in enumerate(flat)]
         notes = list(self._notes([row for _, row in flat], unobserved))
@@ -85,6 +87,10 @@ class _Pairer:
         edges = [Edge(node.name, number)] if tensor.role is Role.OUTPUT else node.inputs[number : number + 1]
         source = self._graph.source(edges[0]) if edges else None
         target = tensor._replace(name=tensor_at(node.name, tensor.role, number).name)
+        if self._sharing[self._keys[node.name]] > 1:
+            target = target._replace(
+                damage=f"several ops of {self._graph.path} dump under the name {self._keys[node.name]}"
+            )
         found = Partners(target, self._goldens.take(source), source, exclusion, self._placed.get(tensor.name))
         return settle(node, found, self._goldens, self._rules.scales)
 

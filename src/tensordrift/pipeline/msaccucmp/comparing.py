@@ -2,13 +2,17 @@
 
 import os
 from argparse import Namespace
+from collections.abc import Mapping
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
 from tensordrift.errors import InputError
 from tensordrift.formats.ascend.names import file_key
+from tensordrift.metrics import kernel
+from tensordrift.metrics.derived import at_float16_limit
 from tensordrift.pairing.fusion.rule_files import read_rules
+from tensordrift.pairing.traces import TensorPair
 from tensordrift.pipeline.discover import discover
 from tensordrift.pipeline.request import Request, existing
 from tensordrift.pipeline.rules import parse_rules
@@ -23,6 +27,7 @@ from tensordrift.settings import load_settings
 from tensordrift.tensors.layouts import ORDERS, reorder
 from tensordrift.tensors.transforms import reshape
 from tensordrift.tensors.views import View
+from tensordrift.vocabulary import Status
 
 
 def request_for(flags: Namespace) -> tuple[Request, Columns]:
@@ -67,6 +72,8 @@ def write_results(flags: Namespace, request: Request, columns: Columns, summary:
         [rows] = places.values()
         _write_single_op(flags, request, rows, out)
         return
+    if columns.overflow and not flags.mapping:
+        _mark_overflows(request, places)
     for place, rows in places.items():
         prefix = _prefix(place) if len(places) > 1 or os.path.isdir(request.fusion_rules or "") else ""
         if flags.mapping:
@@ -134,14 +141,34 @@ def _write_single_op(flags: Namespace, request: Request, rows: list[Row], out: P
     write_detail(out, line, *_views(request, line), detail)
 
 
-def _views(request: Request, line: Line) -> tuple[View, View]:
-    """The pair that a row measured, with its channels first."""
+def _mark_overflows(request: Request, places: Mapping[Place, list[Row]]) -> None:
+    """Of the float16 tensors that have no golden, and so were not measured."""
+    unread = [(place, row) for place, rows in places.items() for row in rows if row["overflow"] is None]
+    if unread := [(place, row) for place, row in unread if row["dtype"] == "float16" and not row["exclusion"]]:
+        pairs = _paired_again(request)
+        for place, row in unread:
+            target, _ = pairs[place][row["seq"]]
+            if target and target.view and row["status"] != Status.UNREADABLE:
+                row["overflow"] = bool(at_float16_limit(kernel.measure_alone(target.view))[0])
+
+
+def _paired_again(request: Request) -> dict[Place, list[TensorPair]]:
+    """The pairs of a finished run, by their `seq`. Only metadata is read."""
     settings = load_settings({"resources": {"workers": 0, "dask": None}}, request.settings.model_dump(mode="json"))
     with open_run(replace(request, settings=settings)) as run:
-        [unit] = parse_rules(run, discover(run)) if request.has_rules else discover(run)
-    assert unit.target is not None
-    assert unit.golden is not None
-    pairs = [pair for op in unit.pairing(unit.target.read(), unit.golden.read()).ops for pair in op.tensors]
+        units = parse_rules(run, discover(run)) if request.has_rules else discover(run)
+    return {
+        (unit.step, unit.rank, unit.model): [
+            pair for op in unit.pairing(unit.target.read(), unit.golden.read()).ops for pair in op.tensors
+        ]
+        for unit in units
+        if unit.target and unit.golden
+    }
+
+
+def _views(request: Request, line: Line) -> tuple[View, View]:
+    """The pair that a row measured, with its channels first."""
+    pairs = _paired_again(request)[line.row["step"], line.row["rank"], line.row["model"]]
     target, golden = (tensor.view for tensor in pairs[line.row["seq"]] if tensor and tensor.view)
     golden, order = reshape(golden, target.shape), line.row["golden_layout"]
     if order not in ORDERS or len(order) != len(target.shape) or line.row["layout"] == "FRACTAL_Z":

@@ -4,15 +4,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from tensordrift.errors import InputError, UnreadableError
 from tensordrift.formats import folders
 from tensordrift.formats.ascend.names import DumpFile, Kind, Listing, list_files
 from tensordrift.formats.ascend.overflow import read_overflows
 from tensordrift.formats.ascend.reading import read_device
-from tensordrift.metrics import kernel, sums
-from tensordrift.tensors.boxes import Chunks
+from tensordrift.metrics import kernel
 
 
 class Overflows(NamedTuple):
@@ -55,10 +52,7 @@ def _tensor_lines(dump: DumpFile) -> Iterator[str]:
         if tensor.view is None:
             yield f"    {tensor.name}: {tensor.damage}"
             continue
-        chunks = Chunks.of(tensor.view.shape)
-        [found] = sums.merge(
-            kernel.measure(tensor.view, tensor.view, chunks, range(chunks.count)), np.zeros(1, np.intp)
-        )
+        [found] = kernel.measure_alone(tensor.view)
         spread = ", ".join(f"{name} {found[f'target_{name}']:.6g}" for name in ("min", "max", "mean") if found["n"])
         counts = f"{found['target_nan']:,} NaN, {found['target_inf']:,} Inf"
         yield f"    {tensor.name}: {tensor.dtype} {list(tensor.view.shape)}, {counts}{'; ' * bool(spread)}{spread}"

@@ -11,9 +11,7 @@ _GLOBAL = "Global Consistency"
 
 
 def advice(lines: Sequence[Line]) -> str:
-    kind, line, text = _detect(
-        [line for line in lines if is_measured(line) or line.row["status"] == Status.SHAPE_MISMATCH]
-    )
+    kind, line, text = _detect(lines)
     if any(line.row["status"] in (Status.UNREADABLE, Status.ONLY_GOLDEN) for line in lines):
         text += " Some dumps are missing or damaged, so the comparison is incomplete."
     return f"Detection Type: {kind}\nOperator Index: {line.group if line else 'NA'}\nExpert Advice: {text}\n"
@@ -23,6 +21,7 @@ def _detect(lines: Sequence[Line]) -> tuple[str, Line | None, str]:
     for line in lines:
         if line.row["overflow"]:
             return "FP16 Overflow", line, f"{line.row['name']} reaches the limit of float16. Cure that first."
+    lines = [line for line in lines if is_measured(line) or line.row["status"] == Status.SHAPE_MISMATCH]
     # A cosine is blind to a wrong scale, which the diagnosis is not.
     bad = [line for line in lines if _is_off(line)] or [line for line in lines if line.row["status"] == Status.FAULT]
     for line in bad:

@@ -10,7 +10,7 @@ from tensordrift.store import folders, parquet
 from tensordrift.vocabulary import Status
 
 Row = dict[str, Any]  # of `tensors` and `op_mapping` together, with the plug-ins' results under "custom"
-Place = tuple[int, int, str | None]  # step, rank, model
+Place = tuple[int, int | None, str | None]  # step, rank, model
 
 
 class Line(NamedTuple):
