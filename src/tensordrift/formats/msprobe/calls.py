@@ -21,6 +21,12 @@ def read_sources(folder: str, notes: list[str]) -> dict[str, str]:
     return sources
 
 
+def read_stacks(folder: str) -> dict[str, list[Any]]:
+    """For each forward op, all of its frames."""
+    stacks = _stacks(_optional(f"{folder}/stack.json", []))
+    return {op: frames for ops, frames in stacks for op in ops if type(op) is str}
+
+
 def read_parents(folder: str, notes: list[str]) -> dict[str, str]:
     parents = _optional(f"{folder}/construct.json", notes)
     # Under Megatron a value is [parent, micro step].
