@@ -87,10 +87,8 @@ class _Pairer:
         edges = [Edge(node.name, number)] if tensor.role is Role.OUTPUT else node.inputs[number : number + 1]
         source = self._graph.source(edges[0]) if edges else None
         target = tensor._replace(name=tensor_at(node.name, tensor.role, number).name)
-        if self._sharing[self._keys[node.name]] > 1:
-            target = target._replace(
-                damage=f"several ops of {self._graph.path} dump under the name {self._keys[node.name]}"
-            )
+        if self._sharing[key := self._keys[node.name]] > 1:
+            target = target._replace(damage=f"several ops of {self._graph.path} dump under the name {key}")
         found = Partners(target, self._goldens.take(source), source, exclusion, self._placed.get(tensor.name))
         return settle(node, found, self._goldens, self._rules.scales)
 
