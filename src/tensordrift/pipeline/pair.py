@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from tensordrift.errors import UnreadableError, WorkerLostError
 from tensordrift.formats.records import Op, Part, Tensor, Trace
+from tensordrift.pairing.imported import MeasuredPairs
 from tensordrift.pairing.parts import Unit
 from tensordrift.pairing.shards.pinning import InferredPairs, as_yaml
 from tensordrift.pairing.traces import Paired, pair_ops, pair_traces
@@ -124,6 +125,7 @@ def _damaged(path: str, cause: str) -> Op:
 
 def _save(unit: Unit, plan: UnitPlan, paired: Paired, absence: str | None = None) -> None:
     columns, jobs = tabulate(unit, paired.ops, paired.ordered, absence or "no partner of this name")
+    columns |= paired.metrics if isinstance(paired, MeasuredPairs) else {}
     tables = {"tensors": arrow.table({name: schema.TENSORS[name] for name in columns}, columns)}
     place = {"step": unit.step, "rank": unit.rank, "model": unit.model}
     for name, records in paired.tables.items():

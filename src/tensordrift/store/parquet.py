@@ -26,11 +26,16 @@ def publish(store: Path, run_id: str, scratch: Path, tables: Mapping[str, pa.Tab
     return folder.rename(folders.run_folder(store, run_id))
 
 
+def stored_tables(store: Path, run_id: str) -> list[str]:
+    folder = folders.run_folder(store, run_id)
+    return [name for name in schema.TABLES if name in schema.OF_EVERY_RUN or (folder / f"{name}.parquet").exists()]
+
+
 def read(store: Path, run_id: str, name: str) -> pa.Table:
     """One table of a stored run, with today's columns."""
     path = folders.run_folder(store, run_id) / f"{name}.parquet"
     try:
-        with path.open("rb") as file:
+        with pa.OSFile(os.fsencode(path)) as file:
             table = pq.ParquetFile(file).read()
     except (OSError, pa.ArrowException) as error:
         raise InputError(f"{path} cannot be read ({error}). Restore it, or remove that run's folder.") from error

@@ -30,6 +30,10 @@ class Candidates:
             if not shard.is_plain:
                 self._strides[axis, shape[shard.dim]][moved(shard, 0)] = None
 
+    def latest(self, whole: Shape) -> Layout | None:
+        """The shards of the most recent tensor of this shape."""
+        return next((shards for shards, shape in reversed(self._recent) if shape == whole), None)
+
     def plain(self, spread: Spread, fixed: Layout, terms: dict[str, Partial], whole: Shape | None) -> list[Layout]:
         """Each way of copying or plainly cutting along the axes that are not `fixed`, or of adding along `terms`."""
         shapes = {piece.shape for piece in spread.pieces.values() if piece.shape is not None}

@@ -1,8 +1,6 @@
 """Settling each tensor's layout: from what was declared, from shapes, and from a sample of its values."""
 
 import math
-import re
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -16,8 +14,8 @@ from tensordrift.vocabulary import Role
 _Option = tuple[Layout, Layout]  # the target's and the golden's
 
 # A rarer layout must fit this many times better. But an op whose input is cut is expected to give a partial sum.
-_STRIDED, _SUMMED, _AVERAGED, _CONTRACTED = 1.5, 2.0, 4.0, 0.7
-_MOST_SEARCHES = 3  # for strides, among tensors that are alike: after a fault, nothing fits any of them
+_STRIDED, _SUMMED, _AVERAGED, _CONTRACTED, _USUAL = 1.5, 2.0, 4.0, 0.7, 0.25
+_MOST_FAILURES = 6  # searches for strides at one level of error: after a fault, or in deep noise, none can succeed
 
 
 @dataclass
@@ -44,7 +42,7 @@ class Placer:
 
     def __init__(self) -> None:
         self._ours, self._theirs = Candidates(), Candidates()
-        self._failures: Counter[object] = Counter()
+        self._failures: dict[bool, list[float]] = {False: [], True: []}  # errors that no stride lessened; of parameters
 
     def place(self, case: Case, contracted: set[str]) -> None:
         """`contracted` are the axes that cut the inputs from which this tensor was computed."""
@@ -64,8 +62,12 @@ class Placer:
         if len(options) == 1 and not case.infer:
             (case.layout, case.golden_layout), case.fitted = options[0], True
             return
-        if search.consider(options, 1.0) or not case.infer:
+        # Statistics say little about order, so there the way that such a shape was last cut counts for much.
+        usual = [] if case.target.lead.view else [option for option in options if self._is_usual(search, option)]
+        if search.consider(usual, _USUAL) or search.consider(options, 1.0) or not case.infer:
             return
+        if case.target.lead.role is Role.OUTPUT:  # an axis that cuts such outputs, as the batch's does, is not summed
+            contracted = contracted - {axis for layout, _ in usual for axis, _ in layout}
         summed = self._plain(search, Partial()) if case.target.lead.role is not Role.PARAMETER else []
         for option in dict.fromkeys([*summed, *self._carried(search, summed)]):
             expected = all(axis in contracted for axis, how in option[0] if isinstance(how, Partial))
@@ -74,9 +76,14 @@ class Placer:
         is_mean = case.target.lead.role is Role.GRADIENT or math.prod(case.target.lead.shape or ()) == 1
         averaged = self._plain(search, Partial("mean")) if is_mean and case.error > EXPLAINED else []
         search.consider([*averaged, *self._carried(search, averaged)], _AVERAGED)
-        alike = re.sub(r"\d+", "", case.target.lead.name), case.target.lead.shape
-        if case.error > EXPLAINED and self._failures[alike] < _MOST_SEARCHES:
-            self._failures[alike] += not any(search.try_strides(option) for option in dict.fromkeys(plain + summed))
+        failures = self._failures[case.target.lead.role is Role.PARAMETER]
+        if case.error > EXPLAINED and sum(2 * error >= case.error for error in failures) < _MOST_FAILURES:
+            before = case.error
+            if not any(search.try_strides(option) for option in search.best_first([*plain, *summed])):
+                failures += [before] * (2 * case.error > before)
+
+    def _is_usual(self, search: "_Search", option: _Option) -> bool:
+        return self._ours.latest(search.golden.shape(option[1]) or ()) == option[0]
 
     def _plain(self, search: "_Search", term: Partial | None) -> list[_Option]:
         case, golden = search.case, search.golden
@@ -106,6 +113,7 @@ class _Search:
         self.golden_cuts = set(_disagreeing(golden, case.golden_fixed))  # the golden is trusted: those are no replicas
         self._score = math.inf
         self._errors: dict[_Option, float] = {}
+        self._gaps: dict[tuple[str, ...], float] = {}
         self._probes: dict[Layout, Probe] = {}
 
     def consider(self, options: Iterable[_Option], handicap: float) -> bool:
@@ -124,6 +132,9 @@ class _Search:
                 return True
         return False
 
+    def best_first(self, options: Iterable[_Option]) -> list[_Option]:
+        return sorted(dict.fromkeys(options), key=self._errors.__getitem__)
+
     def try_strides(self, option: _Option) -> bool:
         """One dim after another, keeping the stride that fits each best. Whether that explained the tensor."""
         whole = self.case.target.shape(option[0], self.golden.shape(option[1])) or ()
@@ -136,10 +147,12 @@ class _Search:
                 for axes in chosen
                 for golden_axes in dict.fromkeys([(*theirs,), ()])
             )
-            fitting = [other for other in others if self.fits(other)]
-            if self.consider(fitting, _STRIDED):
-                return True
-            option = min([option, *fitting], key=lambda tried: self._errors[tried])
+            tried = [option]
+            for other in filter(self.fits, others):
+                if self.consider([other], _STRIDED):
+                    return True
+                tried.append(other)
+            option = self.best_first(tried)[0]
         return self.case.error <= EXPLAINED
 
     def fits(self, option: _Option) -> bool:
@@ -158,7 +171,8 @@ class _Search:
         if first.damage or all(len(ranks) == 1 for ranks in copies):
             return probe.error(first), 0.0
         last = target.whole(layout, [ranks[-1] for ranks in copies])
-        gap = Probe(first).error(last)
+        axes = tuple([axis for axis, _ in layout])  # the same copies are held against each other under any strides
+        gap = self._gaps[axes] = self._gaps[axes] if axes in self._gaps else Probe(first).error(last)
         return min(probe.error(first), probe.error(last) if gap else math.inf), gap
 
 

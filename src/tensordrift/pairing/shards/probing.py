@@ -94,10 +94,13 @@ def _values(view: View, boxes: list[Box]) -> Array:
 
 
 def _sums(values: Array, reference: Array) -> Array:
-    lacks, lacked = np.isnan(values), np.isnan(reference)
-    off, kept = (values - reference)[~(lacks | lacked)], reference[~lacked]
+    """No dot products: BLAS would start threads for them."""
+    off, kept, unmatched = values - reference, reference, 0
+    if np.isnan(off.sum()):
+        lacks, lacked = np.isnan(values), np.isnan(reference)
+        off, kept, unmatched = off[~(lacks | lacked)], reference[~lacked], int(np.count_nonzero(lacks != lacked))
     varied = kept - kept.sum() / max(len(kept), 1)
-    return np.array([off @ off, varied @ varied, kept @ kept, np.count_nonzero(lacks != lacked), len(values)])
+    return np.array([*(np.einsum("i,i", terms, terms) for terms in (off, varied, kept)), unmatched, len(values)])
 
 
 def _apart(ours: Statistics, theirs: Statistics) -> float:

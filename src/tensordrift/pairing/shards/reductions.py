@@ -37,7 +37,7 @@ class _Follower:
     def __init__(self, placed: Placed, axis: str, problems: list[str], notes: list[str]) -> None:
         self._placed, self._axis, self._problems, self._notes = placed, axis, problems, notes
         self._cases = {op.name: cases for op, cases in placed}
-        self._containers = {op.parent for op, _ in placed}
+        self._containers = {op.parent for op, _ in placed if any(t.role is Role.OUTPUT for t in op.tensors)}
 
     def run(self) -> None:
         for _, one_pass in groupby(self._placed, lambda both: both[0].phase):

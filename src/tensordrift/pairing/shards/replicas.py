@@ -35,19 +35,11 @@ def rebuilt(case: Case) -> tuple[Tensor, list[TensorPair]]:
     return spread.whole(layout, chosen), pairs
 
 
-def argument(lead: Tensor, pieces: dict[int, Tensor], golden: Tensor | None) -> tuple[Tensor, list[TensorPair]]:
-    """A plain value, and a pair for each rank that has another."""
-    primary = next((rank for rank, piece in pieces.items() if golden and piece.scalar == golden.scalar), min(pieces))
-    others = {rank: piece for rank, piece in pieces.items() if piece.scalar != pieces[primary].scalar}
-    pairs = [_held_against(piece, pieces[primary], lead.name, _check(rank, primary)) for rank, piece in others.items()]
-    return pieces[primary]._replace(name=lead.name), pairs
-
-
 def _held_against(copy: Tensor, primary: Tensor, name: str, check: Check) -> TensorPair:
     return copy._replace(name=name, check=check, cuts=None), primary._replace(name=name)
 
 
-def _check(rank: int, primary: int, unreduced: str | None = None) -> Check:
+def _check(rank: int, primary: int, unreduced: str | None) -> Check:
     if unreduced:
         return Check("missing_reduction", f"the ranks along {unreduced} hold terms of it that no all-reduce has added")
     return Check("replica_drift", f"rank {rank}'s copy differs from rank {primary}'s", rank)

@@ -93,13 +93,19 @@ def _whole_op(op: Op, cases: Sequence[Case], matched: Matched, checks: dict[str,
         if case := by_name.get(tensor.name):
             tensor, checks[tensor.name] = replicas.rebuilt(case)
         elif tensor.scalar is not None and not tensor.skip:
-            golden = matched.partners.get(tensor.name)
-            tensor, others = replicas.argument(tensor, matched.target.pieces[tensor.name][1], golden)
-            if tensor.dtype in _SIZE_TYPES and (others or (is_cut and golden and golden.scalar != tensor.scalar)):
-                tensor = tensor._replace(skip=_A_SIZE)
-            checks[tensor.name] = others
+            tensor = _argument(tensor, matched, is_cut)
         tensors.append(tensor)
     return op._replace(tensors=tensors)
+
+
+def _argument(lead: Tensor, matched: Matched, is_cut: bool) -> Tensor:
+    """Of the values that the ranks have for it, one that the golden does not have, if there is one."""
+    values = {piece.scalar for piece in matched.target.pieces[lead.name][1].values()}
+    golden = matched.partners.get(lead.name)
+    odd = sorted(value for value in values if value is not None and golden and value != golden.scalar)
+    if odd and lead.dtype in _SIZE_TYPES and (is_cut or len(values) > 1):
+        return lead._replace(skip=_A_SIZE)
+    return lead._replace(scalar=odd[0]) if odd else lead
 
 
 def _whole_golden(placed: Placed, matched: Matched, mesh: Mesh) -> Trace:

@@ -15,6 +15,7 @@ Place = tuple[int, ...]  # a coordinate on each axis of a layout
 T = TypeVar("T")
 
 _MOST_RANGES = 4
+_BEYOND = "outer"  # the axis of ranks that a recorded layout does not speak of
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,14 @@ class Grid:
 
     @classmethod
     def of_cuts(cls, cuts: Mapping[int, Sequence[Cut]]) -> "Grid":
+        """Cuts may be those of a sub-mesh. If each place has as many ranks, they stand along one more axis."""
         sizes = {cut.axis: cut.size for own in cuts.values() for cut in own if cut.size > 1}
-        return cls(sizes, {rank: {cut.axis: cut.coordinate for cut in own} for rank, own in cuts.items()})
+        places = {rank: {cut.axis: cut.coordinate for cut in own} for rank, own in cuts.items()}
+        groups = [ranks for ranks in cls(sizes, places).groups((*sizes,)).values() if ranks]
+        if sizes and len({len(ranks) for ranks in groups}) == 1 and len(groups[0]) > 1:
+            sizes = {_BEYOND: len(groups[0]), **sizes}
+            places = {rank: {_BEYOND: at, **places[rank]} for ranks in groups for at, rank in enumerate(ranks)}
+        return cls(sizes, places)
 
     def groups(self, axes: tuple[str, ...]) -> dict[Place, list[int]]:
         """The ranks at each place on these axes, in row-major order. Those of one place hold copies."""

@@ -1,0 +1,33 @@
+"""The merge flow."""
+
+from prefect import flow
+
+from tensordrift.pipeline.ranks import merging
+from tensordrift.pipeline.ranks.merging import Merged, MergeRequest
+from tensordrift.pipeline.request import require_absolute
+from tensordrift.store import folders
+from tensordrift.tasks.ranks import arrange, import_source, join
+
+
+@flow(name="tensordrift-merge", persist_result=False)
+def merge(
+    store: str,
+    sources: list[str] | None = None,
+    ops: list[str] | None = None,
+    metrics: list[str] | None = None,
+    steps: list[int] | None = None,
+    config: str | None = None,
+    out: str | None = None,
+) -> Merged:
+    """Put ranks side by side. A source is a run, or an absolute path: of msprobe's results, a store or a run."""
+    require_absolute(store=store, config=config, out=out)
+    request = MergeRequest.of(sources or [], store=store, ops=ops, metrics=metrics, steps=steps, config=config, out=out)
+    return merging.merge(request, import_source, join, arrange)
+
+
+def run_request(request: MergeRequest) -> Merged:
+    """Run the flow for a request that has been checked. Its parameters show in Prefect's UI."""
+    sources = [source if isinstance(source, str) else str(folders.run_folder(*source)) for source in request.sources]
+    chosen, out = request.selection, request.out and str(request.out)
+    lists = [*chosen.ops], [*chosen.names], [*chosen.steps]
+    return merge(str(request.store), sources, *lists, request.config, out or None)

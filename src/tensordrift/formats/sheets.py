@@ -1,0 +1,73 @@
+"""Tables in csv and spreadsheet files, as a program wrote them or as Excel or LibreOffice saved them again."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+from tensordrift.errors import UnreadableError
+from tensordrift.files import open_binary, read_text
+
+SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods", ".csv")
+HEADER_WITHIN = 50  # rows
+_LONGEST_CELL = 1 << 24
+_DECIMAL_COMMA = re.compile(r"-?\d+,\d+([eE][-+]?\d+)?\s?%?")
+
+
+class Sheet(NamedTuple):
+    """Its cells are text, less the blanks around it. Blank rows are left out."""
+
+    header: list[str]
+    rows: list[list[str]]
+
+
+def read_sheets(path: str, heading: str) -> list[Sheet]:
+    """Each sheet of a file that has a column with this heading, in any case. Rows above the header are left out."""
+    tables = [_csv_rows(path, heading)] if path.lower().endswith(".csv") else _workbook_rows(path)
+    sheets = []
+    for rows in tables:
+        header = next((row for row in islice(rows, HEADER_WITHIN) if heading.lower() in map(str.lower, row)), None)
+        if header:
+            sheets.append(Sheet(header, [row for row in rows if any(row) and row != header]))
+    if not sheets:
+        raise UnreadableError(f"{path}: there is no column {heading!r} in its first {HEADER_WITHIN} rows")
+    return sheets
+
+
+def _csv_rows(path: str, heading: str) -> Iterator[list[str]]:
+    text = read_text(path)
+    found = re.search(rf"{re.escape(heading)}[ \"]*([,;\t|])", text, re.IGNORECASE)
+    separator = found[1] if found else ","
+    csv.field_size_limit(_LONGEST_CELL)
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=True)
+    try:
+        for row in reader:
+            cells = [cell.strip() for cell in row]
+            yield (
+                cells
+                if separator == ","
+                else [c.replace(",", ".") if _DECIMAL_COMMA.fullmatch(c) else c for c in cells]
+            )
+    except csv.Error as error:
+        raise UnreadableError(f"{path}, line {reader.line_num}: the csv is cut short or damaged ({error})") from error
+
+
+def _workbook_rows(path: str) -> list[Iterator[list[str]]]:
+    from python_calamine import CalamineError, CalamineWorkbook
+
+    try:
+        with open_binary(path) as file:
+            book = CalamineWorkbook.from_filelike(file)
+        return [map(_texts, book.get_sheet_by_name(name).to_python()) for name in book.sheet_names]
+    except BaseException as error:
+        # A panic in the library's Rust code is no Exception, and has no class to import.
+        if isinstance(error, CalamineError) or type(error).__name__ == "PanicException":
+            raise UnreadableError(f"{path}: not a workbook, or a damaged one ({error}). Copy it again.") from error
+        raise
+
+
+def _texts(row: Sequence[Any]) -> list[str]:
+    """A workbook holds every number as a float."""
+    return [cell.strip() if type(cell) is str else str(cell).removesuffix(".0") for cell in row]

@@ -1,0 +1,83 @@
+"""Joining runs that each cover some ranks, as those of several hosts do, and judging them as a whole."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tensordrift.columns import flags, numbers, text
+from tensordrift.errors import InputError
+from tensordrift.pairing.parts import number_ranges
+from tensordrift.pipeline.rejudge import judge_anew, unjudged
+from tensordrift.settings import Config
+
+_RANKS = 1 << 30  # a step and a rank make one number, a place
+
+
+class StoredRun(NamedTuple):
+    store: Path
+    run_id: str
+
+
+def join_hosts(runs: Sequence[StoredRun], store: Path, config: Config, flow_run_id: str | None = None) -> str:
+    """The id of the new run. It is judged under the first run's settings, with `config` laid over them."""
+    records, parts = zip(*(unjudged(*run) for run in runs), strict=True)
+    owners = _owners(runs, [tables["tensors"] for tables in parts])
+    tables = {}
+    for name in {name for held in parts for name in held}:
+        kept = [_owned(held[name], owners[at]) for at, held in enumerate(parts) if name in held]
+        rows = pa.concat_tables(kept)
+        tables[name] = rows.take(pa.array(np.argsort(_places(rows), kind="stable")))
+    record = {
+        **records[0],
+        **{key: " + ".join(dict.fromkeys(record[key] for record in records)) for key in ("target", "golden")},
+        **{"kind": "merge", "parent_run_ids": [run.run_id for run in runs], "name": None, "flow_run_id": flow_run_id},
+        "problems": [*_gaps(tables["tensors"]), *(problem for record in records for problem in record["problems"])],
+        "notes": [note for record in records for note in record["notes"]],
+    }
+    return judge_anew(store, record, tables, config).run_id
+
+
+def _places(rows: pa.Table) -> Any:
+    return numbers(rows["step"]).astype(np.int64) * _RANKS + numbers(rows["rank"]).astype(np.int64)
+
+
+def _owned(rows: pa.Table, places: set[int]) -> pa.Table:
+    return rows.filter(pa.array(np.isin(_places(rows), list(places))))
+
+
+def _owners(runs: Sequence[StoredRun], tensors: Sequence[pa.Table]) -> list[set[int]]:
+    """The places that each run gives. A host's run lists the others' ranks too, as missing, if the golden has them."""
+    covered: list[set[int]] = []
+    for run, rows in zip(runs, tensors, strict=True):
+        if rows["rank"].null_count or not len(rows):
+            raise InputError(f"Run {run.run_id} has no ranks to merge. Compare a sharded run whole, in one folder.")
+        reasons = pc.fill_null(rows["reason"], text(""))
+        absent = flags(pc.match_substring_regex(reasons, "^the (target|golden) has no step"))
+        own = set(np.unique(_places(rows)[~absent]).tolist())
+        for other, theirs in zip(runs, covered, strict=False):
+            if both := own & theirs:
+                step = min(both) // _RANKS
+                ranks = number_ranges(place % _RANKS for place in both if place // _RANKS == step)
+                raise InputError(
+                    f"Runs {other.run_id} and {run.run_id} both hold rank {ranks} of step {step}. "
+                    "Merge runs that cover different ranks: choose them with `compare --rank`."
+                )
+        covered.append(own)
+    for own, rows in zip(covered, tensors, strict=True):
+        own |= set(np.unique(_places(rows)).tolist()).difference(*covered)
+    return covered
+
+
+def _gaps(rows: pa.Table) -> list[str]:
+    """A host that was forgotten shows as a gap in the numbers, in a step, or in a communication group."""
+    places = set(np.unique(_places(rows)).tolist())
+    grouped = pc.max(pc.list_flatten(rows["group_ranks"])).as_py() or 0
+    count = min(max(grouped, *(place % _RANKS for place in places)) + 1, 1 << 20)
+    for step in sorted({place // _RANKS for place in places}):
+        if absent := [rank for rank in range(count) if step * _RANKS + rank not in places]:
+            return [f"None of the runs has rank {number_ranges(absent)} of step {step}. Merge that host's run too."]
+    return []

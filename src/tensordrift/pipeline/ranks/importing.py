@@ -1,0 +1,66 @@
+"""Importing a folder of msprobe's results as a run. It takes a comparison's stages, with nothing to measure."""
+
+from collections import defaultdict
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tensordrift.columns import among, text
+from tensordrift.errors import InputError
+from tensordrift.formats.msprobe.result_files import find_results
+from tensordrift.formats.msprobe.results import read_results
+from tensordrift.formats.records import Part
+from tensordrift.pairing.imported import no_trace, pair_results
+from tensordrift.pairing.parts import Unit, number_ranges
+from tensordrift.pipeline import scratch
+from tensordrift.pipeline.judge import judge
+from tensordrift.pipeline.merge import merge
+from tensordrift.pipeline.pair import pair
+from tensordrift.pipeline.publish import publish
+from tensordrift.pipeline.request import Request
+from tensordrift.pipeline.retries import retrying
+from tensordrift.pipeline.run import open_run
+from tensordrift.settings import Settings
+from tensordrift.store import arrow
+from tensordrift.vocabulary import Evidence
+
+
+def import_results(path: str, store: Path, settings: Settings, flow_run_id: str | None = None) -> str:
+    """The id of the new run."""
+    files, notes = find_results(path)
+    units = [
+        Unit(*place, None, Part(paths[0], *place, partial(read_results, paths)), Part(paths[0], *place, no_trace))
+        for place, paths in files.items()
+    ]
+    request = Request.of(path, path, store=store, config=settings.model_dump(mode="json"))
+    with open_run(replace(request, kind="import")) as run:
+        run.flow_run_id, run.notes = flow_run_id, notes
+        units = [replace(unit, pairing=pair_results) for unit in units]
+        plans = retrying(settings.resources.retry_delays_seconds, pair, run, units)
+        merged = merge(run, plans, [])
+        tables = scratch.load(merged)
+        if "msprobe_rows" not in tables:
+            raise InputError(f"No result in {path} can be read. {tables['tensors']['reason'][0]}")
+        run.problems += _mixed_modes(tables["msprobe_rows"], files)
+        scratch.save(merged, tables | {"tensors": _as_imported(tables["tensors"])})
+        return publish(run, merged, judge(run, plans, merged)).run_id
+
+
+def _as_imported(rows: pa.Table) -> pa.Table:
+    imported = pc.if_else(among(rows["evidence"], Evidence.STATISTICS), text(Evidence.IMPORTED), rows["evidence"])
+    return arrow.with_columns(rows, {"evidence": imported})
+
+
+def _mixed_modes(rows: pa.Table, files: dict[tuple[int, int], list[str]]) -> list[str]:
+    firsts = rows.select(["step", "rank", "mode"]).filter(pc.equal(rows["seq"], pa.scalar(0, pa.int64())))
+    places = defaultdict(list)
+    for row in firsts.to_pylist():
+        places[row["mode"]].append((row["step"], row["rank"]))
+    modes = (
+        f"{mode} on rank {number_ranges(rank for _, rank in held)} ({Path(files[held[0]][0]).name})"
+        for mode, held in places.items()
+    )
+    return [f"The results mix modes: {'; '.join(modes)}. Compare all ranks in one mode."] if len(places) > 1 else []

@@ -1,0 +1,121 @@
+"""`tensordrift merge`: import, join, then put the ranks side by side. The flow runs each of these as a task."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from tensordrift.errors import InputError
+from tensordrift.files import StrPath
+from tensordrift.pipeline.ranks import hosts, importing
+from tensordrift.pipeline.ranks.hosts import StoredRun
+from tensordrift.pipeline.ranks.selection import Selection, is_merge_file, read_merge_file
+from tensordrift.pipeline.request import existing
+from tensordrift.reports import ranks
+from tensordrift.reports.sheets import writable_as
+from tensordrift.reports.summary import Summary, summarise
+from tensordrift.settings import load_settings
+from tensordrift.store import arrow, folders, parquet, schema, sql
+from tensordrift.store.side_by_side import SideBySide, side_by_side
+from tensordrift.vocabulary import Status
+from tensordrift.yaml_files import read_yaml
+
+
+@dataclass(frozen=True)
+class MergeRequest:
+    sources: tuple[StoredRun | str, ...]  # runs, and paths of msprobe's results
+    store: Path
+    selection: Selection
+    config: str | None  # the file that was given: msprobe's selection, or settings
+    out: Path | None
+
+    @classmethod
+    def of(
+        cls,
+        sources: Sequence[str],
+        *,
+        store: StrPath | None = None,
+        ops: Sequence[str] | None = None,
+        metrics: Sequence[str] | None = None,
+        steps: Sequence[int] | None = None,
+        config: StrPath | None = None,
+        out: StrPath | None = None,
+    ) -> "MergeRequest":
+        folder, path = folders.locate(store), config and existing(config, "file of --config", "a YAML file")
+        file = read_merge_file(path) if path and is_merge_file(read_yaml(path)) else None
+        request = cls(
+            tuple(dict.fromkeys(_source(source, folder) for source in sources or ["latest"])),
+            folder,
+            Selection(ops or (), metrics or (), steps or (), file),
+            path or None,
+            None if out is None else writable_as(Path(out), ranks.SUFFIXES),
+        )
+        load_settings(request.settings)
+        return request
+
+    @property
+    def settings(self) -> str | None:
+        return None if self.selection.file else self.config
+
+
+@dataclass(frozen=True)
+class Merged:
+    summary: Summary
+    view: SideBySide
+    idle: list[str]  # patterns that select nothing
+
+
+def import_source(request: MergeRequest, path: str, flow_run_id: str | None = None) -> StoredRun:
+    run_id = importing.import_results(path, request.store, load_settings(request.settings), flow_run_id)
+    return StoredRun(request.store, run_id)
+
+
+def join(request: MergeRequest, runs: Sequence[StoredRun], flow_run_id: str | None = None) -> StoredRun:
+    return StoredRun(request.store, hosts.join_hosts(runs, request.store, request.settings, flow_run_id))
+
+
+def arrange(request: MergeRequest, run: StoredRun) -> Merged:
+    selection = request.selection
+    view = side_by_side(*run, selection.wants, selection.metrics)
+    if not view.keys:
+        raise InputError(f"No tensor of run {run.run_id} is selected. Change --op, --step or the file's `api`.")
+    if request.out:
+        ranks.write_ranks(view, request.out)
+    return Merged(brief_summary(run), view, selection.idle([key.name for key in view.keys]))
+
+
+def merge(
+    request: MergeRequest,
+    import_source: Callable[[MergeRequest, str], StoredRun] = import_source,
+    join: Callable[[MergeRequest, Sequence[StoredRun]], StoredRun] = join,
+    arrange: Callable[[MergeRequest, StoredRun], Merged] = arrange,
+) -> Merged:
+    """The flow gives its tasks for the stages."""
+    runs = [source if isinstance(source, StoredRun) else import_source(request, source) for source in request.sources]
+    return arrange(request, join(request, runs) if len(runs) > 1 else runs[0])
+
+
+def brief_summary(run: StoredRun) -> Summary:
+    """With no list of worst tensors, which would take reading every row of every rank."""
+    tables = {name: parquet.read(*run, name) for name in ("runs", "faults")}
+    summary = summarise(run.store, tables | {"tensors": arrow.table(schema.TENSORS, {})})
+    query = f"SELECT status, count(*) AS n FROM tensors WHERE run_id = '{run.run_id}' GROUP BY ALL"
+    counts: dict[Any, int] = {row["status"]: row["n"] for row in sql.records(run.store, query)}
+    return replace(summary, counts={status.value: counts[status] for status in Status if status in counts})
+
+
+def _source(given: str, store: Path) -> StoredRun | str:
+    """A run of the store; or the path of another store, of a run's folder in one, or of msprobe's results."""
+    path = Path(os.path.abspath(os.path.expanduser(given)))
+    if (path / "runs.parquet").is_file():
+        if path.parent.name != "runs":
+            raise InputError(f"{path} is a run outside of a store. Move it into a store's folder `runs`.")
+        return StoredRun(path.parents[1], sql.resolve_run(path.parents[1], path.name))
+    if (path / "runs").is_dir():
+        return StoredRun(path, sql.resolve_run(path, None))
+    if given and path.exists():
+        return str(path)
+    if os.sep in given or not given:
+        return existing(given, "folder", "a run, or a folder of msprobe's results")
+    return StoredRun(store, sql.resolve_run(store, None if given == "latest" else given))

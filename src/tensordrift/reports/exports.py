@@ -1,0 +1,61 @@
+"""A stored run as one file."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import pyarrow as pa
+
+from tensordrift.errors import InputError
+from tensordrift.reports.sheets import Sheet, replacing, write_csv, write_xlsx
+from tensordrift.store import parquet
+
+SUFFIXES = (".csv", ".xlsx", ".parquet", ".duckdb")
+
+
+def export(store: Path, run_id: str, path: Path, table: str | None) -> None:
+    """A workbook or a database takes every table, unless one is named. The other files take `tensors`."""
+    suffix, names = path.suffix.lower(), parquet.stored_tables(store, run_id)
+    if table is not None and table not in names:
+        raise InputError(f"Run {run_id} has no table {table!r}. It has: {', '.join(names)}.")
+    if path.resolve().is_relative_to((store / "runs").resolve()):
+        raise InputError(f"{path} lies among the store's own runs. Choose a file elsewhere.")
+    names = [table] if table else names if suffix in (".xlsx", ".duckdb") else ["tensors"]
+    tables = {name: parquet.read(store, run_id, name) for name in names}
+    sheets = [Sheet(name, rows.column_names, _rows(rows)) for name, rows in tables.items()]
+    if suffix == ".csv":
+        write_csv(path, sheets[0])
+    elif suffix == ".xlsx":
+        write_xlsx(path, sheets)
+    else:
+        with replacing(path) as partial:
+            if suffix == ".parquet":
+                parquet.write(tables[names[0]], partial)
+            else:
+                _write_database(tables, partial)
+
+
+def _write_database(tables: dict[str, pa.Table], path: Path) -> None:
+    try:
+        with duckdb.connect(path) as database:
+            for name, rows in tables.items():
+                database.from_arrow(rows).create(name)
+    except duckdb.IOException as error:
+        raise OSError(str(error)) from error
+
+
+def _rows(table: pa.Table) -> Iterator[tuple[Any, ...]]:
+    for batch in table.to_batches(10_000):
+        yield from zip(*map(_cells, batch.columns), strict=True)
+
+
+def _cells(column: pa.Array) -> list[Any]:
+    """Lists and maps become JSON."""
+    if column.null_count == len(column):
+        return [None] * len(column)
+    if not pa.types.is_nested(column.type):
+        return list(column.to_pylist())
+    values = column.to_pylist(maps_as_pydicts="lossy")
+    return [None if value is None else json.dumps(value, ensure_ascii=False) for value in values]
