@@ -10,7 +10,7 @@ from zoneinfo import ZoneInfo
 from tensordrift.errors import InputError
 from tensordrift.flows.server import lasting_server
 
-ON_REQUEST = ("compare", "checkpoint")  # as in prefect.yaml
+ON_REQUEST = ("compare", "checkpoint", "convert", "merge")  # as in prefect.yaml
 
 
 def serve_suite(parameters: dict[str, Any], cron: str, timezone: str, host: str, port: int) -> None:
@@ -38,6 +38,7 @@ def _deployment(flow: str, name: str, parameters: dict[str, Any], **options: Any
     from prefect.types.entrypoint import EntrypointType
 
     function = getattr(import_module(f"tensordrift.flows.{flow}"), flow)
+    parameters = {key: value for key, value in parameters.items() if key in function.parameters.properties}
     return function.to_deployment(name, parameters=parameters, entrypoint_type=EntrypointType.MODULE_PATH, **options)
 
 

@@ -43,7 +43,11 @@ class Server:
     auth: tuple[str, str] | None = None
 
     def request(self, method, path, **options):
-        response = httpx.request(method, self.url + path, auth=self.auth, trust_env=False, timeout=60, **options)
+        for _ in range(10):
+            response = httpx.request(method, self.url + path, auth=self.auth, trust_env=False, timeout=60, **options)
+            if response.status_code != 503:  # SQLite is busy; Prefect's own client tries again too
+                break
+            time.sleep(0.5)
         return response.raise_for_status().content and response.json()
 
     def get(self, path, **parameters):

@@ -17,23 +17,31 @@ _CATALOGUE = re.compile(r"\b(show|information_schema|duckdb_\w+|pg_\w+|sqlite_\w
 
 
 @contextmanager
-def connect(store: Path, text: str | None = None) -> Iterator[duckdb.DuckDBPyConnection]:
-    """The views of a store as it is now: all, or those that a query needs. It can read nothing else, nor write."""
+def connect(
+    store: Path, text: str | None = None, run_ids: Sequence[str] | None = None
+) -> Iterator[duckdb.DuckDBPyConnection]:
+    """The views of a store as it is now. The connection can read nothing else, and write nothing.
+
+    It opens sooner if it is told the query that it is for, or the only runs that matter.
+    """
     if not (store / "runs").is_dir():
         raise InputError(f"There is no store at {store}. Run `tensordrift compare` first, or name one with --store.")
     config: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
     with duckdb.connect(config=config | {"temp_directory": ""}) as database:
         try:
-            database.execute("SET parquet_metadata_cache = true")
-            for statement in _views(store, text):
+            database.execute("SET parquet_metadata_cache = true; SET enable_external_file_cache = false")
+            for statement in _views(store, text, run_ids or folders.run_ids(store)):
                 database.execute(statement)
             _refuse_newer(database, store)
         except duckdb.Error as error:
-            raise InputError(f"The store {store} is damaged: {error}\nRestore or remove that run's folder.") from error
+            raise _damaged(store, error) from error
         database.execute(f"SET allowed_directories = [{_literal(str(store))}, {_literal(glob.escape(str(store)))}]")
         database.execute("SET enable_external_access = false; SET enable_progress_bar = false")
         database.execute("SET lock_configuration = true")
-        yield database
+        try:
+            yield database
+        except (duckdb.IOException, duckdb.InvalidInputException) as error:
+            raise _damaged(store, error) from error
 
 
 @contextmanager
@@ -83,7 +91,7 @@ def _as_subquery(database: duckdb.DuckDBPyConnection, text: str) -> str:
     raise InputError("The store is read-only. Give one query: SELECT, FROM, WITH, DESCRIBE, SUMMARIZE or PIVOT.")
 
 
-def _views(store: Path, text: str | None) -> list[str]:
+def _views(store: Path, text: str | None, run_ids: Sequence[str]) -> list[str]:
     """Creating a view opens the files beneath it, so only those are created that the text names, or might."""
     words = None if text is None or _CATALOGUE.search(text) else {"runs", *re.findall(r"\w+", text.lower())}
     derived: list[str] = []
@@ -91,7 +99,6 @@ def _views(store: Path, text: str | None) -> list[str]:
         if words is None or name in words:
             derived.insert(0, statement)
             words = words and words | set(re.findall(r"\w+", statement))
-    run_ids = folders.run_ids(store)
     tables = {name: _files(store, name, run_ids) for name in _TABLES if words is None or name in words}
     return [f"CREATE VIEW {name} AS {_source(_TABLES[name], files)}" for name, files in tables.items()] + derived
 
@@ -120,6 +127,10 @@ def _refuse_newer(database: duckdb.DuckDBPyConnection, store: Path) -> None:
             f"Run {run_id} in {store} has store format {version}; this release reads up to {schema.FORMAT_VERSION}. "
             "Upgrade tensordrift."
         )
+
+
+def _damaged(store: Path, error: duckdb.Error) -> InputError:
+    return InputError(f"The store {store} is damaged: {error}\nRestore or remove that run's folder.")
 
 
 def _literal(text: str) -> str:

@@ -16,7 +16,7 @@ _KEY = ("step", "rank", "model", "name", "check_kind", "check_rank")
 _NOISE = f"""
 SELECT noise FROM tonight LEFT JOIN (
     SELECT {", ".join(_KEY)}, max(rel_l2) AS noise FROM tensors
-    WHERE run_id IN ? AND isfinite(rel_l2) GROUP BY ALL
+    WHERE isfinite(rel_l2) GROUP BY ALL
 ) earlier ON {" AND ".join(f"tonight.{key} IS NOT DISTINCT FROM earlier.{key}" for key in _KEY)}
 ORDER BY place
 """
@@ -30,7 +30,7 @@ def nights(store: Path, job: str, golden: str, count: int) -> list[str]:
 
 def with_noise_of(store: Path, run_ids: Sequence[str], tensors: pa.Table) -> pa.Table:
     """Give each row the largest error that it had in those nights."""
-    with sql.connect(store, _NOISE) as database:
+    with sql.connect(store, _NOISE, run_ids) as database:
         database.register("tonight", tensors.select(_KEY).append_column("place", pa.arange(0, len(tensors))))
-        found: Any = database.sql(_NOISE, params=[list(run_ids)]).to_arrow_table()
+        found: Any = database.sql(_NOISE).to_arrow_table()
     return arrow.with_columns(tensors, {"noise_rel_l2": found["noise"]})

@@ -10,7 +10,6 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from tensordrift.errors import InputError
 from tensordrift.files import StrPath
-from tensordrift.pairing.mapping.rules import Names
 from tensordrift.pipeline.request import existing
 from tensordrift.yaml_files import Strict, read_yaml, validate
 
@@ -23,23 +22,28 @@ def _job_name(name: str) -> str:
     return name
 
 
+def _listed(value: Any) -> Any:
+    return [] if value is None else value if isinstance(value, list | tuple) else [value]
+
+
 def _text(value: Any) -> Any:
-    if isinstance(value, str | dict | list | None):
-        return value
     if type(value) is int:
         return str(value)
+    if isinstance(value, str | dict | list | None):
+        return value
     raise ValueError(f"YAML reads this as {value!r}, not as text. Put it in quotes")
 
 
 Text = Annotated[str, BeforeValidator(_text)]
-Place = Annotated[Text, Field(min_length=1)]
-Numbers = Annotated[tuple[int, ...], BeforeValidator(lambda value: [value] if isinstance(value, int) else value or [])]
+Place = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$"), BeforeValidator(_text)]
+Places = Annotated[tuple[Place, ...], BeforeValidator(_listed)]
+Numbers = Annotated[tuple[int, ...], BeforeValidator(_listed)]
 
 
 class Pairing(Strict):
     """What relates a target to one golden: the options of `compare` with these names."""
 
-    mapping: Names = ()
+    mapping: Places = ()
     noise_run: Place | None = None
     shards: Place | None = None
     fusion_rules: Place | None = None
@@ -57,7 +61,7 @@ class Job(Pairing):
     settings: str | dict[str, Any] | None = None
     labels: Annotated[dict[Text, Text], BeforeValidator(lambda value: value or {})] = Field(default_factory=dict)
     noise_nights: Annotated[int, Field(ge=0)] = 0
-    baseline_mapping: Names = ()
+    baseline_mapping: Places = ()
 
     @model_validator(mode="after")
     def _one_noise(self) -> Self:
@@ -68,7 +72,7 @@ class Job(Pairing):
 
 class _SuiteFile(Strict):
     jobs: Annotated[tuple[Job, ...], Field(min_length=1)]
-    notify: Names = ()
+    notify: Places = ()
     keep_days: Annotated[float, Field(gt=0)] | None = None
 
 

@@ -5,7 +5,10 @@ const colour = (name) => getComputedStyle(document.documentElement).getPropertyV
 const literal = (text) => String(text).replace(/[&<>]/g, (character) => `&#${character.charCodeAt(0)};`);
 const isFault = (row) => row.status === "fault" || row.status === "shape_mismatch";
 const pluck = (rows, name) => rows.map((row) => row[name]);
-const OP_AXIS = { range: [-0.5 - data.places / 200, data.places * 1.005 - 0.5], zeroline: false, showgrid: false };
+const opAxis = () => ({
+  title: { text: "op" }, range: [-0.5, data.places - 0.5], zeroline: false, showgrid: false,
+  tickformat: ",d", dtick: data.places < 12 ? 1 : undefined,
+});
 
 /** A log axis has no place for 0 or infinity, so they are drawn at its ends. */
 function logScale(values) {
@@ -51,13 +54,14 @@ function drawOrder() {
   const scale = logScale([...pluck(rows, "error"), ...pluck(limited, "limit")]);
   const size = rows.length > 300 ? 4 : 7;
   const points = (name, chosen, marker) => ({
-    name, mode: "markers", marker: { size, ...marker },
+    name, mode: "markers", marker: { size, ...marker }, cliponaxis: false,
     x: pluck(chosen, "place"), y: pluck(chosen, "error").map(scale.at),
     hovertext: chosen.map((row) => describe(row, row.name)), customdata: pluck(chosen, "name"),
   });
   const withStatus = (status) => rows.filter((row) => row.status === status);
+  const edged = limited.length ? [{ ...limited[0], place: -1 }, ...limited, { ...limited.at(-1), place: data.places }] : [];
   const band = {
-    name: "noise band", mode: "lines", x: pluck(limited, "place"), y: pluck(limited, "limit").map(scale.at), hoverinfo: "skip",
+    name: "noise band", mode: "lines", x: pluck(edged, "place"), y: pluck(edged, "limit").map(scale.at), hoverinfo: "skip",
     fill: "tozeroy", fillcolor: "rgba(26, 127, 75, 0.12)", line: { color: "rgba(26, 127, 75, 0.5)", width: 1, shape: "hvh" },
   };
   return plot("order", [
@@ -66,7 +70,7 @@ function drawOrder() {
     points("within noise", withStatus("ok"), { color: colour("ok") }),
     points("inherited", withStatus("inherited"), { color: colour("inherited") }),
     points("fault", rows.filter(isFault), { color: colour("fail"), symbol: "x", size: size + 6 }),
-  ], { height: 290, xaxis: { ...OP_AXIS, title: { text: "op" } }, yaxis: scale.axis, shapes: stepMarks() });
+  ], { height: 290, xaxis: opAxis(), yaxis: scale.axis, shapes: stepMarks() });
 }
 
 function drawHeat() {
@@ -76,7 +80,7 @@ function drawHeat() {
   const x = Array.from({ length: Math.ceil(data.places / width) }, (_, column) => (column + 0.5) * width - 0.5);
   const grid = () => bands.map(() => x.map(() => null));
   const [z, hovertext, customdata] = [grid(), grid(), grid()];
-  const scale = logScale(data.heat.error);
+  const scale = logScale([...data.heat.error, 0.01, 0.4]); // so that mere noise is never drawn hot
   for (const cell of cells) {
     const row = bands.indexOf(cell.band);
     z[row][cell.column] = cell.status === "identical" ? scale.low : cell.error === null ? null : scale.log(cell.error);
@@ -89,7 +93,7 @@ function drawHeat() {
   const faults = cells.filter(isFault);
   return plot("heat", [
     {
-      type: "heatmap", x, z, hovertext, customdata, zmin: scale.low, zmax: scale.high, ygap: bands.length <= 16 ? 2 : 0,
+      type: "heatmap", x, z, hovertext, customdata, zmin: scale.low, zmax: scale.high, ygap: bands.length <= 16 ? 1 : 0,
       colorscale: [[0, "#f3f8fd"], [0.35, "#a9cdea"], [0.7, "#f7c566"], [1, "#d9542b"]],
       colorbar: { thickness: 12, outlinewidth: 0, ypad: 0, tickvals: powers, ticktext: powers.map((power) => `1e${power}`) },
     },
@@ -100,7 +104,7 @@ function drawHeat() {
     },
   ], {
     height: 70 + Math.min(Math.max(26 * bands.length, 70), 384), showlegend: false, plot_bgcolor: "#c4c9d0", shapes: stepMarks(),
-    xaxis: { ...OP_AXIS, range: [-0.5, x.length * width - 0.5], title: { text: "op" } },
+    xaxis: opAxis(),
     yaxis: {
       title: { text: "rank" }, range: [bands.length - 0.5, -0.5], showgrid: false, zeroline: false,
       tickvals: ticks, ticktext: ticks.map((row) => String(label(bands[row]))),

@@ -1,6 +1,5 @@
 """What the report draws, summarised in SQL so that its size does not depend on the run's."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,7 @@ _RUN = """
 CREATE TEMP TABLE run AS
 WITH own AS (
     SELECT step, rank, coalesce(model, '') AS model, seq, coalesce(op_seq, seq) AS op_seq, op, name, role, status,
-           reason, rel_l2, limit_rel_l2, cosine, max_abs_err, dtype, shape
+           reason, rel_l2, limit_rel_l2, cosine, max_abs_err, dtype, shape, ordered
     FROM tensors WHERE run_id = ?
 ), parts AS (
     SELECT step, model, sum(max(op_seq) + 1) OVER (ORDER BY step, model) - max(op_seq) - 1 AS start
@@ -31,6 +30,7 @@ SELECT *, (start + op_seq)::BIGINT AS place,
             WHEN status = 'inherited' THEN 2 WHEN status IN ('ok', 'identical') THEN 1 ELSE 0 END AS gravity
 FROM own JOIN parts USING (step, model)
 """
+_SIZE = "SELECT coalesce(max(place), 0) + 1, count(*), bool_or(ordered) FROM run"
 _WORST = "(gravity, coalesce(rel_l2, -1), -seq)"
 _ORDER = f"""
 SELECT unnest(arg_max({{place: place, step: step, rank: rank, name: name, status: status, error: rel_l2,
@@ -49,13 +49,17 @@ WHERE role IS DISTINCT FROM 'input' OR gravity >= 3
 GROUP BY "column", band ORDER BY band, "column"
 """
 _STEPS = "SELECT step, min(place) AS place FROM run GROUP BY step ORDER BY step"
-# If rows are left out, it is those that agree best. Rows with no partner would otherwise be the first to go.
+# Every status gets its share of the rows: the earliest faults, and the largest errors of the others.
 _TABLE = f"""
 SELECT step, rank, name, status, rel_l2, limit_rel_l2, cosine, max_abs_err, dtype, shape, reason
-FROM (
-    FROM run ORDER BY gravity >= 3 DESC, if(gravity >= 3, -place, 0) DESC, status LIKE 'only%' DESC, {_WORST} DESC
-    LIMIT {ROWS}
-) ORDER BY place, rank, seq
+FROM run WHERE rowid IN (
+    SELECT id FROM (
+        SELECT unnest(ids) AS id, generate_subscripts(ids, 1) AS turn, status FROM (
+            SELECT status, arg_min(rowid, (if(gravity = 4, 0, -coalesce(rel_l2, 0)), place, rank, seq), {ROWS}) AS ids
+            FROM run GROUP BY status
+        )
+    ) ORDER BY turn, status LIMIT {ROWS}
+) ORDER BY gravity DESC, place, rank, seq
 """
 _EARLIER = f"""
 SELECT earlier.run_id FROM runs this JOIN runs earlier USING (name, kind)
@@ -66,31 +70,31 @@ SELECT run_id, strftime(started_at, '%Y-%m-%d %H:%M') AS started_at, verdict, la
 FROM runs LEFT JOIN (
     SELECT run_id, max(rel_l2) AS largest, exp(avg(ln(rel_l2)) FILTER (isfinite(rel_l2))) AS typical,
            max(rel_l2) FILTER (op = $op) AS of_op
-    FROM tensors WHERE run_id IN $runs AND role <> 'input' AND rel_l2 > 0 GROUP BY run_id
-) USING (run_id)
-WHERE run_id IN $runs ORDER BY runs.started_at
+    FROM tensors WHERE role <> 'input' AND rel_l2 > 0 GROUP BY run_id
+) USING (run_id) ORDER BY runs.started_at
 """
 
 
 def figures(store: Path, run_id: str, faulty_op: str | None) -> dict[str, Any]:
-    with sql.connect(store, "tensors") as database:
+    earlier = [row["run_id"] for row in sql.records(store, _EARLIER, [run_id])] or [run_id]
+    with sql.connect(store, _TREND, earlier) as database:
         database.execute(_RUN, [run_id])
-        [(places, rows)] = database.execute("SELECT coalesce(max(place), 0) + 1, count(*) FROM run").fetchall()
+        [(places, rows, ordered)] = database.execute(_SIZE).fetchall()
         widths = {"order": -(-places // POINTS), "heat": -(-places // CELLS[0])}
-        earlier = _columns(database, _EARLIER, [run_id])["run_id"] or [run_id]
         return {
             "places": places,
             "rows": rows,
+            "ordered": ordered,
             "widths": widths,
             "steps": _columns(database, _STEPS),
             "order": _columns(database, _ORDER, {"width": widths["order"]}),
             "heat": _columns(database, _HEAT, {"width": widths["heat"], "bands": CELLS[1]}),
-            "trend": _columns(database, _TREND, {"runs": earlier, "op": faulty_op}),
+            "trend": _columns(database, _TREND, {"op": faulty_op}),
             "table": _columns(database, _TABLE),
         }
 
 
-def _columns(database: DuckDBPyConnection, query: str, parameters: Sequence[Any] | dict[str, Any] = ()) -> Columns:
+def _columns(database: DuckDBPyConnection, query: str, parameters: dict[str, Any] | None = None) -> Columns:
     cursor = database.execute(query, parameters)
     rows = cursor.fetchall()
     return {column[0]: [row[at] for row in rows] for at, column in enumerate(cursor.description)}

@@ -1,0 +1,35 @@
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from tests.nightly.sites import Site
+
+
+@pytest.fixture
+def site(tmp_path, cli):
+    return Site(tmp_path / "a [site] 夜", cli)
+
+
+@pytest.fixture
+def inbox(monkeypatch):
+    """A webhook on loopback. It keeps what it is sent, unless its `status` is set to a refusal."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            if server.status == 200:
+                server.messages.append(body)
+            self.send_response(server.status)
+            self.end_headers()
+
+        def log_message(self, *_):
+            pass
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.status, server.messages, server.address = 200, [], f"json://127.0.0.1:{server.server_port}/secret-token"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
