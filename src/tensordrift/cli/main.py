@@ -11,7 +11,7 @@ from typing import NoReturn
 from cyclopts import App, CycloptsError, Parameter
 
 from tensordrift import startup
-from tensordrift.cli import checkpoint, compare, convert, diagnose, history, msaccucmp, nightly, queries
+from tensordrift.cli import checkpoint, compare, convert, diagnose, history, msaccucmp, msprobe, nightly, queries, ranks
 from tensordrift.cli.exits import Exit
 from tensordrift.errors import InputError
 from tensordrift.reports.console import printable
@@ -36,15 +36,18 @@ _COMMANDS: list[App | Callable[..., Exit | None]] = [
     compare.compare,
     checkpoint.checkpoint,
     convert.convert,
+    ranks.merge,
     diagnose.judge,
     diagnose.inspect,
     nightly.nightly,
     nightly.serve,
     history.baseline,
     history.report,
+    ranks.export,
     history.prune,
     queries.runs,
     queries.sql,
+    msprobe.app,
     msaccucmp.app,
 ]
 for order, command in enumerate(_COMMANDS):
