@@ -1,19 +1,18 @@
-"""`tensordrift msaccucmp`. Its flags have one dash before a word, which only argparse reads."""
+"""`tensordrift msaccucmp`."""
 
 import argparse
-import os
 from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated
 
 from cyclopts import App, Parameter
 
-from tensordrift import startup
 from tensordrift.cli import options
 from tensordrift.cli.compare import comparison
 from tensordrift.cli.convert import present
 from tensordrift.cli.exits import Exit
+from tensordrift.cli.older_flags import Command, Parser, dispatch
 from tensordrift.errors import InputError
 from tensordrift.vocabulary import Status
 
@@ -24,13 +23,7 @@ app = App(name="msaccucmp", help=_ABOUT, help_flags=[], version_flags=[])
 
 @app.default
 def msaccucmp(*arguments: Annotated[str, Parameter(allow_leading_hyphen=True)]) -> Exit:
-    try:
-        flags = _parser().parse_args(arguments)
-    except SystemExit:  # after --help
-        return Exit.PASS
-    startup.spare_pandas()
-    command: Callable[[argparse.Namespace, Path], Exit] = flags.command
-    return command(flags, Path(os.path.abspath(os.path.expanduser(flags.out))))
+    return dispatch(_parser(), arguments)
 
 
 def _compare(flags: argparse.Namespace, out: Path) -> Exit:
@@ -80,11 +73,6 @@ def _overflow(flags: argparse.Namespace, out: Path) -> Exit:
     return Exit.FAIL if found.overflowed else Exit.INCOMPLETE if found.damaged else Exit.PASS
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message}. See `{self.prog} --help`.")
-
-
 def _between(low: int, high: float = float("inf")) -> Callable[[str], int]:
     def number(text: str) -> int:
         if not low <= int(text) <= high:
@@ -99,10 +87,10 @@ def _shape(text: str) -> tuple[int, ...]:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="tensordrift msaccucmp", description=_ABOUT)
+    parser = Parser(prog="tensordrift msaccucmp", description=_ABOUT)
     commands = parser.add_subparsers(required=True, metavar="compare | convert | overflow")
 
-    def command(function: Callable[[argparse.Namespace, Path], Exit], about: str) -> argparse.ArgumentParser:
+    def command(function: Command, about: str) -> argparse.ArgumentParser:
         sub = commands.add_parser(function.__name__.lstrip("_"), help=about, description=about, allow_abbrev=False)
         sub.set_defaults(command=function)
         sub.add_argument("-out", "--output", dest="out", default=".", help="the folder to write to")

@@ -1,7 +1,7 @@
 """What the diagnosis needs of a graph: for each op, the compared ops that feed it, and its precision."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from tensordrift.formats.records import Op
@@ -10,21 +10,21 @@ from tensordrift.pairing.fusion.graph import Graph, Node
 
 
 class Observed(NamedTuple):
-    compared: Collection[int]  # of an op's outputs
+    compared: bool  # any of an op's outputs
     rounds: bool  # it takes or gives codes, and so carries the error of rounding to them
 
 
 def follow_edges(graph: Graph, observed: Mapping[str, Observed]) -> tuple[dict[str, Op], list[Node]]:
     """An op for each node; and the nodes whose faults could not show, as nothing at or after them is compared.
 
-    An edge that is not compared is followed further back, and the roundings on the way add up as noise does.
+    An op with no compared output is followed further back, and the roundings on the way add up as noise does.
     """
     ops: dict[str, Op] = {}
     roundings: dict[str, int] = {}
     for node in graph.nodes:
         producers, before = list[str](), 0
-        for name, output in (edge for edge in node.inputs if edge.op in ops):
-            if output in observed[name].compared:
+        for name in (edge.op for edge in node.inputs if edge.op in ops):
+            if observed[name].compared:
                 producers.append(name)
             else:
                 producers += ops[name].producers
@@ -33,7 +33,7 @@ def follow_edges(graph: Graph, observed: Mapping[str, Observed]) -> tuple[dict[s
         ops[node.name] = Op(node.name, node.name, (), node.type)._replace(
             producers=tuple(dict.fromkeys(producers)),
             originals=() if node.originals == (node.name,) else tuple(dict.fromkeys(node.originals)),
-            round_off=quantisation.STEP * math.sqrt(count) if count else None,
+            round_off=quantisation.ROUND_OFF * math.sqrt(count) if count else None,
         )
     seen = {name for name, outputs in observed.items() if outputs.compared}
     for node in reversed(graph.nodes):

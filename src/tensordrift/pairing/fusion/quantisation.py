@@ -10,7 +10,8 @@ from tensordrift.pairing.fusion.graph import Edge, Graph, Node, Output, Source, 
 from tensordrift.settings import Quantisation
 from tensordrift.tensors import dtypes
 
-STEP = 2.0**-7  # int8's round-off
+# int8 rounds to 2^-7 of a tensor's range, which outliers set; against a typical value that is twice as much or more.
+ROUND_OFF = 2.0**-6
 CODES = "quantised codes, against real values; the setting `quantisation` can give their scale"
 
 # The marks that AMCT leaves in names, also as file names spell them.

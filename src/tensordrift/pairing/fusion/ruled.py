@@ -150,9 +150,9 @@ class _Pairer:
 
 
 def _observed(rows: Sequence[Partners]) -> Observed:
-    outputs = [(row, row.target) for row in rows if row.target and row.target.role is Role.OUTPUT]
-    compared = {number_of(tensor, 0) for row, tensor in outputs if row.are_compared}
-    return Observed(compared, any(row.quantised for row in rows) or any(t.dtype == "int8" for _, t in outputs))
+    outputs = [row for row in rows if row.target and row.target.role is Role.OUTPUT]
+    gives_codes = any(row.target and row.target.dtype == "int8" for row in outputs)
+    return Observed(any(row.are_compared for row in outputs), gives_codes or any(row.quantised for row in rows))
 
 
 def _some(names: Sequence[str]) -> str:

@@ -40,7 +40,7 @@ class Unruled:
             return pair
         # Where values are rounded to codes, a tiny error flips some by a whole step.
         rounds = any(tensor.dtype == "int8" and tensor.role is Role.OUTPUT for tensor in pair.target.tensors)
-        op = pair.target._replace(round_off=quantisation.STEP) if rounds else pair.target
+        op = pair.target._replace(round_off=quantisation.ROUND_OFF) if rounds else pair.target
         return pair._replace(target=op, tensors=[_without_codes(op, pair.golden, both) for both in pair.tensors])
 
 
