@@ -68,7 +68,7 @@ def main() -> None:
                 for flags in ([], ["--direct"], ["--direct", "--keys-only"])
             } | {"only reading the files": partial(timing.read_files, folder)}
             print(f"\n{pair}\n")
-            timing.print_table(timing.side_by_side(contenders, [folder], arguments.rounds), "only reading the files")
+            timing.print_table(timing.side_by_side(contenders, [folder], arguments.rounds), "mapped")
 
 
 if __name__ == "__main__":
