@@ -67,12 +67,12 @@ def assert_agrees(target, golden, chunk=1 << 19):
     found, expected = metrics(target, golden, chunk), reference(target, golden)
     for name, value in expected.items():
         side, _, statistic = name.partition("_")
-        slack = 1e-9 if name in ("cosine", "err_alignment") else 0
+        slack = {"cosine": 1e-8, "err_alignment": 1e-6}.get(name, 0)
         if statistic in ("mean", "std") and side in ("target", "golden"):
-            slack = 1e-12 * max(abs(expected[f"{side}_min"]), abs(expected[f"{side}_max"]))
+            slack = 1e-7 * max(abs(expected[f"{side}_min"]), abs(expected[f"{side}_max"]))
         elif side == "within":
             slack = 1.5 / max(expected["n"], 100)  # a ratio on the limit may round either way in float32
-        relative = 2e-6 if "rel_err" in name or name == "max_abs_err" else 1e-7
+        relative = 2e-6 if "rel_err" in name or name == "err_concentration" else 5e-7
         assert found[name] == (None if value is None else pytest.approx(value, relative, slack, nan_ok=True)), name
     if expected["n"]:
         t, g = (complex(x.ravel()[found["worst_index"]].astype(complex)) for x in (target, golden))

@@ -28,7 +28,7 @@ def measure(target: View, golden: View, chunks: Chunks, which: range) -> Sums:
         box, start = chunks.box(index)
         t, g = target.read(box).ravel(), golden.read(box).ravel()
         assert t.size == g.size, "the compiled passes check no bounds"
-        if not _scan_fast(t, g, row, floors[0], records[at:]):
+        if not _scan_fast(t, g, row, floors, records[at:]):
             records[at] = 0
             _scan_exactly(t, g, row, floors, records[at:])
         if start:
@@ -49,12 +49,12 @@ def row_length(shape: Shape) -> int:
     return next((length for length in lengths if length >= MIN_ROW), MIN_ROW)
 
 
-def _scan_fast(t: Array, g: Array, row: int, floor: float, out: Sums) -> bool:
+def _scan_fast(t: Array, g: Array, row: int, floors: tuple[float, float], out: Sums) -> bool:
     if not (t.size and _fits_float32(t) and _fits_float32(g)):
         return False
-    t, g, blocks = _readable(t), _readable(g), np.empty((2, BLOCK), np.float32)
+    t, g, blocks = _readable(t), _readable(g), np.empty((5, BLOCK), np.float32)
     chunks = _address(t), _KINDS[t.dtype], _address(g), _KINDS[g.dtype]
-    return bool(native.entry("fast")(*chunks, _address(blocks), t.size, row, floor, _address(out)))
+    return bool(native.entry("fast")(*chunks, _address(blocks), t.size, row, *floors, _address(out)))
 
 
 def _scan_exactly(t: Array, g: Array, row: int, floors: tuple[float, float], out: Sums) -> None:

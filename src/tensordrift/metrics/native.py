@@ -8,6 +8,8 @@ import ctypes
 import fcntl
 import hashlib
 import os
+import subprocess
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
@@ -17,7 +19,7 @@ from typing import Any
 _POINTER, _INT, _FLOAT = ctypes.c_void_p, ctypes.c_int64, ctypes.c_double
 _EXACT = ctypes.CFUNCTYPE(_INT, *[_POINTER] * 4, _INT, _INT, _FLOAT, _FLOAT, _POINTER)
 _PROTOTYPES = {
-    "fast": ctypes.CFUNCTYPE(_INT, _POINTER, _INT, _POINTER, _INT, _POINTER, _INT, _INT, _FLOAT, _POINTER),
+    "fast": ctypes.CFUNCTYPE(_INT, _POINTER, _INT, _POINTER, _INT, _POINTER, _INT, _INT, _FLOAT, _FLOAT, _POINTER),
     "exact_real": _EXACT,
     "exact_complex": _EXACT,
 }
@@ -30,28 +32,41 @@ def entry(name: str) -> Callable[..., int]:
     """One of the functions in `passes.entries`. Arrays are passed by address."""
     from llvmlite import binding as llvm
 
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
     # Numba's own variables choose another CPU, as a test does to try one with no vector extensions.
     cpu = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
     features = "" if cpu == "generic" else os.environ.get("NUMBA_CPU_FEATURES", llvm.get_host_cpu_features().flatten())
-    target = llvm.Target.from_triple(llvm.get_process_triple())
-    machine = target.create_target_machine(cpu, features, opt=3, jit=True)
-    code = _cached(f"{name}-{_fingerprint(cpu, features, llvm.llvm_version_info)}", lambda: _compile(name, machine))
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+    if "+avx512f" in features:
+        features += ",-prefer-256-bit"  # or LLVM leaves half of each register unused
+    key = f"{name}-{fingerprint(cpu, features, llvm.llvm_version_info)}"
+    code = _cached(key, lambda: _compile(name, cpu, features))
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(cpu, features))
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     _ENGINES.append(engine)
     return _PROTOTYPES[name](engine.get_function_address(name))
 
 
-def _compile(name: str, machine: Any) -> bytes:
-    from tensordrift.metrics.passes.entries import standalone_module
+def target_machine(cpu: str, features: str) -> Any:
+    from llvmlite import binding as llvm
 
-    return bytes(machine.emit_object(standalone_module(name)))
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(cpu, features, opt=3, jit=True)
 
 
-def _fingerprint(*platform: object) -> str:
+def _compile(name: str, cpu: str, features: str) -> bytes:
+    """In a process of its own, since Numba takes its CPU from the environment, once, and keeps much memory."""
+    settings = {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features, "NUMBA_DISABLE_JIT": "0"}
+    environment = os.environ | settings | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    command = [sys.executable, "-P", "-m", "tensordrift.metrics.passes.entries", name]
+    done = subprocess.run(command, env=environment, capture_output=True, check=False)
+    if done.returncode:
+        raise RuntimeError(f"The kernel did not compile:\n{done.stderr.decode(errors='replace')}")
+    return done.stdout
+
+
+def fingerprint(*platform: object) -> str:
+    """It changes with the kernel's source."""
     folder = Path(__file__).parent
     sources = [folder / "sums.py", folder / "masks.py", *sorted((folder / "passes").glob("*.py"))]
     return hashlib.sha256(b"".join([repr(platform).encode(), *map(Path.read_bytes, sources)])).hexdigest()[:20]

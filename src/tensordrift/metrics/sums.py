@@ -12,7 +12,8 @@ Sums = NDArray[np.void]
 Numbers = NDArray[np.float64]
 
 FLOAT32, BFLOAT16, FLOAT16 = range(3)  # the kinds of chunk that the fast pass reads
-BLOCK = 2048  # the elements that it widens at a time
+BLOCK = 4096  # the elements that it widens at a time
+TOTALS = 11  # its running sums
 
 _COUNTS = (
     *("n", "n_masked", "n_diff", "n_nonfinite_diff", "n_within_1e3", "n_within_5e3", "n_rows"),

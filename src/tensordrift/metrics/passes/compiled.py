@@ -1,5 +1,6 @@
 """How kernels are compiled, and the few machine operations that Numba has no words for."""
 
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -41,20 +42,17 @@ def _from_bfloat16(builder: Any, bits: Any) -> Any:
 
 
 def _from_float16(builder: Any, bits: Any) -> Any:
-    """By arithmetic, since not every CPU has an instruction for it, and with no subnormal on the way, which is slow.
-
-    Inf and NaN come out as finite numbers from 65536 up, which no float16 reaches.
-    """
+    """By the CPU's instruction, or else by arithmetic, with no subnormal on the way, which is slow."""
+    if "+f16c" in os.environ.get("NUMBA_CPU_FEATURES", ""):
+        return builder.fpext(builder.bitcast(bits, ir.HalfType()), _FLOAT)
     word = builder.sext(bits, _INT)
     moved = builder.and_(builder.shl(word, _word(13)), _word(0x0FFFE000))
     normal = builder.bitcast(builder.add(moved, _word(112 << 23)), _FLOAT)
     subnormal = builder.fsub(builder.fadd(normal, normal), ir.Constant(_FLOAT, 2.0**-14))
     size = builder.select(builder.icmp_signed("<", moved, _word(1 << 23)), subnormal, normal)
+    nonfinite = builder.bitcast(builder.or_(moved, _word(0xFF << 23)), _FLOAT)
+    size = builder.select(builder.icmp_signed(">=", moved, _word(31 << 23)), nonfinite, size)
     return builder.bitcast(builder.or_(builder.bitcast(size, _INT), builder.and_(word, _word(-(1 << 31)))), _FLOAT)
-
-
-def _flip_negative(builder: Any, word: Any) -> Any:
-    return builder.xor(word, builder.lshr(builder.ashr(word, _word(31)), _word(1)))
 
 
 _INT, _LONG, _FLOAT = ir.IntType(32), ir.IntType(64), ir.FloatType()
@@ -62,11 +60,10 @@ _i32, _f32 = types.int32, types.float32
 
 from_bfloat16 = _operation(_f32(types.uint16), _from_bfloat16)
 from_float16 = _operation(_f32(types.uint16), _from_float16)
-# Maxima are taken on integers that sort as the floats do: a float maximum vectorises only if NaN is ruled out.
-sort_key = _operation(_i32(_f32), lambda b, value: _flip_negative(b, b.bitcast(value, _INT)))
-from_sort_key = _operation(_f32(_i32), lambda b, key: b.bitcast(_flip_negative(b, key), _FLOAT))
-# The same for a float that is not negative, whose bits already sort.
+# Extremes are taken on a float's bits: a float maximum vectorises only if NaN is ruled out.
 bits = _operation(_i32(_f32), lambda b, value: b.bitcast(value, _INT))
+from_bits = _operation(_f32(_i32), lambda b, word: b.bitcast(word, _FLOAT))
+unsigned_max = _operation(_i32(_i32, _i32), lambda b, x, y: b.select(b.icmp_unsigned(">", x, y), x, y))
 # Numba widens int32 arithmetic to 64 bits, which would halve the lanes of a vector.
 count = _operation(_i32(_i32, types.boolean), lambda b, so_far, flag: b.add(so_far, b.zext(flag, _INT)))
 # Masking a float64's fraction leaves the power of two at or below it.

@@ -1,5 +1,10 @@
-"""The passes as C functions, in modules that need nothing from Numba or Python to run."""
+"""The passes as C functions, in modules that need nothing from Numba or Python to run.
 
+Run with an entry's name, this writes its machine code to standard output, for the CPU that Numba's variables name.
+"""
+
+import os
+import sys
 from typing import Any
 
 import numba
@@ -7,18 +12,24 @@ import numpy as np
 from llvmlite import binding as llvm
 from numba import carray, types
 
+from tensordrift.metrics.native import target_machine
 from tensordrift.metrics.passes import exact, fast
 from tensordrift.metrics.passes.compiled import OPTIONS
-from tensordrift.metrics.sums import BLOCK, SUMS
+from tensordrift.metrics.sums import BLOCK, SUMS, TOTALS
 
 _INT, _FLOAT, _ADDRESS, _RECORD = types.int64, types.float64, types.voidptr, types.CPointer(numba.from_dtype(SUMS))
 _RUNTIME = ("NRT_", "numba_", "Py", "_Py")
 
 
-def _fast(t: Any, t_kind: int, g: Any, g_kind: int, scratch: Any, n: int, row: int, floor: float, out: Any) -> bool:
+def _fast(
+    t: Any, t_kind: int, g: Any, g_kind: int, scratch: Any, n: int, row: int, t_floor: float, g_floor: float, out: Any
+) -> bool:
     target = t_kind, carray(t, n, np.float32), carray(t, n, np.uint16)
     golden = g_kind, carray(g, n, np.float32), carray(g, n, np.uint16)
-    return fast.scan(target, golden, carray(scratch, (2, BLOCK), np.float32), row, floor, carray(out, 1)[0])
+    sums, blocks = carray(scratch, TOTALS, np.float64), carray(scratch, (5, BLOCK), np.float32)[1:]
+    for at in range(TOTALS):
+        sums[at] = 0
+    return fast.scan(target, golden, blocks, sums, row, (t_floor, g_floor), carray(out, 1)[0])
 
 
 def _exact(t: Any, g: Any, d: Any, kept: Any, n: int, row: int, t_floor: float, g_floor: float, out: Any) -> bool:
@@ -32,7 +43,7 @@ def _exact_signature(element: Any) -> Any:
 
 
 _ENTRIES = {
-    "fast": (_fast, _INT(_ADDRESS, _INT, _ADDRESS, _INT, _ADDRESS, _INT, _INT, _FLOAT, _RECORD)),
+    "fast": (_fast, _INT(_ADDRESS, _INT, _ADDRESS, _INT, _ADDRESS, _INT, _INT, _FLOAT, _FLOAT, _RECORD)),
     "exact_real": (_exact, _exact_signature(types.float64)),
     "exact_complex": (_exact, _exact_signature(types.complex128)),
 }
@@ -51,3 +62,8 @@ def standalone_module(name: str) -> Any:
     traps = "".join(f"define void @{symbol}() {{ call void @llvm.trap() unreachable }}\n" for symbol in unreached)
     module.link_in(llvm.parse_assembly(f"declare void @llvm.trap()\n{traps}"))
     return module
+
+
+if __name__ == "__main__":
+    machine = target_machine(os.environ["NUMBA_CPU_NAME"], os.environ["NUMBA_CPU_FEATURES"])
+    sys.stdout.buffer.write(machine.emit_object(standalone_module(sys.argv[1])))

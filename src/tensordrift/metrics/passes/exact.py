@@ -1,6 +1,6 @@
 """The exact pass: any chunk, in float64 or complex128, one element at a time.
 
-It serves what the vectorised pass leaves: NaN, Inf, masks, extreme values, wide integers and complex numbers.
+It serves what the vectorised pass leaves: NaN, Inf, extreme values, wide integers and complex numbers.
 """
 
 import math
@@ -10,7 +10,7 @@ import numpy as np
 
 from tensordrift.metrics.masks import is_mask
 from tensordrift.metrics.passes.compiled import compiled, power_of_two
-from tensordrift.metrics.passes.fast import close_chunk, close_row
+from tensordrift.metrics.passes.fast import close_chunk, close_row, mask_ceiling
 from tensordrift.tensors.views import Array
 
 _is_mask = compiled(is_mask)
@@ -58,7 +58,7 @@ def scan(t: Array, g: Array, d: Array, kept: Array, row: int, floors: tuple[floa
 def _survey(t: Array, g: Array, d: Array, kept: Array, floors: tuple[float, float], out: Any) -> None:
     """Count, find the extremes, and mark in `kept` the positions that the metrics cover."""
     t_min, t_max, g_min, g_max, worst = math.inf, -math.inf, math.inf, -math.inf, -1.0
-    low = floors[0] if floors[0] > -64000 else -64000.0  # no mask lies above this
+    low = mask_ceiling(floors[0])
     for i in range(t.size):
         x, y = _real(t[i]), _real(g[i])
         if x <= low and _is_mask(x, y, floors[0], floors[1]):
