@@ -46,7 +46,9 @@ def find(run: Measured) -> Findings:
         # Measured noise is the limit for the first rise above it. After one, the gain tells born from inherited.
         has_risen = upstream.any(parted | (error > np.where(np.isnan(noise_limit), limit, noise_limit)))
         limit = np.where(has_risen | np.isnan(noise_limit), np.fmax(limit, noise_limit), noise_limit)
-    patterned = limits.is_biased(explained) | (limits.has_bad_rows(explained) & ~may_flip)
+    # Rows that are nearly zero inflate the error by row, and cannot bias the whole.
+    of_whole = upstream(np.maximum(np.minimum(carried, error), parted), direct)
+    patterned = limits.is_biased(of_whole) | (limits.has_bad_rows(explained) & ~may_flip)
     fails = ((error > limit) & ~flipped) | (patterned & ~(run.off.total <= 1.5 * rows["noise_rel_l2"]))
     suspect = fails & rows.compared & ~(run.off.identical | run.scales.negligible | absorbed | idle)
     suspect |= rows.misshapen & ~flipped & ~upstream.any(parted)
@@ -83,4 +85,5 @@ def _crept(run: Measured, limits: Limits, flipped: Flags) -> Flags:
     ceiling = np.minimum(margins.ceiling * coarsest * (1 + rows["step"]) ** 2, _HOPELESS)
     expected = margins.noise_run * np.fmax(limits.conditioned, rows["noise_rel_l2"])
     high = np.isfinite(run.scales.error) & (run.scales.error > np.maximum(ceiling, expected))
-    return forward & high & ~run.scales.negligible & ~np.isin(units, units[flipped & ~rows.is_backward])
+    crept: Flags = forward & high & ~run.scales.negligible & ~np.isin(units, units[flipped & ~rows.is_backward])
+    return crept

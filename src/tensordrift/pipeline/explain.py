@@ -85,7 +85,7 @@ def _look(
 def _look_in_worker(
     plans: Sequence[UnitPlan], function: Callable[..., T], asked: Mapping[Place, tuple[Any, ...]]
 ) -> dict[Place, T]:
-    found, units = {}, {place[:3] for place in asked}
+    found, units = dict[Place, T](), {place[:3] for place in asked}
     for plan in plans:
         planned = scratch.load(plan.rows)
         rows = planned.tables["tensors"]
