@@ -20,6 +20,11 @@ resources:
 #     byte_order: little
 raw_files: []
 
+# Which runner each side is, where its Polygraphy file holds several. 0 is the first, and -1 the last.
+polygraphy:
+  target_runner: 0
+  golden_runner: -1
+
 rules:
   # A run is incomplete when a larger share of either side's outputs has no partner.
   max_unpaired: 0.1

@@ -46,6 +46,11 @@ class RawFiles(Strict):
     byte_order: Literal["little", "big"] = "little"
 
 
+class Polygraphy(Strict):
+    target_runner: int
+    golden_runner: int
+
+
 class Resources(Strict):
     workers: Annotated[int, Field(ge=0)] | None
     memory_mb: Positive | None
@@ -128,6 +133,7 @@ class Settings(Strict):
     plugin_arguments: dict[str, dict[str, str | float]]
     resources: Resources
     raw_files: tuple[RawFiles, ...]
+    polygraphy: Polygraphy
     rules: Rules
     checkpoint: CheckpointRules
 

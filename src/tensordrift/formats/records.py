@@ -1,7 +1,7 @@
 """What every reader yields: a dump is parts, a part is a trace of ops, and an op holds tensors."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tensordrift.tensors.boxes import Shape
@@ -83,6 +83,8 @@ class Trace:
     ordered: bool  # whether the ops are in order of completion
     lone: bool = False  # one unnamed tensor, from a file given by itself: its name is no identity
     notes: Sequence[str] = ()
+    # By a tensor's name: other values that the dump has of it, each with a `check`, and beside what it must equal.
+    checks: Mapping[str, Sequence[tuple[Tensor, Tensor]]] = field(default_factory=dict, kw_only=True)
 
 
 @dataclass(frozen=True)

@@ -53,3 +53,12 @@ def pair_ops(target: Op | None, golden: Op | None) -> OpPair:
         taken.add(index)
     pairs += [(None, tensor) for index, tensor in enumerate(goldens) if index not in taken]
     return OpPair(target, golden, pairs)
+
+
+def with_checks(op: OpPair, checks: Mapping[str, Sequence[TensorPair]]) -> OpPair:
+    """The copies of a tensor come just before it, unless it is left out."""
+
+    def before(target: Tensor | None) -> Sequence[TensorPair]:
+        return checks.get(target.name, ()) if target and not target.skip and not target.check else ()
+
+    return op._replace(tensors=[row for pair in op.tensors for row in (*before(pair[0]), pair)])

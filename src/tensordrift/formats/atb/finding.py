@@ -1,0 +1,93 @@
+"""Finding ATB dumps: `atb_dump_data/data/<device>_<pid>/<round>/<id>_<op>/...`. A device is a rank, a round a step."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+
+from tensordrift.errors import InputError, UnreadableError
+from tensordrift.files import open_binary
+from tensordrift.formats import folders
+from tensordrift.formats.atb import statistics
+from tensordrift.formats.atb.places import OP_FOLDER, SIDES
+from tensordrift.formats.atb.rounds import place_of, read_lone, read_round
+from tensordrift.formats.records import Dump, Part
+from tensordrift.settings import Settings
+from tensordrift.vocabulary import Side
+
+_FORMAT = "atb"
+_ROUND = re.compile(r"(.*/([0-9]{1,5})_[0-9]+)/([0-9]{1,9})", re.DOTALL)
+_ON_THE_WAY = re.compile(r"atb_dump_data|data|[0-9]+(_[0-9]+)?")
+_DEEPEST = 4
+
+
+def find(path: str, _side: Side, _settings: Settings) -> Dump | None:
+    if part := _in_one_round(path):
+        return Dump(path, _FORMAT, [part], one_step=True, one_rank=True)
+    rounds = [found for folder in _below(path, _DEEPEST) if (found := _ROUND.fullmatch(folder))]
+    if not any(_is_round(found[0]) for found in rounds):
+        return None
+    processes: dict[int, str] = {}
+    for found in rounds:
+        if (other := processes.setdefault(int(found[2]), found[1])) != found[1]:
+            raise InputError(
+                f"{path} holds more than one run: {other} and {found[1]} are the same device. "
+                "Give the folder of one, or remove the older."
+            )
+    parts = [Part(found[0], *_numbers(found[0]), partial(read_round, found[0])) for found in rounds]
+    return Dump(path, _FORMAT, parts, one_rank=path in processes.values())
+
+
+def _in_one_round(path: str) -> Part | None:
+    """For the path of a round, of its statistics, of an op or of a tensor."""
+    folder, name = os.path.split(path)
+    if os.path.isfile(path) and name == statistics.NAME:
+        return Part(path, *_numbers(folder), partial(read_round, folder)) if _is_round(folder) else None
+    start = os.path.dirname(folder) if os.path.isfile(path) else path
+    root = start
+    while OP_FOLDER.fullmatch(os.path.basename(root)):
+        root = os.path.dirname(root)
+    if not _ROUND.fullmatch(root):  # a copy of a round, which may have any name
+        root = start if start == path and not _has_sides(path) else root
+    inside = path[len(root) + 1 :]
+    if start != path:
+        place = place_of(inside)
+        return Part(path, *_numbers(root), partial(read_lone, root, place)) if place and _is_round(root) else None
+    within = tuple(filter(None, inside.split("/")))
+    return Part(path, *_numbers(root), partial(read_round, root, within)) if _is_round(root) else None
+
+
+def _numbers(folder: str) -> tuple[int | None, int | None]:
+    found = _ROUND.fullmatch(folder)
+    return (int(found[3]), int(found[2])) if found else folders.position(folder)
+
+
+def _below(path: str, depth: int) -> Iterator[str]:
+    """The folders on the way to the rounds. The trees inside those are large, and are left to the workers."""
+    for folder in _inner(path, _ON_THE_WAY) if depth else ():
+        yield folder
+        yield from () if _ROUND.fullmatch(folder) else _below(folder, depth - 1)
+
+
+def _is_round(folder: str) -> bool:
+    with suppress(UnreadableError), open_binary(f"{folder}/{statistics.NAME}") as file:
+        if _ROUND.fullmatch(folder) or statistics.HEADING.lower().encode() in file.read(4096).lower().replace(
+            b"\0", b""
+        ):
+            return True
+    return any(_holds_tensors(op, _DEEPEST) for op in _inner(folder, OP_FOLDER))
+
+
+def _holds_tensors(op: str, depth: int) -> bool:
+    return _has_sides(op) or (depth > 0 and any(_holds_tensors(inner, depth - 1) for inner in _inner(op, OP_FOLDER)))
+
+
+def _has_sides(op: str) -> bool:
+    return any(os.path.lexists(f"{op}/{side}/{role.removesuffix('put')}tensor0.bin") for role, side in SIDES.items())
+
+
+def _inner(path: str, pattern: re.Pattern[str]) -> list[str]:
+    if not os.path.isdir(path):
+        return []
+    return [f"{path}/{name}" for name in next(folders.walk(path)).folders if pattern.fullmatch(name)]

@@ -1,0 +1,1 @@
+"""The results and input data that Polygraphy saves as JSON."""

@@ -1,0 +1,87 @@
+"""Reading the dumper's files of one step and rank into a trace."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from tensordrift.errors import UnreadableError
+from tensordrift.formats.records import Check, Op, Tensor, Trace
+from tensordrift.formats.sglang.calls import Calls, role_of
+from tensordrift.formats.sglang.dims import cuts_of
+from tensordrift.formats.sglang.values import File, Value, read_value, repeated
+from tensordrift.vocabulary import Role
+
+_BOOKKEEPING = ("rids", "req_pool_indices")
+_MOST_SEQUENCES = 1 << 16
+
+
+def read_lone(file: File) -> Trace:
+    value = read_value(file)
+    return Trace([Op(value.name, value.name, _tensors(value, value.name + value.tags))], ordered=False, lone=True)
+
+
+def read_files(files: Sequence[File], sharded: bool) -> Trace:
+    values = [read_value(file) for file in sorted(files)]
+    calls, seen, packing = Calls(), Counter[str](), _Packing(values)
+    originals: dict[str, list[Sequence[Tensor]]] = defaultdict(list)  # those not recomputed yet
+    checks = {}
+    for value in values:
+        identity = value.name + value.tags
+        if value.recomputed and originals[identity]:
+            rank = files[0].rank
+            check = Check("replica_drift", f"rank {rank} recomputed it, and got another value than at first", rank)
+            for again, first in zip(_tensors(value, identity), originals[identity].pop(0), strict=False):
+                checks[first.name] = [(again._replace(name=first.name, check=check), first._replace(cuts=None))]
+            continue
+        name = repeated(identity, seen[identity])
+        seen[identity] += 1
+        tensors, lengths = _tensors(value, name), packing.lengths(value, name)
+        if sharded:
+            tensors = [_placed(tensor, value, lengths) for tensor in tensors]
+        if not value.recomputed:
+            originals[identity].append(tensors)
+        calls.add(value, tensors)
+    return Trace(calls.finish(), ordered=True, checks=checks)
+
+
+def _tensors(value: Value, name: str) -> list[Tensor]:
+    role = role_of(value.name)
+    if value.name in _BOOKKEEPING and not any(entry.damage for entry in value.entries):
+        return [Tensor(name, "", Role.INPUT, skip="it labels the server's requests, and differs from run to run")]
+    tensors = [entry.as_tensor(f"{name}.{entry.key}".removesuffix("."), entry.key, role) for entry in value.entries]
+    return tensors or [Tensor(name, "", role)]
+
+
+def _placed(tensor: Tensor, value: Value, lengths: Sequence[int]) -> Tensor:
+    dims = value.meta.get("dims")
+    if tensor.shape is None or not isinstance(dims, str):
+        return tensor
+    try:
+        return tensor._replace(cuts=cuts_of(dims, tensor.shape, value.meta, lengths))
+    except ValueError as error:
+        return tensor._replace(view=None, damage=f"{value.path}: its dims {dims!r:.80} cannot be used: {error}")
+
+
+class _Packing:
+    """The lengths of the sequences that a step's tokens are packed from. Each micro-batch dumps its own."""
+
+    def __init__(self, values: Sequence[Value]) -> None:
+        self._latest = next(filter(None, map(_lengths, values)), [])
+        self._by_name: dict[str, list[int]] = {}
+
+    def lengths(self, value: Value, name: str) -> list[int]:
+        """Asked for each value in turn. A gradient is packed as its tensor was."""
+        self._latest = _lengths(value) or self._latest
+        return self._by_name.setdefault(name.removeprefix("grad__"), self._latest)
+
+
+def _lengths(value: Value) -> list[int]:
+    view = value.entries[0].view if value.name in ("cu_seqlens_q", "seq_lens") and value.entries else None
+    if view is None or len(view.shape) != 1 or view.shape[0] > _MOST_SEQUENCES or "int" not in view.dtype:
+        return []
+    try:
+        numbers = view.read_all().astype(np.int64)
+    except UnreadableError:  # its own row says so
+        return []
+    return [length for length in (numbers if value.name == "seq_lens" else np.diff(numbers)).tolist() if length > 0]
