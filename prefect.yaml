@@ -29,3 +29,14 @@ deployments:
     entrypoint: tensordrift.flows.checkpoint.checkpoint
     parameters: *store
     work_pool: {name: tensordrift}
+
+  - name: convert
+    description: Write every tensor of a dump as a plain file.
+    entrypoint: tensordrift.flows.convert.convert
+    work_pool: {name: tensordrift}
+
+  - name: merge
+    description: Put the ranks of a run side by side, or merge the runs of several hosts.
+    entrypoint: tensordrift.flows.merge.merge
+    parameters: *store
+    work_pool: {name: tensordrift}

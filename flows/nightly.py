@@ -21,6 +21,14 @@ from tensordrift.tasks.nightly import find_dump, notify, report, show_nights
 _TASKS = Steps(find_dump, run_stages, report, notify)
 
 
+class NotPassedError(Exception):
+    """Prefect wants an error in a failed state. This one carries the nights to the caller."""
+
+    def __init__(self, message: str, data: Any = None) -> None:
+        super().__init__(message)
+        self.data = data
+
+
 @flow(name="tensordrift-nightly", persist_result=False)
 def nightly(
     suite: str, store: str, jobs: list[str] | None = None, again: bool = False, dask: str | None = None
@@ -48,12 +56,16 @@ def run_suite(suite: str, store: str, jobs: list[str] | None, again: bool, dask:
 
 
 def _state(outcome: Outcome, message: str, data: Any) -> State[Any]:
-    return (Completed if outcome is Outcome.PASS else Failed)(message=message, data=data)
+    if outcome is Outcome.PASS:
+        return Completed(message=message, data=data)
+    return Failed(message=message, data=NotPassedError(message, data))
 
 
 def _data(state: State[Any]) -> Any:
     """What a flow put into its state, failed or not. What it raised is raised again."""
     data = getattr(state.data, "result", state.data)
+    if isinstance(data, NotPassedError):
+        return data.data
     if isinstance(data, BaseException):
         raise data
     return data

@@ -1,6 +1,7 @@
 """How a stage becomes a Prefect task: its name, no caching, and which failures are retried."""
 
 from collections.abc import Callable
+from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 from uuid import UUID
 
@@ -20,13 +21,11 @@ ENDED: set[UUID] = set()  # the task runs of this process, which a private serve
 def stage(name: str, run_name: str | None = None) -> Callable[[Callable[P, T]], Task[P, T]]:
     """Results are paths into a scratch folder, so a cached or persisted one would be stale."""
     return lambda function: Task(
-        function,
+        _noting_end(function),
         name=name,
         task_run_name=run_name or name,
         cache_policy=NO_CACHE,
         persist_result=False,
-        on_completion=[_note_end],
-        on_failure=[_note_end],
     )
 
 
@@ -45,5 +44,19 @@ def _is_transient(_task: Any, _task_run: Any, state: State[Any]) -> bool:
     return isinstance(state.data, TRANSIENT)
 
 
-def _note_end(_task: Any, task_run: Any, _state: Any) -> None:
-    ENDED.add(task_run.id)
+def _noting_end(function: Callable[P, T]) -> Callable[P, T]:
+    """State hooks could do this, but each writes two lines into every task's log."""
+
+    @wraps(function)
+    def noting(*arguments: P.args, **keywords: P.kwargs) -> T:
+        task_run = {context.task_run.id} if (context := TaskRunContext.get()) else set()
+        try:
+            result = function(*arguments, **keywords)
+        except Exception as error:
+            if is_last_attempt() or not isinstance(error, TRANSIENT):
+                ENDED.update(task_run)
+            raise
+        ENDED.update(task_run)
+        return result
+
+    return noting

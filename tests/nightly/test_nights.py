@@ -182,9 +182,7 @@ def test_a_mangled_suite_is_read_or_explained(site):
         site.suite.write_text("\n".join([*lines[:at], mangled, *lines[at + chance.choice((1, 1, 2)) :]]))
         with suppress(InputError):
             for job in Suite(site.suite).chosen(None):
-                assert all(
-                    isinstance(text, str) and "\0" not in text for text in (job.target, job.golden, *job.mapping)
-                )
+                assert "\0" not in "".join([job.target, job.golden, *job.mapping])
 
 
 def test_the_repositorys_suite_finds_the_samples_fault(cli):

@@ -11,8 +11,6 @@ import pytest
 from tests.nightly.sites import SECOND, write_model
 from tests.servers import PREFECT, TENSORDRIFT, Server, background, command, free_port, until
 
-pytestmark = pytest.mark.xdist_group("prefect")
-
 ROOT = Path(__file__).parents[2]
 
 
@@ -24,6 +22,7 @@ def runs_of(server, deployment):
     return server.post("/flow_runs/filter", deployments={"id": {"any_": [deployment["id"]]}})
 
 
+@pytest.mark.xdist_group("prefect")
 def test_each_job_is_a_subflow_and_a_fault_fails_it_once(site, server, sql, inbox):
     write_model(site.folder / "doubled", {SECOND: 2})
     jobs = site.job("faulty", golden="doubled"), site.job("idle", target="none"), site.job("good")
@@ -47,6 +46,7 @@ def test_each_job_is_a_subflow_and_a_fault_fails_it_once(site, server, sql, inbo
     assert "secret-token" not in json.dumps([parent, children])
 
 
+@pytest.mark.xdist_group("prefect")
 def test_the_scheduler_starts_a_night_on_a_worker(site, server, store, sql, tmp_path):
     def prefect(*arguments, **options):
         done = subprocess.run(
@@ -81,7 +81,7 @@ def test_the_scheduler_starts_a_night_on_a_worker(site, server, store, sql, tmp_
 
 def test_one_command_serves_the_schedule_and_the_ui(site, sql, tmp_path, monkeypatch):
     monkeypatch.setenv("PREFECT_RUNNER_POLL_FREQUENCY", "1")
-    site.dump()
+    site.dump({SECOND: 2})
     port, log = free_port(), tmp_path / "serve.log"
     with background([*TENSORDRIFT, "serve", site.suite, "--port", port, "--cron", "0 3 1 1 *"], log) as process:
         until(lambda: process.poll() is not None or "Prefect's UI" in log.read_text(), 240)
@@ -102,12 +102,13 @@ def test_one_command_serves_the_schedule_and_the_ui(site, sql, tmp_path, monkeyp
         assert by_hand.returncode == 0, by_hand.stderr
         [run] = sql("SELECT flow_run_id FROM runs WHERE name = 'by-hand'")
         assert server.get(f"/flow_runs/{run['flow_run_id']}")["state_type"] == "COMPLETED"
-        until(lambda: server.get(f"/flow_runs/{asked['id']}")["state_type"] in ("COMPLETED", "FAILED", "CRASHED"))
-        assert sql("SELECT verdict FROM nights") == [{"verdict": "pass"}], log.read_text()
+        until(lambda: "NotPassedError: fail: gpt" in log.read_text())
+        assert sql("SELECT verdict FROM nights") == [{"verdict": "fail"}]
+        assert server.get(f"/flow_runs/{asked['id']}")["state_name"] == "Failed"
         until(lambda: any(run["auto_scheduled"] for run in runs_of(server, nightly)))
         served = {found["entrypoint"] for found in deployments(server).values()}
         assert served == set(re.findall(r"entrypoint: (\S+)", (ROOT / "prefect.yaml").read_text()))
 
         process.send_signal(signal.SIGTERM)
         process.wait(60)
-        assert (server.answers(), "Traceback" in log.read_text()) == (None, False), log.read_text()
+        assert not server.answers()

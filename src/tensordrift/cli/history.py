@@ -35,9 +35,11 @@ def report(
     from tensordrift.reports.junit import as_junit
     from tensordrift.reports.nights import night_of
     from tensordrift.reports.saving import save
+    from tensordrift.reports.sheets import writable_as
     from tensordrift.reports.stored import stored_summary
     from tensordrift.store import folders, sql
 
+    out = out and writable_as(out, [".html", ".htm"] if form == "html" else [".xml"])
     folder = folders.locate(store)
     run_id = sql.resolve_run(folder, run)
     night = night_of(stored_summary(folder, run_id))

@@ -43,8 +43,10 @@ def nightly(
         Also write the outcomes to this file, as JUnit XML.
     """
     from tensordrift.pipeline.nightly.suite import Suite
+    from tensordrift.reports.sheets import writable_as
     from tensordrift.store import folders
 
+    junit = junit and writable_as(junit, [".xml"])
     loaded, folder = Suite(suite), folders.locate(store)
     names = [chosen.name for chosen in loaded.chosen(job)]
     startup.spare_pandas()

@@ -4,6 +4,7 @@ A call is tied to one worker. Dask would otherwise move it when that worker dies
 this way the loss is raised, and is retried as any other.
 """
 
+import logging
 import os
 import threading
 import time
@@ -139,6 +140,7 @@ def _connect(address: str) -> Any:
         from distributed import Client
     except ImportError as error:
         raise InputError("--dask needs Dask. In tensordrift's folder, run: pip install '.[dask]'") from error
+    logging.getLogger("distributed.client").disabled = True  # it prints tracebacks of what we report in a line
     try:
         return Client(address, timeout=_CONNECT_SECONDS, set_as_default=False, name="tensordrift")
     except (OSError, ValueError, TypeError, RuntimeError) as error:

@@ -56,5 +56,5 @@ def _workers(request: Request, scratch: Path) -> tuple[Pool, Budget]:
         return cluster, cluster.budget
     budget = budget_for(resources)
     workers = Workers(budget.workers, resources.timeout_seconds)
-    workers.warm_up(2)
+    workers.warm_up()
     return workers, budget

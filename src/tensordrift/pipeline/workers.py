@@ -2,6 +2,7 @@
 
 import contextvars
 import math
+import multiprocessing
 import os
 import queue
 import signal
@@ -22,14 +23,8 @@ from tensordrift.errors import WorkerLostError
 T = TypeVar("T")
 Start = Callable[..., Future[Any]]
 
-_ENVIRONMENT = {
-    # Workers do no linear algebra, and BLAS would start a thread a core in each.
-    "OPENBLAS_NUM_THREADS": "1",
-    "OMP_NUM_THREADS": "1",
-    # glibc would hand each chunk's memory back to the system, and fault it in again for the next.
-    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
-}
+# Workers do no linear algebra, and BLAS would start a thread a core in each.
+_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
 _SPARES: list[ProcessPoolExecutor] = []
 
 
@@ -97,9 +92,10 @@ class Workers(Pool):
         finally:
             self._idle.put(slot)
 
-    def warm_up(self, count: int) -> None:
-        """Have a few workers start now, side by side, and not each when it is first needed."""
-        slots = [self._idle.get() or self._start() for _ in range(min(count, self._count))]
+    def warm_up(self) -> None:
+        """Start workers now, side by side, and not each when it is first needed: all if they can be forked, or two."""
+        fork = startup.may_fork()
+        slots = [self._idle.get() or self._start(fork) for _ in range(self._count if fork else min(self._count, 2))]
         for slot in reversed(slots):
             self._idle.put(slot)
 
@@ -109,11 +105,11 @@ class Workers(Pool):
         for slot in list(self._alive):
             self._stop(slot)
 
-    def _start(self) -> ProcessPoolExecutor:
+    def _start(self, fork: bool = False) -> ProcessPoolExecutor:
         with self._lock:
             if self._closed:
                 raise CancelledError
-            slot = _SPARES.pop() if _SPARES else _new_slot()
+            slot = _SPARES.pop() if _SPARES else _new_slot(fork)
             self._alive.add(slot)
             return slot
 
@@ -124,8 +120,8 @@ class Workers(Pool):
 
 @contextmanager
 def spares(count: int) -> Iterator[None]:
-    """Start workers ahead of a run, while the caller has to wait anyway. The next run takes them over."""
-    _SPARES.extend(_new_slot() for _ in range(count))
+    """Fork workers ahead of a flow, whose threads would forbid it. The next run takes them over."""
+    _SPARES.extend(_new_slot(fork=True) for _ in range(count * startup.may_fork()))
     try:
         yield
     finally:
@@ -133,17 +129,23 @@ def spares(count: int) -> Iterator[None]:
             _SPARES.pop().shutdown(wait=True, kill_workers=True)
 
 
-def _new_slot() -> ProcessPoolExecutor:
-    slot = ProcessPoolExecutor(1, initializer=_prepare, initargs=(os.getpid(),), env=_ENVIRONMENT)
+def _new_slot(fork: bool) -> ProcessPoolExecutor:
+    """A forked worker has nothing to import, and is ready at once."""
+    if fork:
+        import_module("tensordrift.pipeline.measure")
+    context = multiprocessing.get_context("fork") if fork else None
+    slot = ProcessPoolExecutor(1, context=context, initializer=_prepare, initargs=(os.getpid(),), env=_ENVIRONMENT)
     slot.submit(int)  # an executor starts its process with its first call
     return slot
 
 
 def _prepare(parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
     process_executor._MAX_MEMORY_LEAK_SIZE = math.inf  # a large plan is no leak, and loky would restart us for it
     startup.tune_collector()
+    startup.keep_freed_memory()
     startup.spare_pandas()
     import_module("tensordrift.pipeline.measure")
 
