@@ -64,10 +64,10 @@ def custom_scripts(flags: Namespace, pattern: str) -> list[Path]:
 
 def write_results(flags: Namespace, request: Request, columns: Columns, summary: Summary, out: Path) -> None:
     places, now = stored_rows(summary.store, summary.run_id), f"{datetime.now():%Y%m%d%H%M%S}"
-    if not places:
+    if not places and not os.path.isfile(request.target):  # of two plain files, the summary says it all
         raise InputError("These are not an Ascend graph's dumps. `tensordrift compare` reports on any others.")
     if flags.op_name:
-        if len(places) > 1:
+        if len(places) != 1:
             raise InputError("-op looks at one dump of an op. Give -m the folder of one device, model and step.")
         [rows] = places.values()
         _write_single_op(flags, request, rows, out)
