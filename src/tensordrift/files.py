@@ -3,12 +3,16 @@
 import errno
 import json
 import os
+import re
 import stat
 from typing import Any, BinaryIO
 
 from tensordrift.errors import UnreadableError
 
 StrPath = str | os.PathLike[str]
+
+MAX_TEXT = 2 << 30  # bytes; a dump.json of a million tensors has a quarter of this
+_BEGUN = re.compile(r"[-+.\w]{0,9}")  # what a cut leaves of a number, an escape or a word such as -Infinity
 
 # Trying again cannot cure these. Any other OSError may pass, so it is left for the caller to retry.
 _LASTING = {
@@ -49,9 +53,14 @@ def inside(folder: str, name: object) -> str:
     return f"{folder}/{name}"
 
 
-def read_text(path: StrPath) -> str:
+def read_text(path: StrPath, limit: int = MAX_TEXT) -> str:
     """A text file in UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
     with open_binary(path) as file:
+        if (size := os.fstat(file.fileno()).st_size) > limit:
+            raise UnreadableError(
+                f"{path}: it has {size:,} bytes, and such a file may have {limit >> 20:,} MB. "
+                "Check that it is the right file, or make it smaller."
+            )
         content = file.read()
     try:
         return content.decode(json.detect_encoding(content))
@@ -66,11 +75,23 @@ def read_json(path: StrPath) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
-        cut = error.pos >= len(text.rstrip()) - len("-Infinity") or error.msg.startswith("Unterminated")
-        cause = "the JSON is cut short" if cut else f"the JSON is damaged ({error.msg})"
-        raise UnreadableError(f"{path}, line {error.lineno}: {cause}. Write or copy the file again.") from error
+        raise UnreadableError(f"{path}, line {error.lineno}: the JSON {_json_flaw(error)}") from error
     except (RecursionError, ValueError) as error:
         raise UnreadableError(f"{path}: the JSON is nested too deeply or holds an oversized number") from error
+
+
+def _json_flaw(error: json.JSONDecodeError) -> str:
+    before = error.doc[max(error.pos - 200, 0) : error.pos].rstrip()
+    rest = error.doc[error.pos : error.pos + 200].rstrip("\0 \t\r\n")
+    if error.msg.startswith("Unterminated") or (error.msg != "Extra data" and _BEGUN.fullmatch(rest)):
+        return "is cut short. Write or copy the file again."
+    if "trailing comma" in error.msg or (before.endswith(",") and rest.startswith(("]", "}"))):
+        return "has a comma before a closing bracket. Remove it."
+    if rest.startswith(("//", "/*", "#")):
+        return "has a comment, which JSON does not allow. Remove it."
+    if rest.startswith(("'", "“", "‘")):
+        return f'has the quotation mark {rest[0]}. Use ".'
+    return f"is damaged at {rest[:20]!r} ({error.msg.removesuffix(' at')}). Correct it, or copy the file again."
 
 
 def storable(text: str) -> str:

@@ -4,8 +4,15 @@ import re
 from collections.abc import Iterable, Mapping
 from functools import cache
 
-_CAPTURE = re.compile(r"\{([A-Za-z_]\w*)\}")
-_TOKEN = re.compile(r"(\*+|\{[A-Za-z_]\w*\})")
+from tensordrift.errors import InputError
+
+MAX_LENGTH = 4096
+MAX_CHOICES = 3  # wildcards that may end in several places: each multiplies the time that a name takes
+
+_WORD = r"[A-Za-z][A-Za-z0-9_]*"
+_CAPTURE = re.compile(rf"\{{({_WORD})\}}")
+_TOKEN = re.compile(rf"(\*+|\{{{_WORD}\}})")
+_OPEN_ENDED = re.compile(rf"\{{{_WORD}\}}(?=[^./*{{]*[*{{])")  # another wildcard follows, with no dot or slash between
 
 
 @cache
@@ -48,13 +55,34 @@ def fill(template: str, found: Mapping[str, str]) -> str:
 
 
 def _expression(pattern: str) -> str:
-    parts, seen, numbers = [], set(), iter(range(len(pattern)))
-    for index, token in enumerate(_TOKEN.split(pattern)):
-        if index % 2 == 0:
-            parts.append(re.escape(token))
-        elif token.startswith("*"):
-            parts.append(f"(?P<_{next(numbers)}_>.*?)")
+    """A `*` commits to the first place where what follows it fits, unless that could lose a match."""
+    first, *pieces = re.split(r"\*+", pattern)
+    seen: set[str] = set()
+    expression, choices = _piece(first, seen), len(_OPEN_ENDED.findall(pattern))
+    for number, piece in enumerate(pieces):
+        more = f"(?P<_{number}_>.*?){_piece(piece, seen)}"
+        if later := "*".join(["", *pieces[number + 1 :]]):
+            ends_surely = not captures(piece) or re.search("[./]", _CAPTURE.split(piece)[-1])
+            if ends_surely and not captures(piece) & captures(later):
+                more = f"(?>{more})"
+            else:
+                choices += 1
+        expression += more
+    if choices > MAX_CHOICES or len(pattern) > MAX_LENGTH:
+        raise InputError(
+            f"The pattern {pattern!r:.200} is too long, or could match a name in too many ways. "
+            "Let a dot or a slash follow each {word}."
+        )
+    return expression
+
+
+def _piece(piece: str, seen: set[str]) -> str:
+    """Of a pattern's text between two stars."""
+    parts = _CAPTURE.split(piece)
+    for index, part in enumerate(parts):
+        if index % 2:
+            parts[index] = f"(?P={part})" if part in seen else f"(?P<{part}>[^./]+)"
+            seen.add(part)
         else:
-            parts.append(f"(?P={token[1:-1]})" if token in seen else f"(?P<{token[1:-1]}>[^./]+)")
-            seen.add(token)
+            parts[index] = re.escape(part)
     return "".join(parts)

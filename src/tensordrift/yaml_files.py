@@ -1,7 +1,10 @@
 """Users' YAML files, read into validated models, with errors that name the key and the remedy."""
 
 import difflib
-from collections.abc import Mapping
+import re
+import reprlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import yaml
@@ -10,8 +13,11 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from tensordrift.errors import InputError
 from tensordrift.files import StrPath, read_text
 
-MAX_NODES = 2_000_000  # with aliases expanded; a mapping of 100,000 tensors has a tenth of this
+MAX_BYTES = 64 << 20
+MAX_VALUES = 2_000_000  # with aliases expanded; a mapping of 100,000 tensors has a tenth of this
 MAX_DEPTH = 64
+_CHARACTERS_A_VALUE = 256  # a long text counts as several
+_Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # libyaml is several times as fast
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -28,24 +34,22 @@ class Strict(BaseModel):
         for key in data if isinstance(data, Mapping) else ():
             if key not in known:
                 nearest = difflib.get_close_matches(str(key).lower(), known, n=1, cutoff=0)[0]
-                raise ValueError(f"unknown key {key!r}. Did you mean {nearest!r}? Known keys: {', '.join(known)}")
+                raise ValueError(f"unknown key {key!r:.80}. Did you mean {nearest!r}? Known keys: {', '.join(known)}")
         return data
 
 
 def read_yaml(path: StrPath) -> Any:
     """The one document in a YAML file; None if it is empty."""
+    text = read_text(path, MAX_BYTES)
     try:
-        loader = yaml.SafeLoader(read_text(path))
-        root = loader.get_single_node()
-        if root is None:
-            return None
-        _check_nodes(root, path)
-        return loader.construct_document(root)
+        _check_events(yaml.parse(text, _Loader), path)
+        return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise InputError(f"{path}, line {line}: not valid YAML: {error.problem}.{_yaml_hint(error)}") from error
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise InputError(f"{path}: not valid YAML: {error}") from error
+        number = error.problem_mark.line if error.problem_mark else 0
+        hint = _yaml_hint(error, "".join(text.splitlines()[number : number + 1]))
+        raise InputError(f"{path}, line {number + 1}: not valid YAML: {error.problem}.{hint}") from error
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError, OverflowError) as error:  # as from `!!int x`
+        raise InputError(f"{path}: not valid YAML: {error!s:.200}") from error
 
 
 def validate(model: type[Model], data: Any, origin: StrPath) -> Model:
@@ -58,39 +62,62 @@ def validate(model: type[Model], data: Any, origin: StrPath) -> Model:
         if first["type"] == "model_type":
             cause = "expected lines of 'key: value'"
         if first["type"] not in ("value_error", "missing"):
-            cause += f", but found {first['input']!r:.80}"
+            cause += f", but found {reprlib.repr(first['input'])}"
+        if first["type"] == "string_type" and not isinstance(first["input"], list | None):
+            cause += ". Put it in quotes."
         raise InputError(": ".join(filter(None, [str(origin), place, cause]))) from error
 
 
-def _yaml_hint(error: yaml.MarkedYAMLError) -> str:
-    if "'\\t'" in (error.problem or ""):
+def _yaml_hint(error: yaml.MarkedYAMLError, line: str) -> str:
+    if "\t" in line:
         return " Indent with spaces, not tabs."
-    if "alias" in f"{error.context} {error.problem}":
-        return " Put a pattern that starts with * in quotes."
+    if "alias" in f"{error.context} {error.problem}" or re.search(r"[-:,] +\{\w+\}", line):
+        return " Put a pattern that starts with * or { in quotes."
+    if "escape" in f"{error.problem}" or "hexdecimal" in f"{error.problem}":
+        return " Put text with a backslash in single quotes."
+    if "another document" in f"{error.problem}":
+        return " Remove the --- line."
     return ""
 
 
-def _check_nodes(root: yaml.Node, path: StrPath) -> None:
-    """Refuse repeated keys, which YAML drops in silence, and aliases that expand without bound."""
-    pending, seen = [(root, 0)], 0
-    while pending:
-        node, depth = pending.pop()
-        if isinstance(node, yaml.ScalarNode):
-            continue
-        children = node.value
-        if isinstance(node, yaml.MappingNode):
-            _refuse_repeated_keys(node, path)
-            children = [child for entry in node.value for child in entry]
-        seen += len(children)
-        if seen > MAX_NODES or depth > MAX_DEPTH:
-            raise InputError(f"{path}: expands to over {MAX_NODES:,} values or {MAX_DEPTH} levels. Use fewer aliases.")
-        pending.extend((child, depth + 1) for child in children)
+@dataclass
+class _Open:
+    """A list or mapping whose end is yet to come."""
+
+    anchor: str | None
+    values_before: int
+    keys: set[str] | None  # None for a list
+    children: int = 0
 
 
-def _refuse_repeated_keys(mapping: yaml.MappingNode, path: StrPath) -> None:
-    keys = set()
-    for key, _ in mapping.value:
-        if isinstance(key, yaml.ScalarNode):
-            if key.value in keys:
-                raise InputError(f"{path}, line {key.start_mark.line + 1}: {key.value!r} is given twice. Keep one.")
-            keys.add(key.value)
+def _check_events(events: Iterable[yaml.Event], path: StrPath) -> None:
+    """Before anything is built: refuse repeated keys, which YAML drops in silence, and growth without bound."""
+    enclosing, sizes, values = [_Open(None, 0, None)], dict[str | None, int](), 0
+    for event in events:
+        if isinstance(event, yaml.CollectionEndEvent):
+            ended = enclosing.pop()
+            sizes[ended.anchor] = values - ended.values_before
+        elif isinstance(event, yaml.NodeEvent):
+            _add_child(enclosing[-1], event, path)
+            if isinstance(event, yaml.CollectionStartEvent):
+                enclosing.append(_Open(event.anchor, values, set() if type(event) is yaml.MappingStartEvent else None))
+                sizes[event.anchor] = MAX_VALUES  # for an alias inside what it names
+                values += 1
+            else:
+                if isinstance(event, yaml.ScalarEvent):
+                    sizes[event.anchor] = 1 + len(event.value) // _CHARACTERS_A_VALUE
+                values += sizes.get(event.anchor, 0)
+        if values > MAX_VALUES or len(enclosing) > MAX_DEPTH + 1:
+            raise InputError(
+                f"{path}: it has over {MAX_VALUES:,} values or {MAX_DEPTH} levels, with its aliases expanded. "
+                "Use patterns, or fewer aliases."
+            )
+
+
+def _add_child(parent: _Open, event: yaml.NodeEvent, path: StrPath) -> None:
+    if parent.keys is not None and parent.children % 2 == 0 and isinstance(event, yaml.ScalarEvent):
+        if event.value in parent.keys:
+            line = event.start_mark.line + 1 if event.start_mark else 1
+            raise InputError(f"{path}, line {line}: {event.value!r} is given twice. Keep one.")
+        parent.keys.add(event.value)
+    parent.children += 1

@@ -2,10 +2,14 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tensordrift.errors import InputError
+
+MAX_DEPTH = 64
+MAX_LINKS = 10_000  # ways to one folder: a few folders that link to each other have millions
 
 _NUMBERED = re.compile(r"(step|rank)[_-]?(\d{1,9})", re.IGNORECASE)
 _SINGLE_PROCESS = re.compile(r"rank|proc\d+")
@@ -23,12 +27,19 @@ class Folder:
 
 def walk(root: str, *, closed: frozenset[str] = frozenset()) -> Iterator[Folder]:
     """`root` and the folders below it, in natural order. Hidden names, and folders named in `closed`, are left out."""
-    seen = set()
+    seen: set[str] = set()  # the folders that we are in
+    visits: Counter[str] = Counter()
 
     def visit(path: str, step: int | None, rank: int | None, prefix: str) -> Iterator[Folder]:
         if (real := os.path.realpath(path)) in seen:  # a link back to a folder above
             return
         seen.add(real)
+        visits[real] += 1
+        if len(seen) > MAX_DEPTH or visits[real] > MAX_LINKS:
+            raise InputError(
+                f"{path}: it lies over {MAX_DEPTH} folders deep, or over {MAX_LINKS:,} links lead to it. "
+                "Give the dump's own folder."
+            )
         files, folders = _listing(path)
         yield Folder(path, files, folders, step, rank, prefix)
         for name in folders:
@@ -67,8 +78,13 @@ def natural(name: str) -> tuple[list[str | int], str]:
 def _listing(path: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
     try:
         with os.scandir(path) as entries:
-            visible = [(entry.name, entry.is_dir()) for entry in entries if not entry.name.startswith(".")]
+            visible = [(entry.name, _is_folder(entry)) for entry in entries if not entry.name.startswith(".")]
     except PermissionError as error:
         raise InputError(f"{path}: no permission to list this folder. Make it readable, or move it away.") from error
     folders = sorted((name for name, is_folder in visible if is_folder), key=natural)
     return tuple(name for name, is_folder in visible if not is_folder), tuple(folders)
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    """A link that leads nowhere, or in a circle, counts as a file."""
+    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()

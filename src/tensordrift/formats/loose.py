@@ -81,7 +81,8 @@ def _op(name: str, entry: Entry) -> Op:
 
 def _declared(path: str, name: str, declarations: Sequence[RawFiles]) -> RawFiles | None:
     def matches(pattern: str) -> bool:
-        return fnmatchcase(name, pattern) or fnmatchcase(path.lower(), f"*/{pattern.lower()}")
+        spellings = pattern, pattern.replace("[", "[[]")  # a bracket may be part of the name
+        return any(fnmatchcase(name, each) or fnmatchcase(path.lower(), f"*/{each.lower()}") for each in spellings)
 
     return next((entry for entry in declarations if matches(entry.match)), None)
 

@@ -4,16 +4,23 @@ A global that the caller lists becomes the caller's stand-in; any other becomes 
 """
 
 import pickle
+import reprlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import IO, Any, ClassVar, Self
 
 from tensordrift.errors import UnreadableError
+from tensordrift.formats.pickle_memo import has_sane_memo
 
 StandIns = Mapping[str, object]  # by "module.name"
 
-MAX_VALUES = 5_000_000  # a pickle can refer to one container many times, or to itself
+MAX_VALUES = 5_000_000
+MAX_REPEATED = 500_000  # a pickle can refer to one container many times, or to itself
 MAX_DEPTH = 100
+MAX_NAME_CHARACTERS = 1 << 29  # of all its values together
+
+_SHORT = reprlib.Repr()
+_SHORT.maxlevel, _SHORT.maxtuple, _SHORT.maxstring = 3, 16, 1000
 
 
 class Inert:
@@ -95,6 +102,8 @@ class _Unpickler(pickle.Unpickler):
 
 def unpickle(file: IO[bytes], path: str, stand_ins: StandIns, persistent: Callable[[Any], Any] | None = None) -> Any:
     """The next pickle in a file. `persistent` resolves persistent ids."""
+    if not has_sane_memo(file):
+        raise UnreadableError(f"{path}: its pickle is damaged, or holds over 16 million objects")
     unpickler = _Unpickler(file, encoding="latin1")
     unpickler.stand_ins = stand_ins
     if persistent:
@@ -115,24 +124,33 @@ def leaves(
 
     A container for which `is_leaf` holds is not opened.
     """
-    pending: list[tuple[tuple[str, ...], Any]] = [((), root)]
-    opened: set[int] = set()
-    for _ in range(MAX_VALUES):
-        if not pending:
-            return
-        keys, value = pending.pop()
-        if len(keys) > MAX_DEPTH:
-            break
+    pending: list[tuple[str, int, Any]] = [("", 0, root)]  # a name has a dot before each key
+    opened: dict[int, Any] = {}  # by id; it keeps them alive, so that no id is used twice
+    values = repeated = characters = 0
+    while pending:
+        name, depth, value = pending.pop()
         if isinstance(value, dict | list | tuple) and not (is_leaf and is_leaf(value)):
-            children = list(value.items() if isinstance(value, dict) else enumerate(value))
-            pending.extend(((*keys, _key(key)), child) for key, child in reversed(children))
+            keys = list(map(_key, value if isinstance(value, dict) else range(min(len(value), MAX_VALUES + 1))))
+            values += len(keys)
+            repeated += len(keys) * (id(value) in opened)
+            characters += len(keys) * len(name) + sum(map(len, keys))
+            if values > MAX_VALUES or repeated > MAX_REPEATED or depth > MAX_DEPTH or characters > MAX_NAME_CHARACTERS:
+                raise UnreadableError(
+                    f"{path}: it holds over {MAX_VALUES:,} values or {MAX_DEPTH} levels, repeats over "
+                    f"{MAX_REPEATED:,}, or refers to itself. Save tensors, not lists of numbers, and fewer in a file."
+                )
+            opened[id(value)] = value
+            children = zip(keys, value.values() if isinstance(value, dict) else value, strict=True)
+            pending += reversed([(f"{name}.{key}", depth + 1, child) for key, child in children])
             continue
-        yield ".".join(keys), value
+        yield name[1:], value
         if into_inert and isinstance(value, Inert) and id(value) not in opened:
-            opened.add(id(value))
-            pending.append((keys, list(vars(value).values())))
-    raise UnreadableError(f"{path}: it holds over {MAX_VALUES:,} values or {MAX_DEPTH} levels, or refers to itself")
+            opened[id(value)] = value
+            pending.append((name, depth, list(vars(value).values())))
 
 
 def _key(key: Any) -> str:
-    return key.origin if isinstance(key, Inert) else str(key)
+    if isinstance(key, Inert):
+        return key.origin
+    # Spelled out in full, tuples that share their parts would have no end.
+    return _SHORT.repr(key) if isinstance(key, tuple | frozenset) else str(key)

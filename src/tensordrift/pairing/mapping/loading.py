@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from tensordrift import patterns
 from tensordrift.errors import InputError
 from tensordrift.pairing.mapping.mapped import NameMapping
 from tensordrift.pairing.mapping.renaming import ApiEntry, ByApi, ByCell, ByLayer, ByPatterns
@@ -29,7 +30,7 @@ def load_mapping(paths: Iterable[str]) -> NameMapping:
         elif all(isinstance(value, dict) for value in document.values()):
             mapping.renamings.append(ByLayer({str(key): _texts(value, path) for key, value in document.items()}))
         else:
-            _add_names(mapping, _texts(document, path))
+            _add_names(mapping, _texts(document, path), path)
     return mapping
 
 
@@ -48,10 +49,13 @@ def _add_ours(mapping: NameMapping, rules: MappingFile, folder: str) -> None:
         mapping.padding.append(rule.model_copy(update={"mask": mask}))
 
 
-def _add_names(mapping: NameMapping, names: dict[str, str]) -> None:
+def _add_names(mapping: NameMapping, names: dict[str, str], path: str) -> None:
     """Whole row names make a data mapping, and anything else a cell mapping."""
     rows = {target: golden for target, golden in names.items() if _ROW_NAME.search(target)}
     for target, golden in rows.items():
+        if not patterns.is_literal(golden):
+            mapping.tensors.append(validate(TensorRule, {"target": target, "golden": golden}, path))
+            continue
         sides = {"target": Source.model_construct(name=(target,)), "golden": Source.model_construct(name=(golden,))}
         mapping.tensors.append(TensorRule.model_construct(None, **sides))
     if cells := {target: golden for target, golden in names.items() if target not in rows}:
@@ -70,6 +74,8 @@ def _apis(document: list[Any], path: str) -> ByApi:
 
 def _texts(document: dict[Any, Any], path: str) -> dict[str, str]:
     for key, value in document.items():
+        if type(key) not in (str, int):  # 1.10 would become 1.1, and `on` True
+            raise InputError(f"{path}: a name was read as the {type(key).__name__} {key!r}. Put it in quotes.")
         if type(value) not in (str, int):
             raise InputError(f"{path}: {key}: expected the golden's name for it, but found {value!r:.80}")
     return {str(key): str(value) for key, value in document.items()}
