@@ -38,8 +38,8 @@ def read_sheets(path: str, heading: str) -> list[Sheet]:
 
 def _csv_rows(path: str, heading: str) -> Iterator[list[str]]:
     text = read_text(path)
-    found = re.search(rf"{re.escape(heading)}[ \"]*([,;\t|])", text, re.IGNORECASE)
-    separator = found[1] if found else ","
+    beside = re.search(rf'{re.escape(heading)}[ "]*([,;\t|])|([,;\t|])[ "]*{re.escape(heading)}', text, re.IGNORECASE)
+    separator = beside[1] or beside[2] if beside else ","
     csv.field_size_limit(_LONGEST_CELL)
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=True)
     try:

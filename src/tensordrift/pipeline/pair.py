@@ -14,7 +14,7 @@ from tensordrift.formats.records import Op, Part, Tensor, Trace
 from tensordrift.pairing.imported import MeasuredPairs
 from tensordrift.pairing.parts import Unit
 from tensordrift.pairing.shards.pinning import InferredPairs, as_yaml
-from tensordrift.pairing.traces import Paired, pair_ops, pair_traces
+from tensordrift.pairing.traces import Paired, pair_ops, pair_traces, with_checks
 from tensordrift.pipeline import scratch
 from tensordrift.pipeline.rows import tabulate
 from tensordrift.pipeline.run import Run
@@ -94,6 +94,8 @@ def plan_unit(unit: Unit, plan: UnitPlan, last_attempt: bool) -> None:
     golden, golden_absence = _read(unit.golden, Side.GOLDEN, unit, last_attempt)
     absence = target_absence or golden_absence
     paired = (pair_traces if absence else unit.pairing)(target, golden)
+    if target.checks:
+        paired = replace(paired, ops=[with_checks(op, target.checks) for op in paired.ops])
     _save(unit, plan, replace(paired, notes=[*target.notes, *golden.notes, *paired.notes]), absence)
 
 

@@ -15,6 +15,8 @@ from tensordrift.tensors.placements import Partial, Shard
 from tensordrift.tensors.transforms import Combined, Derived, add, concatenate, crop, reshape
 from tensordrift.tensors.views import Array, View
 
+_FEW_GROUPS = 64  # are cropped one by one: through a reshape, a box that touches two groups reads both in full
+
 
 @dataclass(frozen=True)
 class _Divided(Derived):
@@ -43,9 +45,9 @@ def unshard(parts: Sequence[View], placement: Shard | Partial) -> View:
     dim = placement.dim % len(shape)
     if placement.is_plain:
         return concatenate(parts, dim)
-    if placement.sections or placement.zigzag:
+    if placement.groups <= _FEW_GROUPS or placement.zigzag:
         return concatenate(_in_order(parts, placement, dim), dim)
-    # Equal groups may be thousands, as when heads are folded behind the batch: give them an axis of their own.
+    # Groups may be thousands, as when heads are folded behind the batch: give them an axis of their own.
     before, groups, after = shape[:dim], placement.groups, shape[dim + 1 :]
     grouped = [reshape(part, (*before, groups, part.shape[dim] // groups, *after)) for part in parts]
     return reshape(concatenate(grouped, dim + 1), shape)

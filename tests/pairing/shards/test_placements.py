@@ -36,6 +36,12 @@ def test_every_box_of_the_whole_is_read_from_the_shards(shard, size):
         np.testing.assert_array_equal(array[np.ix_(*indices)], part)
 
 
+def test_many_groups():
+    array, shard = normal(3, 600), Shard(1, groups=100)
+    whole = unshard([view_of(cut(array, [("tp", shard)], {"tp": 2}, {"tp": at})) for at in (0, 1)], shard)
+    np.testing.assert_array_equal(whole.read((slice(1, 3), slice(17, 444))), array[1:, 17:444])
+
+
 @pytest.mark.parametrize("reduction", ["sum", "mean", "max", "min"])
 def test_partial_terms_are_reduced(reduction):
     terms = normal(3, 4, 5)
@@ -43,9 +49,9 @@ def test_partial_terms_are_reduced(reduction):
     np.testing.assert_allclose(whole.read_all(), getattr(terms.astype("f8"), reduction)(0))
 
 
-def test_the_whole_is_never_built():
-    part = view_of(np.zeros((2048, 1024), "f4"))
-    whole = unshard([part] * 8, Shard(1, groups=2))
+@pytest.mark.parametrize("shard", [Shard(1, groups=2), Shard(0, groups=3), Shard(0, groups=150)], ids=str)
+def test_the_whole_is_never_built(shard):
+    whole = unshard([view_of(np.zeros((2100, 1000), "f4"))] * 8, shard)
     tracemalloc.start()
     for box, _ in Chunks.of(whole.shape):
         whole.read(box)

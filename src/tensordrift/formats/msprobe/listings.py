@@ -50,6 +50,8 @@ def _leaves(value: Any, name: str, holds_gradients: bool = False) -> Iterator[tu
         yield name if listing.file == "-1" else listing.file.rpartition(".")[0], listing
     elif isinstance(value, dict) and type(value.get("class_type")) is str:
         yield from _leaves(value.get("tensor"), name)
+    elif value is None:
+        yield name, Listing()
     elif isinstance(value, dict | list):
         for key, child in value.items() if isinstance(value, dict) else enumerate(value):
             alone = holds_gradients and isinstance(child, list) and len(child) == 1

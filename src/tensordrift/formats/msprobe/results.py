@@ -76,9 +76,9 @@ def _rows(path: str, sheet: Sheet) -> tuple[Mode, list[Row]]:
     if mode is None or (lacking := [name for name in needed if name not in places]):
         what = " or ".join(_MARKS) if mode is None else ", ".join(lacking)
         raise UnreadableError(f"{path}: not a whole result of msprobe: it has no column {what}")
-    rows = [
-        row for row in sheet.rows if any(row[at] for name, at in places.items() if name != "NPU Name" and at < len(row))
-    ]
+    # A note or a total that someone added has no name, or no partner and no dtype.
+    name, *others = (places[heading] for heading in columns.OF_SIDES[:3])
+    rows = [row for row in sheet.rows if any(row[name : name + 1]) and any(row[at] for at in others if at < len(row))]
     if short := next((row for row in rows if len(row) <= max(places[name] for name in needed)), None):
         raise UnreadableError(f"{path}: the row that begins {short[0]!r:.120} is cut short. Copy the file again.")
     return mode, [{name: row[at] if at < len(row) else "" for name, at in places.items()} for row in rows]

@@ -43,7 +43,10 @@ def read_ranks(parts: Sequence[Part]) -> Ranks:
     if not traces:
         raise UnreadableError(damage[min(damage)])
     first, notes = traces[min(traces)], [note for trace in traces.values() for note in trace.notes]
-    return Ranks(first.ops, first.ordered, first.lone, notes, traces, damage)
+    checks: dict[str, list[tuple[Tensor, Tensor]]] = {}
+    for name, pairs in (item for trace in traces.values() for item in trace.checks.items()):
+        checks.setdefault(name, []).extend(pairs)
+    return Ranks(first.ops, first.ordered, first.lone, notes, traces, damage, checks=checks)
 
 
 def gather(ranks: Ranks, mesh: Mesh, side: str) -> Gathered:

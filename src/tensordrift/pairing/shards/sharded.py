@@ -1,7 +1,7 @@
 """Pairing the steps of a sharded run: gather the ranks, place each tensor, make it whole, then pair as ever."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tensordrift.formats.records import Op, Tensor, Trace
@@ -14,7 +14,7 @@ from tensordrift.pairing.shards.pinning import Inferred, InferredPairs
 from tensordrift.pairing.shards.placing import Case
 from tensordrift.pairing.shards.reductions import Placed, mark_unreduced
 from tensordrift.pairing.shards.stages import guess_stages
-from tensordrift.pairing.traces import OpPair, Paired, TensorPair
+from tensordrift.pairing.traces import Paired, TensorPair, with_checks
 from tensordrift.tensors.placements import Mesh
 
 _AXES, _GOLDEN_AXES = "xyz", "uvw"  # the names of inferred axes
@@ -40,7 +40,7 @@ class ShardPairing:
         if isinstance(golden, Ranks):
             golden = _whole_golden(placed, matched, golden_mesh)
         paired = self.mapping(target, golden)
-        ops = [_with_checks(op, checks) for op in paired.ops]
+        ops = [with_checks(op, checks) for op in paired.ops]
         found = ops, paired.ordered, [*notes, *paired.notes], [*problems, *paired.problems]
         if self.declared.infers:
             return InferredPairs(*found, inferred=_inferred(placed, mesh, golden_mesh))
@@ -120,15 +120,6 @@ def _whole_golden(placed: Placed, matched: Matched, mesh: Mesh) -> Trace:
 
 def _skipped(op: Op) -> Op:
     return op._replace(communication=None, tensors=[tensor._replace(skip=_BETWEEN_RANKS) for tensor in op.tensors])
-
-
-def _with_checks(op: OpPair, checks: Mapping[str, Sequence[TensorPair]]) -> OpPair:
-    """The copies of a tensor come just before it, unless it is left out."""
-
-    def before(target: Tensor | None) -> Sequence[TensorPair]:
-        return checks.get(target.name, ()) if target and not target.skip else ()
-
-    return op._replace(tensors=[row for pair in op.tensors for row in (*before(pair[0]), pair)])
 
 
 def _inferred(placed: Placed, mesh: Mesh, golden_mesh: Mesh) -> Inferred:

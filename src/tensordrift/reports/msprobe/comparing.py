@@ -4,20 +4,17 @@ import json
 import os
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-import pyarrow.compute as pc
-
-from tensordrift.columns import among
 from tensordrift.formats.msprobe import result_columns as columns
 from tensordrift.formats.msprobe.calls import read_stacks
-from tensordrift.formats.msprobe.listings import Listings, read_listings
+from tensordrift.formats.msprobe.listings import Listing, Listings, read_listings
 from tensordrift.pairing.parts import Unit
-from tensordrift.reports.msprobe.results import NEEDED, RankResult, spelled
+from tensordrift.reports.msprobe.results import NEEDED, RankResult, Row, spelled
 from tensordrift.reports.saving import save
 from tensordrift.reports.sheets import Sheet, write_csv, write_xlsx
 from tensordrift.reports.summary import Summary
@@ -49,7 +46,6 @@ def write_results(summary: Summary, units: Sequence[Unit], out: Path, suffix: st
 def _results(summary: Summary, units: Sequence[Unit]) -> Iterator[tuple[Unit, str, RankResult]]:
     tensors = parquet.read(summary.store, summary.run_id, "tensors")
     tensors = tensors.select([*NEEDED, "n", "n_nonfinite_diff", *columns.TENSOR_METRICS.values()])
-    tensors = tensors.filter(pc.invert(among(tensors["status"], Status.ONLY_GOLDEN)))
     details: dict[Any, dict[int, str]] = defaultdict(dict)
     for fault in parquet.read(summary.store, summary.run_id, "faults").to_pylist():
         details[fault["step"], fault["rank"]][fault["seq"]] = f"{fault['kind']}: {fault['detail']}"
@@ -61,7 +57,18 @@ def _results(summary: Summary, units: Sequence[Unit]) -> Iterator[tuple[Unit, st
             target, golden = read_listings(path), read_listings(unit.golden.path) if unit.golden else None
             stacks = read_stacks(path if os.path.isdir(path) else os.path.dirname(path))
             golden = golden if golden and golden.by_name else Listings({}, target.has_files)
-            yield unit, path, RankResult([*own], target, golden, stacks, details[place])
+            yield unit, path, RankResult(_of_target(own, target), target, golden, stacks, details[place])
+
+
+def _of_target(rows: Iterable[Row], target: Listings) -> list[Row]:
+    """msprobe leaves out what only the golden has."""
+    kept: dict[str, Row] = {}
+    for row in rows:
+        is_null = row["name"] not in kept and target.by_name.get(row["name"]) == Listing()
+        if row["dtype"] or is_null or row["status"] == Status.UNREADABLE:
+            kept.pop(row["name"], None)
+            kept[row["name"]] = row
+    return list(kept.values())
 
 
 def _worker(unit: Unit, path: str) -> str:

@@ -67,6 +67,6 @@ def _cell(cells: Cells, title: str, mode: Mode) -> Any:
         number = float(text)
     except ValueError:
         return text
-    if mode is Mode.STATISTICS and title in columns.PERCENTAGES and 0 < number < math.inf:
-        return f"{number * 100:.15g}%"  # a spreadsheet has turned the percentage into a fraction
+    if mode is Mode.STATISTICS and title in columns.PERCENTAGES:  # these are text
+        return f"{number * 100:.15g}%" if 0 < number < math.inf else text  # a spreadsheet made it a fraction
     return number if math.isfinite(number) else text

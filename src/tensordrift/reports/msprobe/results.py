@@ -13,7 +13,7 @@ from tensordrift.vocabulary import Evidence, Status
 
 Row = Mapping[str, Any]  # of `tensors`
 
-NEEDED = ("step", "rank", "seq", "op", "role", "name", "golden_name", "evidence", "status", "reason")
+NEEDED = ("step", "rank", "seq", "op", "role", "name", "golden_name", "dtype", "evidence", "status", "reason")
 _UNSUPPORTED = "unsupported"
 _UNMATCHED = Listing(statistics=(ABSENT,) * 4, file=ABSENT)
 _RESULTS = {
