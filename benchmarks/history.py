@@ -1,6 +1,6 @@
 """Time queries over a long history, and the report of a large run: `python -m benchmarks.history`.
 
-The first run writes two stores, of about 15 GB together.
+The first run writes two stores, of about 13 GB together.
 """
 
 import argparse
@@ -8,6 +8,7 @@ import statistics
 import time
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from typing import Any
 
 from benchmarks import timing
 from benchmarks.synthetic_store import op_name, write_run
@@ -41,15 +42,19 @@ def main() -> None:
         seconds = statistics.median(found.seconds for found in timings)
         print(f"| {name} | {seconds:.2f} | {max(found.peak_mb for found in timings):.0f} |", flush=True)
     if CHROMIUM:
-        seconds = statistics.median(_time_opening(large / "report.html") for _ in range(rounds))
-        print(f"| opening that in a new Chromium, until all is drawn | {seconds:.2f} | |")
+        with chromium() as browser:
+            opening = [_time_opening(browser, large / "report.html") for _ in range(1 + rounds)]
+        print(f"| opening that in a new tab, until all is drawn | {statistics.median(opening[1:]):.2f} | |")
+        print(f"| the same, in a browser that is still starting | {opening[0]:.2f} | |")
 
 
-def _time_opening(path: Path) -> float:
-    with chromium() as browser:
-        began = time.perf_counter()
-        open_report(browser, path)
-        return time.perf_counter() - began
+def _time_opening(browser: Any, path: Path) -> float:
+    """Each tab has a profile and a process of its own, so no script is cached."""
+    began = time.perf_counter()
+    page, _ = open_report(browser, path)
+    seconds = time.perf_counter() - began
+    page.close()
+    return seconds
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tensordrift.diagnosis.faults import Fault, Judgement
-from tensordrift.store import arrow, folders, parquet, runs, schema
+from tensordrift.store import arrow, folders, history, parquet, runs, schema
 
 _SLOTS = ("input.0", "input.1", "parameters.weight", "output.0")
 _ROLES = ("input", "input", "parameter", "output")
@@ -54,5 +54,5 @@ def write_run(
     record |= {"target": f"/dumps/{started_at:%F}", "golden": "/dumps/golden", "problems": [], "notes": []}
     with folders.staging(store, run_id) as scratch:
         tables = runs.assemble(record, {"tensors": arrow.table(schema.TENSORS, columns)}, judgement)
-        parquet.publish(store, run_id, scratch, tables)
+        parquet.publish(store, run_id, scratch, tables | {"op_errors": history.op_errors(tables["tensors"])})
     return run_id, fault

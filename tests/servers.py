@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import httpx
+import psutil
 
 TENSORDRIFT = [sys.executable, "-m", "tensordrift"]
 PREFECT = [sys.executable, "-m", "prefect"]
@@ -30,6 +31,10 @@ def until(condition, seconds=120):
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.02)
     return value
+
+
+def left_running(processes):
+    return [process for process in processes if process.is_running() and process.status() != psutil.STATUS_ZOMBIE]
 
 
 def free_port():

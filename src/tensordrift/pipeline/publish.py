@@ -28,5 +28,9 @@ def publish(run: Run, merged: Path, judged: Path) -> Summary:
         "notes": run.notes,
     }
     tables = runs.assemble(record, scratch.load(merged), scratch.load(judged))
+    if "night_inputs" in tables:
+        from tensordrift.store.history import op_errors  # only a night pays for loading DuckDB
+
+        tables["op_errors"] = op_errors(tables["tensors"])
     parquet.publish(request.store, run.id, run.scratch, tables)
     return summarise(request.store, tables)

@@ -1,9 +1,15 @@
-"""The views of `history.sql`, and the columns of the table of baselines."""
+"""The views of `history.sql`, and the two tables beneath them that are not part of every run."""
 
 import re
 from importlib.resources import files
+from typing import TYPE_CHECKING
 
-from tensordrift.store.schema import TEXT, TIME
+import duckdb
+
+from tensordrift.store.schema import BOOL, FLOAT, TEXT, TIME
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 # A row a decision. `run_id` is NULL where a baseline was revoked.
 BASELINES = {
@@ -11,6 +17,22 @@ BASELINES = {
     "decided_at": TIME,
     **dict.fromkeys(["decided_by", "why", "run_id", "path", "suite_golden", "decision_id"], TEXT),
 }
+
+# A night's tensors, summed up by op when it is stored, so that history never reads the tensors of every night.
+OP_ERRORS = {"run_id": TEXT, "op": TEXT, "rel_l2": FLOAT, "limit_rel_l2": FLOAT, "faulty": BOOL, "agrees": BOOL}
+_OP_ERRORS = """
+SELECT run_id, op,
+       max(rel_l2) FILTER (role <> 'input') AS rel_l2,
+       arg_max(limit_rel_l2, rel_l2) FILTER (role <> 'input') AS limit_rel_l2,
+       bool_or(status IN ('fault', 'shape_mismatch')) AS faulty,
+       coalesce(bool_and(status IN ('identical', 'ok')) FILTER (status <> 'skipped'), false) AS agrees
+FROM tensors GROUP BY run_id, op ORDER BY op
+"""
+
+
+def op_errors(tensors: "pa.Table") -> "pa.Table":
+    with duckdb.connect() as database:
+        return database.register("tensors", tensors).sql(_OP_ERRORS).to_arrow_table()
 
 
 def definitions() -> dict[str, str]:

@@ -1,4 +1,4 @@
--- The history of nightly jobs, as views over runs, tensors, faults and night_inputs.
+-- The history of nightly jobs, as views over runs, faults, night_inputs and op_errors.
 
 -- A row a night. An episode is a stretch of trouble against one golden, with the passing night that ends it.
 CREATE VIEW nights AS
@@ -37,13 +37,8 @@ WITH faulty AS (
     SELECT job, episode, op, night, run_id, started_at, verdict, change AS of_night, position
     FROM suspects JOIN nights USING (job, episode) LEFT JOIN faulty USING (run_id, op)
     WHERE night >= first_night
-), cleared AS (
-    SELECT run_id, op FROM tensors
-    SEMI JOIN (FROM watched WHERE position IS NULL AND verdict <> 'pass') USING (run_id, op)
-    WHERE status <> 'skipped'
-    GROUP BY ALL HAVING bool_and(status IN ('identical', 'ok'))
 ), judged AS (
-    SELECT *, verdict = 'pass' OR cleared.op IS NOT NULL AS is_clear FROM watched LEFT JOIN cleared USING (run_id, op)
+    SELECT *, verdict = 'pass' OR coalesce(agrees, false) AS is_clear FROM watched LEFT JOIN op_errors USING (run_id, op)
 ), in_streaks AS (
     SELECT *, count(*) FILTER (is_clear) OVER (PARTITION BY job, episode, op ORDER BY night) - is_clear::INT AS streak
     FROM judged
@@ -64,13 +59,7 @@ FROM traced WHERE since_run_id IS NOT NULL;
 -- A row a night and an op: the largest error in what the op holds or gives, over all steps and ranks.
 CREATE VIEW op_history AS
 SELECT job, night, run_id, started_at, op, rel_l2, limit_rel_l2, faulty
-FROM nights JOIN (
-    SELECT run_id, op,
-           max(rel_l2) FILTER (role <> 'input') AS rel_l2,
-           arg_max(limit_rel_l2, rel_l2) FILTER (role <> 'input') AS limit_rel_l2,
-           bool_or(status IN ('fault', 'shape_mismatch')) AS faulty
-    FROM tensors GROUP BY run_id, op
-) USING (run_id);
+FROM nights JOIN op_errors USING (run_id);
 
 -- A row an op whose error has grown though its job passes. Of the passing nights against the job's present golden,
 -- each of the last three is over 1.5 times each of the first three, and above a hundredth of the limit.
@@ -82,18 +71,14 @@ WITH passing AS (
            count(*) OVER (PARTITION BY job) AS nights
     FROM (FROM nights QUALIFY golden = arg_max(golden, night) OVER (PARTITION BY job))
     WHERE verdict = 'pass'
-), errors AS (
-    SELECT job, op, started_at, is_early, is_recent,
-           max(rel_l2) AS rel_l2, arg_max(limit_rel_l2, rel_l2) AS limit_rel_l2
-    FROM tensors JOIN (FROM passing WHERE nights >= 6 AND (is_early OR is_recent)) USING (run_id)
-    WHERE role <> 'input' AND rel_l2 IS NOT NULL
-    GROUP BY ALL
 ), ends AS (
     SELECT job, op, min(started_at) AS since,
            max(rel_l2) FILTER (is_early) AS early_rel_l2,
            min(rel_l2) FILTER (is_recent) AS recent_rel_l2,
            arg_max(limit_rel_l2, started_at) AS limit_rel_l2
-    FROM errors GROUP BY job, op HAVING count(*) = 6
+    FROM passing JOIN op_errors USING (run_id)
+    WHERE nights >= 6 AND (is_early OR is_recent)
+    GROUP BY job, op HAVING count(rel_l2) = 6
 )
 SELECT *, recent_rel_l2 / early_rel_l2 AS growth FROM ends
 WHERE recent_rel_l2 > 1.5 * early_rel_l2 AND recent_rel_l2 > coalesce(limit_rel_l2, 0) / 100;

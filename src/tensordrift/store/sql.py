@@ -12,7 +12,7 @@ import duckdb
 from tensordrift.errors import InputError
 from tensordrift.store import folders, history, schema
 
-_TABLES = schema.TABLES | {"baselines": history.BASELINES}
+_TABLES = schema.TABLES | {"op_errors": history.OP_ERRORS, "baselines": history.BASELINES}
 _CATALOGUE = re.compile(r"\b(show|information_schema|duckdb_\w+|pg_\w+|sqlite_\w+|query|query_table)\b", re.IGNORECASE)
 
 

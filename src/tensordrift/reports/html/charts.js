@@ -128,7 +128,7 @@ function drawTrend() {
   const ofOp = runs.at(-1).of_op === null ? [] : runs.filter((run) => run.of_op !== null);
   return plot("trend", [
     series("largest error", "largest", runs, { line: { color: colour("faint"), width: 1.5 } }),
-    series("geometric mean", "typical", runs, { line: { color: colour("ok"), width: 1.5 } }),
+    series("geometric mean over ops", "typical", runs, { line: { color: colour("ok"), width: 1.5 } }),
     series("the op of the first fault", "of_op", ofOp, { line: { color: colour("fail"), width: 1.5, dash: "dot" } }),
     ...verdicts,
   ], {

@@ -20,7 +20,7 @@ CREATE TEMP TABLE run AS
 WITH own AS (
     SELECT step, rank, coalesce(model, '') AS model, seq, coalesce(op_seq, seq) AS op_seq, op, name, role, status,
            reason, rel_l2, limit_rel_l2, cosine, max_abs_err, dtype, shape, ordered
-    FROM tensors WHERE run_id = ?
+    FROM tensors
 ), parts AS (
     SELECT step, model, sum(max(op_seq) + 1) OVER (ORDER BY step, model) - max(op_seq) - 1 AS start
     FROM own GROUP BY step, model
@@ -61,24 +61,23 @@ FROM run WHERE rowid IN (
     ) ORDER BY turn, status LIMIT {ROWS}
 ) ORDER BY gravity DESC, place, rank, seq
 """
-_EARLIER = f"""
-SELECT earlier.run_id FROM runs this JOIN runs earlier USING (name, kind)
-WHERE this.run_id = ? AND earlier.started_at <= this.started_at ORDER BY earlier.started_at DESC LIMIT {NIGHTS}
-"""
-_TREND = """
-SELECT run_id, strftime(started_at, '%Y-%m-%d %H:%M') AS started_at, verdict, largest, typical, of_op
-FROM runs LEFT JOIN (
-    SELECT run_id, max(rel_l2) AS largest, exp(avg(ln(rel_l2)) FILTER (isfinite(rel_l2))) AS typical,
-           max(rel_l2) FILTER (op = $op) AS of_op
-    FROM tensors WHERE role <> 'input' AND rel_l2 > 0 GROUP BY run_id
-) USING (run_id) ORDER BY runs.started_at
+_TREND = f"""
+SELECT run_id, strftime(started_at, '%Y-%m-%d %H:%M') AS started_at, verdict, max(rel_l2) AS largest,
+       exp(avg(ln(if(rel_l2 > 0 AND isfinite(rel_l2), rel_l2, NULL)))) AS typical,
+       max(rel_l2) FILTER (op = $op) AS of_op
+FROM (
+    SELECT earlier.* FROM nights this JOIN nights earlier USING (job)
+    WHERE this.run_id = $run AND earlier.night BETWEEN this.night - {NIGHTS - 1} AND this.night
+) shown LEFT JOIN op_errors USING (run_id)
+GROUP BY night, run_id, shown.started_at, verdict ORDER BY night
 """
 
 
 def figures(store: Path, run_id: str, faulty_op: str | None) -> dict[str, Any]:
-    earlier = [row["run_id"] for row in sql.records(store, _EARLIER, [run_id])] or [run_id]
-    with sql.connect(store, _TREND, earlier) as database:
-        database.execute(_RUN, [run_id])
+    with sql.connect(store, _TREND) as database:
+        trend = _columns(database, _TREND, {"run": run_id, "op": faulty_op})
+    with sql.connect(store, _RUN, [run_id]) as database:
+        database.execute(_RUN)
         [(places, rows, ordered)] = database.execute(_SIZE).fetchall()
         widths = {"order": -(-places // POINTS), "heat": -(-places // CELLS[0])}
         return {
@@ -89,7 +88,7 @@ def figures(store: Path, run_id: str, faulty_op: str | None) -> dict[str, Any]:
             "steps": _columns(database, _STEPS),
             "order": _columns(database, _ORDER, {"width": widths["order"]}),
             "heat": _columns(database, _HEAT, {"width": widths["heat"], "bands": CELLS[1]}),
-            "trend": _columns(database, _TREND, {"op": faulty_op}),
+            "trend": trend,
             "table": _columns(database, _TABLE),
         }
 
