@@ -5,6 +5,7 @@ import json
 import os
 import re
 import stat
+from contextlib import suppress
 from typing import Any, BinaryIO
 
 from tensordrift.errors import UnreadableError
@@ -55,13 +56,20 @@ def inside(folder: str, name: object) -> str:
 
 def read_text(path: StrPath, limit: int = MAX_TEXT) -> str:
     """A text file in UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
+    return _decoded(_read(path, limit), path)
+
+
+def _read(path: StrPath, limit: int) -> bytes:
     with open_binary(path) as file:
         if (size := os.fstat(file.fileno()).st_size) > limit:
             raise UnreadableError(
                 f"{path}: it has {size:,} bytes, and such a file may have {limit >> 20:,} MB. "
                 "Check that it is the right file, or make it smaller."
             )
-        content = file.read()
+        return file.read()
+
+
+def _decoded(content: bytes, path: StrPath) -> str:
     try:
         return content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
@@ -71,7 +79,12 @@ def read_text(path: StrPath, limit: int = MAX_TEXT) -> str:
 
 def read_json(path: StrPath) -> Any:
     """A JSON file in Python's dialect, where NaN and Infinity are numbers."""
-    text = read_text(path)
+    from pydantic_core import from_json
+
+    content = _read(path, MAX_TEXT)
+    with suppress(ValueError):  # twice as fast as Python's parser, which takes more and says better what is wrong
+        return from_json(content, cache_strings="keys")
+    text = _decoded(content, path)
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
