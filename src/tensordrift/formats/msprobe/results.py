@@ -100,7 +100,7 @@ def _tensor(row: Row, side: str, slot: str, role: Role) -> Tensor:
     if kind is None or kind in _NO_VALUE:
         return Tensor(name, slot, role)
     dtype, shape, digest = dtypes.canonical(kind), _shape(shown_shape), row.get(f"{side.upper()} MD5")
-    if kind.startswith("<class") or kind in _SEQUENCES or dtype not in dtypes.NAMES and not shape:  # noqa: RUF021
+    if kind.startswith("<class") or kind in _SEQUENCES or (dtype not in dtypes.NAMES and not shape):
         value = (shown_shape if kind in _SEQUENCES else statistics[1] or digest) or ""
         is_set_up = slot in ("input.dtype", "input.device") or value.startswith(("torch.", "mindspore."))
         kind = kind.removeprefix("<class '").removesuffix("'>")
@@ -113,10 +113,9 @@ def _tensor(row: Row, side: str, slot: str, role: Role) -> Tensor:
     low, high, mean, norm = map(number, statistics)
     if any(cell not in _NO_VALUE for cell, read in zip(statistics, (low, high), strict=False) if read is None):
         return Tensor(name, slot, role, dtype, shape, damage=f"the statistics of {name} are not numbers: {statistics}")
-    known = high is not None or number(row.get("MaxAbsErr")) is not None
-    return Tensor(
-        name, slot, role, dtype, shape, None, Statistics(low, high, mean, norm and abs(norm)) if known else None
-    )
+    tensor = Tensor(name, slot, role, dtype, shape, None, Statistics(low, high, mean, norm and abs(norm)))
+    # An 8-bit float has no statistics, but may have metrics.
+    return tensor._replace(statistics=None) if high is None and number(row.get("MaxAbsErr")) is None else tensor
 
 
 @lru_cache(maxsize=4096)
@@ -141,9 +140,8 @@ def _with_parents(ops: Sequence[Op]) -> list[Op]:
         is_module = op.signature.startswith("Module.") and ".parameters_grad" not in op.name
         path = op.signature.split(".")[1:-2] if is_module else []
         outer = (".".join(path[:depth]) for depth in range(len(path) - 1, 0, -1)) if is_module else [""]
-        found.append(
-            op._replace(parent=next((latest[op.phase, key] for key in outer if (op.phase, key) in latest), None))
-        )
+        parent = next((latest[op.phase, key] for key in outer if (op.phase, key) in latest), None)
+        found.append(op._replace(parent=parent))
         if is_module:
             latest[op.phase, ".".join(path)] = latest[op.phase, ""] = op.name
     return found[::-1]

@@ -60,9 +60,10 @@ class Matched:
         for name, golden in self.partners.items():
             shapes = {piece.shape for piece in self.target.pieces[name][1].values()}
             if len(shapes) == 1 and (ours := shapes.pop()) and golden.shape and len(ours) == len(golden.shape):
-                count, rest = divmod(math.prod(golden.shape), math.prod(ours) or math.prod(golden.shape) + 1)
-                counts[count] += count > 1 and not rest
-        return max((+counts).items(), key=lambda item: item[1], default=(1, 0))[0]
+                count = math.prod(golden.shape) / (math.prod(ours) or math.inf)
+                if count > 1 and count.is_integer():
+                    counts[int(count)] += 1
+        return max(counts, key=counts.__getitem__, default=1)
 
     def best_meshes(self, ours: Sequence[Mesh], theirs: Sequence[Mesh]) -> tuple[Mesh, Mesh]:
         """The first pair, unless a later one explains a sample of tensors clearly better."""

@@ -13,8 +13,10 @@ from tensordrift.vocabulary import Role
 
 _Option = tuple[Layout, Layout]  # the target's and the golden's
 
-# A rarer layout must fit this many times better. But an op whose input is cut is expected to give a partial sum.
-_STRIDED, _SUMMED, _AVERAGED, _CONTRACTED, _USUAL = 1.5, 2.0, 4.0, 0.7, 0.25
+# Handicaps, by which a layout's error is multiplied: a rarer one must fit better.
+_STRIDED, _SUMMED, _AVERAGED = 1.5, 2.0, 4.0
+_CONTRACTED = 0.7  # a partial sum from an op whose input is cut
+_USUAL = 0.25  # statistics say little about order, so there the way that a shape was last cut counts for much
 _MOST_FAILURES = 6  # searches for strides at one level of error: after a fault, or in deep noise, none can succeed
 
 
@@ -42,7 +44,9 @@ class Placer:
 
     def __init__(self) -> None:
         self._ours, self._theirs = Candidates(), Candidates()
-        self._failures: dict[bool, list[float]] = {False: [], True: []}  # errors that no stride lessened; of parameters
+        # Errors that no stride lessened. Those of parameters are apart, as no fault upstream can cause them.
+        self._failures: list[float] = []
+        self._weight_failures: list[float] = []
 
     def place(self, case: Case, contracted: set[str]) -> None:
         """`contracted` are the axes that cut the inputs from which this tensor was computed."""
@@ -62,25 +66,29 @@ class Placer:
         if len(options) == 1 and not case.infer:
             (case.layout, case.golden_layout), case.fitted = options[0], True
             return
-        # Statistics say little about order, so there the way that such a shape was last cut counts for much.
         usual = [] if case.target.lead.view else [option for option in options if self._is_usual(search, option)]
         if search.consider(usual, _USUAL) or search.consider(options, 1.0) or not case.infer:
             return
         if case.target.lead.role is Role.OUTPUT:  # an axis that cuts such outputs, as the batch's does, is not summed
             contracted = contracted - {axis for layout, _ in usual for axis, _ in layout}
-        summed = self._plain(search, Partial()) if case.target.lead.role is not Role.PARAMETER else []
+        summed = [] if case.target.lead.role is Role.PARAMETER else self._try_terms(search, contracted)
+        failures = self._weight_failures if case.target.lead.role is Role.PARAMETER else self._failures
+        if (before := case.error) > EXPLAINED and sum(2 * error >= before for error in failures) < _MOST_FAILURES:
+            explained = any(search.try_strides(option) for option in search.best_first([*plain, *summed]))
+            if not explained and 2 * case.error > before:
+                failures.append(before)
+
+    def _try_terms(self, search: "_Search", contracted: set[str]) -> list[_Option]:
+        """Partial sums; and means, for a gradient or a loss. Returns the plain options among the sums."""
+        summed, lead = self._plain(search, Partial()), search.case.target.lead
         for option in dict.fromkeys([*summed, *self._carried(search, summed)]):
             expected = all(axis in contracted for axis, how in option[0] if isinstance(how, Partial))
             if search.consider([option], _CONTRACTED if expected else _SUMMED):
-                return
-        is_mean = case.target.lead.role is Role.GRADIENT or math.prod(case.target.lead.shape or ()) == 1
-        averaged = self._plain(search, Partial("mean")) if is_mean and case.error > EXPLAINED else []
-        search.consider([*averaged, *self._carried(search, averaged)], _AVERAGED)
-        failures = self._failures[case.target.lead.role is Role.PARAMETER]
-        if case.error > EXPLAINED and sum(2 * error >= case.error for error in failures) < _MOST_FAILURES:
-            before = case.error
-            if not any(search.try_strides(option) for option in search.best_first([*plain, *summed])):
-                failures += [before] * (2 * case.error > before)
+                return []
+        if search.case.error > EXPLAINED and (lead.role is Role.GRADIENT or math.prod(lead.shape or ()) == 1):
+            averaged = self._plain(search, Partial("mean"))
+            search.consider([*averaged, *self._carried(search, averaged)], _AVERAGED)
+        return summed
 
     def _is_usual(self, search: "_Search", option: _Option) -> bool:
         return self._ours.latest(search.golden.shape(option[1]) or ()) == option[0]
@@ -167,13 +175,14 @@ class _Search:
         probe, target = self._probes[golden_layout], self.case.target
         first, copies = target.whole(layout), target.copies(layout).values()
         if first.skip:  # a partial sum of statistics cannot be tested, so it is believed only where it is expected
-            return (0.0 if handicap < 1 else math.inf), 0.0
+            return (0.0 if handicap == _CONTRACTED else math.inf), 0.0
         if first.damage or all(len(ranks) == 1 for ranks in copies):
             return probe.error(first), 0.0
         last = target.whole(layout, [ranks[-1] for ranks in copies])
         axes = tuple([axis for axis, _ in layout])  # the same copies are held against each other under any strides
-        gap = self._gaps[axes] = self._gaps[axes] if axes in self._gaps else Probe(first).error(last)
-        return min(probe.error(first), probe.error(last) if gap else math.inf), gap
+        if axes not in self._gaps:
+            self._gaps[axes] = Probe(first).error(last)
+        return min(probe.error(first), probe.error(last) if self._gaps[axes] else math.inf), self._gaps[axes]
 
 
 def _disagreeing(spread: Spread, fixed: Layout) -> list[str]:

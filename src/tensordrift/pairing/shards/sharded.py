@@ -124,7 +124,7 @@ def _skipped(op: Op) -> Op:
 
 def _inferred(placed: Placed, mesh: Mesh, golden_mesh: Mesh) -> Inferred:
     layouts = {
-        case.target.lead.name: tuple((dict(case.layout) | dict(case.golden_layout) | dict(case.layout)).items())
+        case.target.lead.name: (*case.layout, *(cut for cut in case.golden_layout if cut[0] not in dict(case.layout)))
         for _, cases in placed
         for case in cases
         if case.fitted and (case.target.lead.cuts is None or not case.fixed)
