@@ -87,11 +87,11 @@ def _merged(held: Mapping[int, Sequence[Op]], side: str, problems: list[str]) ->
 
 
 def _with_every_slot(by_rank: Mapping[int, Op]) -> Op:
-    """The first rank's op. Where it has None or nothing, another rank's tensor stands in."""
+    """The first rank's op. Where it has None, nothing, or a damaged record of its cuts, another rank's stands in."""
     lead, *others = by_rank.values()
     tensors = {tensor.slot: tensor for tensor in lead.tensors}
     for tensor in (tensor for op in others for tensor in op.tensors):
-        if (own := tensors.get(tensor.slot)) is None or own.is_none:
+        if (own := tensors.get(tensor.slot)) is None or own.is_none or (own.damage and tensor.cuts is not None):
             tensors[tensor.slot] = tensor
     return lead._replace(tensors=list(tensors.values()))
 

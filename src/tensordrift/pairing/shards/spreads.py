@@ -125,7 +125,7 @@ class Spread:
     def _missing(self, layout: Layout, shape: Shape | None) -> str:
         place = next(place for place, ranks in self.copies(layout).items() if not ranks)
         ranks = self.grid.groups(tuple([axis for axis, _ in layout]))[place]
-        damage = [piece.damage for rank in ranks if (piece := self.pieces.get(rank)) and piece.damage]
+        damage = [piece.damage for rank in ranks or self.pieces if (piece := self.pieces.get(rank)) and piece.damage]
         holder = f"rank {ranks[0]}" if ranks else ", ".join(f"{e[0]} {at}" for e, at in zip(layout, place, strict=True))
         part = "a part"
         if shape is not None:
