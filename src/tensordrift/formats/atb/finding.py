@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 
@@ -12,7 +12,7 @@ from tensordrift.formats import folders
 from tensordrift.formats.atb import statistics
 from tensordrift.formats.atb.places import OP_FOLDER, SIDES
 from tensordrift.formats.atb.rounds import place_of, read_lone, read_round
-from tensordrift.formats.records import Dump, Part
+from tensordrift.formats.records import Dump, Part, Trace
 from tensordrift.settings import Settings
 from tensordrift.vocabulary import Side
 
@@ -42,20 +42,26 @@ def find(path: str, _side: Side, _settings: Settings) -> Dump | None:
 def _in_one_round(path: str) -> Part | None:
     """For the path of a round, of its statistics, of an op or of a tensor."""
     folder, name = os.path.split(path)
-    if os.path.isfile(path) and name == statistics.NAME:
-        return Part(path, *_numbers(folder), partial(read_round, folder)) if _is_round(folder) else None
-    start = os.path.dirname(folder) if os.path.isfile(path) else path
-    root = start
+    read: Callable[[], Trace]
+    if not os.path.isfile(path):
+        root = _round_around(path)
+        read = partial(read_round, root, tuple(path[len(root) :].split("/")[1:]))
+    elif name == statistics.NAME:
+        root, read = folder, partial(read_round, folder)
+    else:
+        root = _round_around(os.path.dirname(folder))
+        if not (place := place_of(path[len(root) + 1 :])):
+            return None
+        read = partial(read_lone, root, place)
+    return Part(path, *_numbers(root), read) if _is_round(root) else None
+
+
+def _round_around(folder: str) -> str:
+    """The folder itself, unless it is an op's. A copy of a round may be named like one."""
+    root = folder
     while OP_FOLDER.fullmatch(os.path.basename(root)):
         root = os.path.dirname(root)
-    if not _ROUND.fullmatch(root):  # a copy of a round, which may have any name
-        root = start if start == path and not _has_sides(path) else root
-    inside = path[len(root) + 1 :]
-    if start != path:
-        place = place_of(inside)
-        return Part(path, *_numbers(root), partial(read_lone, root, place)) if place and _is_round(root) else None
-    within = tuple(filter(None, inside.split("/")))
-    return Part(path, *_numbers(root), partial(read_round, root, within)) if _is_round(root) else None
+    return root if _ROUND.fullmatch(root) or _has_sides(folder) else folder
 
 
 def _numbers(folder: str) -> tuple[int | None, int | None]:

@@ -44,12 +44,11 @@ def read_lone(folder: str, place: Place) -> Trace:
 
 def place_of(path: str) -> Place | None:
     """That of a path inside a round."""
-    *op, side, name = ["", *path.split("/")]
-    found = TENSOR_FILE.fullmatch(name)
-    if not found or not op[1:] or not all(map(OP_FOLDER.fullmatch, op[1:])):
+    *op, side, name = path.split("/") if path.count("/") > 1 else ("", "", "")
+    if not (found := TENSOR_FILE.fullmatch(name)) or not all(map(OP_FOLDER.fullmatch, op)):
         return None
     role = Role(f"{found[1]}put")
-    return Place(tuple(op[1:]), role, int(found[2])) if side == SIDES[role] else None
+    return Place(tuple(op), role, int(found[2])) if side == SIDES[role] else None
 
 
 def _rows(path: str, damage: list[str]) -> Mapping[Place, statistics.Row]:
@@ -81,6 +80,8 @@ class _Files:
             own = holder = read_file(path)
             for _ in range(_MOST_POINTERS):
                 if holder.pointer is None:
+                    if holder.is_blank:
+                        return place.tensor()
                     view = view_of(own._replace(content=holder.content))
                     return place.tensor()._replace(dtype=view.dtype, shape=view.shape, view=view)
                 if TENSOR_FILE.fullmatch(holder.pointer) or holder.pointer == place.pointer:

@@ -31,6 +31,7 @@ class TensorFile(NamedTuple):
     layout: int
     content: FileRegion
     pointer: str | None  # the file that holds the same tensor, as <op id>_<its name>
+    is_blank: bool  # its header says that no bytes were saved, as of an optional input that was not given
 
 
 def read_file(path: str) -> TensorFile:
@@ -55,7 +56,8 @@ def read_file(path: str) -> TensorFile:
     if start + offset + length > size and "data" not in fields:
         raise cut_short(path, size, start + offset + length)
     content = FileRegion(path, start + offset, length)
-    return TensorFile(_DTYPES.get(code, f"number {code}"), shape, layout, content, fields.get("data"))
+    is_blank = not length and 0 not in shape and ("$Object.data" in fields or fields.get("$Object.Count") == "0")
+    return TensorFile(_DTYPES.get(code, f"number {code}"), shape, layout, content, fields.get("data"), is_blank)
 
 
 def view_of(file: TensorFile) -> View:

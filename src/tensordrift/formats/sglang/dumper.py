@@ -13,6 +13,7 @@ from tensordrift.formats.sglang.values import File, Value, read_value, repeated
 from tensordrift.vocabulary import Role
 
 _BOOKKEEPING = ("rids", "req_pool_indices")
+_DRIFT = "replica_drift"
 _MOST_SEQUENCES = 1 << 16
 
 
@@ -25,12 +26,12 @@ def read_files(files: Sequence[File], sharded: bool) -> Trace:
     values = [read_value(file) for file in sorted(files)]
     calls, seen, packing = Calls(), Counter[str](), _Packing(values)
     originals: dict[str, list[Sequence[Tensor]]] = defaultdict(list)  # those not recomputed yet
-    checks = {}
+    checks: dict[str, list[tuple[Tensor, Tensor]]] = {}
+    rank = files[0].rank
     for value in values:
         identity = value.name + value.tags
         if value.recomputed and originals[identity]:
-            rank = files[0].rank
-            check = Check("replica_drift", f"rank {rank} recomputed it, and got another value than at first", rank)
+            check = Check(_DRIFT, f"rank {rank} recomputed it, and got another value than at first", rank)
             for again, first in zip(_tensors(value, identity), originals[identity].pop(0), strict=False):
                 checks[first.name] = [(again._replace(name=first.name, check=check), first._replace(cuts=None))]
             continue
@@ -39,6 +40,9 @@ def read_files(files: Sequence[File], sharded: bool) -> Trace:
         tensors, lengths = _tensors(value, name), packing.lengths(value, name)
         if sharded:
             tensors = [_placed(tensor, value, lengths) for tensor in tensors]
+            # A damaged piece does not say where it belongs, and a copy on another rank would hide it.
+            check = Check(_DRIFT, f"rank {rank}'s piece", rank)
+            checks |= {piece.name: [(piece._replace(check=check), piece)] for piece in tensors if piece.damage}
         if not value.recomputed:
             originals[identity].append(tensors)
         calls.add(value, tensors)
