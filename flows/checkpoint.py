@@ -1,11 +1,12 @@
 """The checkpoint flow."""
 
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 from prefect import flow
 from prefect.runtime import flow_run
 
+from tensordrift.flows.outages import run_flow
 from tensordrift.pipeline.checkpoint import CheckpointRequest
 from tensordrift.pipeline.measure import measure_all
 from tensordrift.pipeline.request import require_absolute
@@ -50,6 +51,4 @@ def checkpoint(
 
 def run_request(request: CheckpointRequest) -> Summary:
     """Run the flow for a request that has been checked. Its parameters show in Prefect's UI."""
-    settings = request.settings.model_dump(mode="json")
-    given: dict[str, Any] = request.arguments() | {"config": settings, "name": request.name, "labels": request.labels}
-    return cast("Summary", checkpoint(request.target, request.golden, str(request.store), **given))
+    return run_flow(checkpoint, request)

@@ -2,12 +2,13 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from prefect import flow
 from prefect.runtime import flow_run
 
 from tensordrift.flows.convert import convert_sources
+from tensordrift.flows.outages import run_flow
 from tensordrift.pipeline.convert.conversion import sources_of
 from tensordrift.pipeline.convert.direct import note_saved
 from tensordrift.pipeline.measure import measure_all
@@ -72,6 +73,4 @@ def run_stages(request: Request) -> Summary:
 
 def run_request(request: Request) -> Summary:
     """Run the flow for a request that has been checked. Its parameters show in Prefect's UI."""
-    settings = request.settings.model_dump(mode="json")
-    given: dict[str, Any] = request.arguments() | {"config": settings, "name": request.name, "labels": request.labels}
-    return cast("Summary", compare(request.target, request.golden, str(request.store), **given))
+    return run_flow(compare, request)

@@ -10,18 +10,18 @@ import logging
 import os
 import secrets
 import socket
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
 from typing import IO, Any
 from urllib.parse import urlsplit
 
+from tensordrift import startup
 from tensordrift.errors import InputError
+from tensordrift.flows.server_process import ServerProcess
 
 _START_SECONDS = 180.0  # a new database on a busy machine
 _FLUSH_SECONDS = 60.0
@@ -46,9 +46,14 @@ def prefect_server() -> Iterator[None]:
     """Flows called inside are recorded by a server that answers. Prefect's own log lines stay off the terminal."""
     os.environ.update(_NO_TELEMETRY)
     with ExitStack() as stack:
-        if not _join(stack, _configured_url()):
+        if _join(stack, _configured_url()):
+            stack.enter_context(_spare_workers())
+        else:
             stack.enter_context(_private_server())
-        yield
+        from tensordrift.flows.outages import reporting_outages
+
+        with reporting_outages():
+            yield
 
 
 @contextmanager
@@ -70,7 +75,7 @@ def lasting_server(host: str, port: int) -> Iterator[Path | None]:
             log = stack.enter_context((_home() / "tensordrift-server.log").open("w+b"))
             ui = {"PREFECT_SERVER_UI_API_URL": "/api", "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(_home() / "ui")}
             with _listen(host, port) as listener:
-                stack.enter_context(_process(listener, secret, log, ui, "lasting"))
+                stack.enter_context(closing(ServerProcess(listener, secret, log, ui, "lasting")))
             stack.enter_context(_using(url, secret))
             _await(url, log)
             announcement = stack.enter_context((_home() / _ANNOUNCEMENT).open("w"))
@@ -179,18 +184,23 @@ def _private_server() -> Iterator[None]:
     with ExitStack() as stack:
         log = stack.enter_context(tempfile.TemporaryFile())
         with _migration_lock():
-            with _listen("127.0.0.1", 0) as listener:
-                url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
-                stack.enter_context(_process(listener, secret, log, _PRIVATE_SERVER))
+            listener = stack.enter_context(_listen("127.0.0.1", 0))
+            url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
+            process = stack.enter_context(closing(ServerProcess(listener, secret, log, _PRIVATE_SERVER)))
             stack.enter_context(_using(url, secret))
             # The server needs a few seconds more. Use them for what the run would otherwise wait for.
-            from tensordrift.pipeline.workers import spares
-
-            stack.enter_context(spares(2))
+            stack.enter_context(_spare_workers())
             import_module("fastapi.encoders")
+            process.keep_alive()
             _await(url, log)
         stack.callback(_flush)
         yield
+
+
+def _spare_workers() -> AbstractContextManager[None]:
+    from tensordrift.pipeline import budget, workers
+
+    return workers.spares(budget.default_workers())
 
 
 @contextmanager
@@ -204,6 +214,7 @@ def _migration_lock() -> Iterator[None]:
     with lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
+        fcntl.flock(lock, fcntl.LOCK_UN)  # forked workers share it, so closing is not enough
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -212,26 +223,6 @@ def _listen(host: str, port: int) -> socket.socket:
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "No such host"
         raise InputError(f"Cannot listen on {host}, port {port}: {cause}. Choose another --host or --port.") from error
-
-
-@contextmanager
-def _process(
-    listener: socket.socket, secret: str, log: IO[bytes], settings: dict[str, str], *mode: str
-) -> Iterator[None]:
-    command = [sys.executable, "-P", "-m", "tensordrift.flows.private_server", str(listener.fileno()), *mode]
-    environment = os.environ | settings | {"PREFECT_SERVER_API_BASE_PATH": "/api"}
-    environment["PREFECT_SERVER_API_AUTH_STRING"] = secret
-    # In a session of its own, so that Ctrl-C reaches it only after we have recorded the interruption.
-    with subprocess.Popen(
-        command,
-        env=environment,
-        pass_fds=[listener.fileno()],
-        stdin=subprocess.PIPE,
-        stdout=log,
-        stderr=log,
-        start_new_session=True,
-    ):
-        yield
 
 
 def _await(url: str, log: IO[bytes]) -> None:
@@ -258,6 +249,8 @@ def _flush() -> None:
 
     from tensordrift.tasks.policy import ENDED
 
+    if startup.is_abandoned():
+        return
     EventsWorker.drain_all()
     APILogWorker.drain_all()
     deadline = time.monotonic() + _FLUSH_SECONDS

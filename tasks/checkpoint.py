@@ -28,5 +28,6 @@ def judge(run: Run, plans: Sequence[UnitPlan], merged: Path) -> tuple[Path, Path
 @stage("report keys")
 def report_keys(summary: Summary) -> None:
     """Show the report of keys in Prefect."""
-    with best_effort():
-        create_markdown_artifact(keys_as_markdown(summary), key="tensordrift-keys", description=summary.verdict.value)
+    best_effort(
+        create_markdown_artifact, keys_as_markdown(summary), key="tensordrift-keys", description=summary.verdict.value
+    )

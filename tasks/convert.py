@@ -37,6 +37,5 @@ def write_manifest(
 ) -> report.ConversionSummary:
     """Put the big files in place, and list what became of every tensor."""
     summary = report.write_manifest(to.out, stages.finish(to, plans, batches), tuple(run.notes))
-    with best_effort():
-        create_table_artifact([summary.counts], key="tensordrift-converted", description="Tensors")
+    best_effort(create_table_artifact, [summary.counts], key="tensordrift-converted", description="Tensors")
     return summary

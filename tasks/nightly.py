@@ -33,5 +33,4 @@ def notify(suite: Suite, store: Path, night: Night) -> list[str]:
 def show_nights(nights: list[Night]) -> None:
     """Indented, so that Markdown shows names as they are."""
     parts = [f"## {night.outcome.upper()}: `{night.job}`\n\n{indent(as_text(night), '    ')}\n" for night in nights]
-    with best_effort():
-        create_markdown_artifact("\n".join(parts), key="tensordrift-nightly")
+    best_effort(create_markdown_artifact, "\n".join(parts), key="tensordrift-nightly")

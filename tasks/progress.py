@@ -1,28 +1,29 @@
 """Progress, in the terminal and as a Prefect artifact."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import cast
-from uuid import UUID
+from typing import Any
 
 import httpx
 from prefect.artifacts import create_progress_artifact, update_progress_artifact
 from prefect.logging import get_run_logger
+from prefect.runtime import flow_run
 
 from tensordrift.reports.progress import Advance, terminal_progress
 
 _UPDATE_SECONDS = 1.0  # an update is a blocking request
+_UNHEARD: set[str | None] = set()  # the flow runs whose server has stopped answering
 
 
 @contextmanager
 def progress(total: int) -> Iterator[Advance]:
-    artifact = cast("UUID", create_progress_artifact(0.0, key="tensordrift-progress", description="Bytes read"))
+    created = best_effort(create_progress_artifact, 0.0, key="tensordrift-progress", description="Bytes read")
     done, sent = 0, time.monotonic()
 
     def send(percent: float) -> None:
-        with best_effort():
-            update_progress_artifact(artifact, percent)
+        if created:
+            best_effort(update_progress_artifact, created, percent)
 
     with terminal_progress(total) as draw:
 
@@ -38,10 +39,14 @@ def progress(total: int) -> Iterator[Advance]:
     send(100.0)
 
 
-@contextmanager
-def best_effort() -> Iterator[None]:
-    """An artifact that the server does not take is no reason to lose a run."""
+def best_effort(request: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """An artifact that the server does not take is no reason to lose a run, nor to wait for it again and again."""
+    if flow_run.get_id() in _UNHEARD:
+        return None
     try:
-        yield
+        return request(*arguments, **keywords)
     except httpx.HTTPError as error:
+        if isinstance(error, httpx.TransportError):
+            _UNHEARD.add(flow_run.get_id())
         get_run_logger().warning("An artifact was not recorded: %s", error)
+        return None

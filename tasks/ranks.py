@@ -1,14 +1,12 @@
 from collections.abc import Sequence
 
-from prefect.artifacts import create_markdown_artifact
 from prefect.runtime import flow_run
 
 from tensordrift.pipeline.ranks import merging as library
 from tensordrift.pipeline.ranks.hosts import StoredRun
 from tensordrift.pipeline.ranks.merging import Merged, MergeRequest
-from tensordrift.reports.markdown import as_markdown
 from tensordrift.tasks.policy import stage
-from tensordrift.tasks.progress import best_effort
+from tensordrift.tasks.publish import show_summary
 
 
 @stage("import")
@@ -27,7 +25,5 @@ def join(request: MergeRequest, runs: Sequence[StoredRun]) -> StoredRun:
 def arrange(request: MergeRequest, run: StoredRun) -> Merged:
     """Give each rank a column, and write the file."""
     merged = library.arrange(request, run)
-    with best_effort():
-        summary = merged.summary
-        create_markdown_artifact(as_markdown(summary), key="tensordrift-summary", description=summary.verdict.value)
+    show_summary(merged.summary)
     return merged

@@ -112,3 +112,35 @@ def background(arguments, log, **options):
             process.wait(20)
         except subprocess.TimeoutExpired:
             process.kill()
+
+
+_RELAY = """
+import asyncio, sys
+
+async def pipe(reader, writer):
+    while data := await reader.read(1 << 16):
+        writer.write(data)
+    writer.close()
+
+async def serve(reader, writer):
+    back, forth = await asyncio.open_connection("127.0.0.1", int(sys.argv[1]))
+    await asyncio.gather(pipe(reader, forth), pipe(back, writer), return_exceptions=True)
+
+async def main():
+    server = await asyncio.start_server(serve, "127.0.0.1", 0)
+    print(server.sockets[0].getsockname()[1], flush=True)
+    await server.serve_forever()
+
+asyncio.run(main())
+"""
+
+
+@contextmanager
+def relay(url):
+    """Another address of a server on loopback, and the process that serves it."""
+    arguments = [sys.executable, "-c", _RELAY, str(httpx.URL(url).port)]
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE) as process:
+        try:
+            yield f"http://127.0.0.1:{int(process.stdout.readline())}/api", process
+        finally:
+            process.kill()

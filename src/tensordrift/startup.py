@@ -1,14 +1,51 @@
 """Shorter starts for the processes that are ours alone: the command line and the workers. Never a caller's."""
 
 import gc
+import os
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+_MMAP_THRESHOLD, _TRIM_THRESHOLD = -3, -1  # glibc's numbers for them
+_is_ours = _is_abandoned = False
+
+
+def claim_process() -> None:
+    """For the command line."""
+    global _is_ours
+    _is_ours = True
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # we do no linear algebra, and its threads slow the start
+    tune_collector()
+
+
+def abandon() -> None:
+    """Have the command line end without its exit handlers, which would wait for a server that is gone."""
+    global _is_abandoned
+    _is_abandoned = True
+
+
+def is_abandoned() -> bool:
+    return _is_abandoned
+
+
+def may_fork() -> bool:
+    """Only where we know all that is loaded, no other thread could hold a lock, and the system's libraries allow it."""
+    return _is_ours and threading.active_count() == 1 and sys.platform == "linux"
+
+
+def keep_freed_memory() -> None:
+    """glibc would hand each chunk's memory back to the system, and fault it in again for the next."""
+    import ctypes
+
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_TRIM_THRESHOLD, 64 << 20)
 
 
 def tune_collector() -> None:
     """Imports and plans make millions of small objects, few in cycles; collecting them takes a third of the time."""
-    gc.set_threshold(200_000, 50, 100)
+    gc.set_threshold(2_000_000, 50, 100)
 
 
 def spare_pandas() -> None:

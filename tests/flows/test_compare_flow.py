@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from tests.dumps import normal, write_npy
-from tests.servers import command, free_port, start, until
+from tests.servers import command, free_port, left_running, relay, start, until
 
 pytestmark = pytest.mark.xdist_group("prefect")
 
@@ -27,7 +27,7 @@ def slow_sides(tmp_path):
     for side in "tg":
         (tmp_path / side).mkdir()
         with (tmp_path / side / "zeros.bin").open("wb") as file:
-            file.truncate(1 << 30)
+            file.truncate(3 << 30)
     settings = {"raw_files": [{"dtype": "float32"}], "resources": {"workers": 1, "retry_delays_seconds": [0.1]}}
     (tmp_path / "settings.yaml").write_text(json.dumps(settings))
     return tmp_path / "t", tmp_path / "g", "--config", tmp_path / "settings.yaml"
@@ -40,10 +40,6 @@ def measuring_worker(process):
                 return child
     assert process.poll() is None, process.communicate()
     return None
-
-
-def left_running(processes):
-    return [process for process in processes if process.is_running() and process.status() != psutil.STATUS_ZOMBIE]
 
 
 def test_the_users_server_holds_the_run_and_sees_a_killed_worker_retried(server, slow_sides, sql):
@@ -112,3 +108,29 @@ def test_a_stopped_run_leaves_no_process_and_no_half_run(server, slow_sides, sto
     if number != signal.SIGKILL:
         assert (process.returncode, "Traceback" in err) == (130, False), err
         assert not list((store / "staging").iterdir())
+
+
+def test_a_private_server_that_dies_is_started_again(slow_sides, tmp_path):
+    process = start("compare", *slow_sides, "--json")
+    until(lambda: measuring_worker(process))
+    children = psutil.Process(process.pid).children()
+    [private] = [child for child in children if "tensordrift.flows.private_server" in child.cmdline()]
+    private.kill()
+    out, err = process.communicate(timeout=200)
+    assert (process.returncode, json.loads(out)["counts"]) == (0, {"identical": 1}), err
+    with closing(sqlite3.connect(tmp_path / "prefect/prefect.db")) as database:
+        assert list(database.execute("SELECT state_type FROM flow_run")) == [("COMPLETED",)]
+
+
+def test_a_run_outlives_the_users_server(server, slow_sides, sql, monkeypatch):
+    """The shared server stays up. The relay through which this run reaches it is killed."""
+    with relay(server.url) as (url, relaying):
+        monkeypatch.setenv("PREFECT_API_URL", url)
+        monkeypatch.setenv("PREFECT_CLIENT_MAX_RETRIES", "0")
+        process = start("compare", *slow_sides, "--json")
+        until(lambda: measuring_worker(process))
+        relaying.kill()
+    out, err = process.communicate(timeout=60)
+    assert (process.returncode, json.loads(out)["counts"]) == (0, {"identical": 1}), err
+    assert "The Prefect server stopped answering" in err
+    assert len(sql("FROM runs")) == 1

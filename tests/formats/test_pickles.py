@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tensordrift.errors import UnreadableError
-from tensordrift.formats import torch_save
+from tensordrift.formats import torch_save, torch_single
 from tests.dumps import call, dictionary, normal, plain, tensor, write_pt
 
 A = normal(2, 3)
@@ -67,7 +67,7 @@ def test_a_changed_byte_gives_values_or_a_message(tmp_path, position, byte):
     content[position % len(content)] = byte
     (tmp_path / "x.pt").write_bytes(content)
     try:
-        outcome = torch_save.open_tensor(str(tmp_path / "x.pt")).read_all()
+        outcome = torch_single.open_tensor(str(tmp_path / "x.pt")).read_all()
     except UnreadableError as error:
         outcome = str(error)
     assert isinstance(outcome, np.ndarray) or "x.pt" in outcome

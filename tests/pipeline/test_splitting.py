@@ -23,18 +23,18 @@ def sides(tmp_path):
 
 
 def test_small_tensors_are_packed_and_a_big_one_is_spread(sides):
-    with open_run(Request.of(*sides, config={"resources": {"workers": 0, "memory_mb": 7}})) as run:
+    with open_run(Request.of(*sides, config={"resources": {"workers": 0, "memory_mb": 8}})) as run:
         batches = split(run, pair(run, discover(run), True))
         jobs = [[piece.job for piece in scratch.load(batch.file("pieces"))] for batch in batches]
     assert sum(0 in batch for batch in jobs) == 3
     assert max(map(len, jobs)) > 5
-    assert max(batch.bytes for batch in batches) <= 7 << 20
+    assert max(batch.bytes for batch in batches) <= 8 << 20
     assert sum(batch.bytes for batch in batches) == 6 * (3_000_000 + 12 * 50)
 
 
 def test_results_do_not_depend_on_workers_or_memory(sides, compare):
     alone = compare(*sides).tensors.drop(columns="run_id")
-    spread = tensordrift.compare(*sides, config={"resources": {"workers": 2, "memory_mb": 7}}).tensors
+    spread = tensordrift.compare(*sides, config={"resources": {"workers": 2, "memory_mb": 8}}).tensors
     assert alone.equals(spread.drop(columns="run_id"))
     assert alone.worst_index[0] == 2_900_005
 

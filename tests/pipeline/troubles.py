@@ -22,8 +22,11 @@ class Troubled(View):
     path: Path
 
     def read(self, box):
-        word, *later = self.path.read_text().split()
-        self.path.write_text(" ".join(later or [word]))
+        attempts = self.path.parent.with_name(f"{self.path.parent.name}-{self.path.name}.attempts")
+        with attempts.open("a") as file:
+            words = self.path.read_text().split()
+            word = words[min(file.tell(), len(words) - 1)]
+            file.write("x")
         if word == "kill":
             os.kill(os.getpid(), signal.SIGKILL)
         if word == "hang":

@@ -79,10 +79,11 @@ def run(arguments: Sequence[str]) -> int:
 
 def main() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # we do no linear algebra, and its threads slow the start
-    startup.tune_collector()
+    startup.claim_process()
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     code = run(sys.argv[1:])
+    if startup.is_abandoned():
+        os._exit(code)
     gc.freeze()  # a last collection is not worth waiting for
     sys.exit(code)
 

@@ -12,6 +12,7 @@ from tensordrift.tensors import dtypes
 
 _MOST = 1e6  # a relative error against a golden of zeros; only NaN and Inf count as infinite
 _SPARSE = 0.2  # the share of the elements that carry the error, at most; noise spreads over 0.64
+_SIX_DIGITS = 1e-5
 _MASKED_BELOW = 0.97  # of a dtype's lowest number: a mask with a score added
 
 
@@ -90,5 +91,7 @@ def _of_statistics(rows: Rows, rules: Rules) -> Numbers:
     reach = np.fmax(*(np.where(masked[name] | np.isinf(golden[name]), 0, np.abs(golden[name])) for name in masked))
     size = np.fmin(golden["norm"] / np.sqrt(rows.size), reach)
     bulk = np.maximum(change("norm", golden["norm"]), change("mean", size))
+    # Integers must be equal. But a dump rounds their mean and norm, and a side measured from its values does not.
+    bulk[rows.is_discrete & (rows.has("target_nan") != rows.has("golden_nan")) & (bulk < _SIX_DIGITS)] = 0
     extremes = np.maximum(change("min", reach), change("max", reach))
     return np.where(broken, math.inf, np.maximum(bulk, extremes / rules.margins.extremes))

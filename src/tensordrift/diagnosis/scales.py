@@ -27,7 +27,8 @@ class Scales:
         classes = np.select([rows.is_parameter, self.is_summed, rows.is_backward], [1, 2, 3])
         self._peers = calls.unit_of_row * 4 + classes
         typical = _medians(off.magnitude, self._peers, rows.is_real & (off.magnitude > 0))
-        finite = rows.is_real & np.isfinite(off.total)
+        # A dump's norm may be missing, or overflow its dtype. That does not make the tensor small.
+        finite = rows.is_real & np.isfinite(off.total) & np.isfinite(rows["golden_norm"])
         is_nothing = np.maximum(off.magnitude, off.rmse) < _NOTHING * typical
         self.negligible: Flags = finite & ~rows.is_parameter & is_nothing
 

@@ -6,9 +6,12 @@ import zipfile
 from typing import BinaryIO
 
 from tensordrift.errors import UnreadableError
-from tensordrift.tensors.regions import CompressedRegion, FileRegion, Region
+from tensordrift.tensors.deflated import DeflatedRegion
+from tensordrift.tensors.regions import FileRegion, Region
 
 MAGIC = b"PK\x03\x04"
+MAX_INFLATED = 256 << 20  # of a member that is read whole; tensors are read in chunks
+_DEFLATES_BY = 1032  # at best
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # magic, then the lengths of the name and of the extra field
 
 
@@ -29,8 +32,9 @@ class Archive:
         member = self._members.get(name)
         if member is None:
             raise UnreadableError(f"{self._path}: the archive is damaged: it lacks the member {name!r}")
-        if member.compress_type != zipfile.ZIP_STORED:
-            return CompressedRegion(self._path, name, member.file_size)
+        deflated = member.compress_type == zipfile.ZIP_DEFLATED
+        if member.flag_bits & 1 or not (deflated or member.compress_type == zipfile.ZIP_STORED):
+            raise UnreadableError(f"{self._path}: the member {name!r} is encrypted, or not compressed by deflate")
         # The local header pads the data, so its lengths differ from the directory's.
         self._file.seek(min(max(member.header_offset, 0), 1 << 40), os.SEEK_SET)
         header = self._file.read(_LOCAL_HEADER.size)
@@ -38,10 +42,14 @@ class Archive:
             raise UnreadableError(f"{self._path}: the archive is damaged: the member {name!r} is not where it says")
         _, name_length, extra_length = _LOCAL_HEADER.unpack(header)
         data = member.header_offset + _LOCAL_HEADER.size + name_length + extra_length
-        if data + member.file_size > self._file.seek(0, os.SEEK_END):
+        size = member.compress_size if deflated else member.file_size
+        if data + size > self._file.seek(0, os.SEEK_END) or member.file_size > size * _DEFLATES_BY:
             raise UnreadableError(f"{self._path}: the archive is damaged: the member {name!r} runs past its end")
-        return FileRegion(self._path, self._start + data, member.file_size)
+        region = FileRegion(self._path, self._start + data, size)
+        return DeflatedRegion(region, name, member.file_size, member.CRC) if deflated else region
 
     def read(self, name: str) -> bytes:
         region = self.region(name)
+        if type(region) is DeflatedRegion and region.size > MAX_INFLATED:
+            raise UnreadableError(f"{self._path}: the member {name!r} inflates to over {MAX_INFLATED >> 20} MB")
         return region.read(0, region.size).tobytes()

@@ -4,10 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tensordrift.errors import UnreadableError
 from tensordrift.tensors.boxes import Shape
 from tensordrift.tensors.placements import Cut
 from tensordrift.tensors.views import View
 from tensordrift.vocabulary import Phase, Role
+
+MAX_OPS = 5_000_000
 
 
 class Statistics(NamedTuple):
@@ -85,6 +88,10 @@ class Trace:
     notes: Sequence[str] = ()
     # By a tensor's name: other values that the dump has of it, each with a `check`, and beside what it must equal.
     checks: Mapping[str, Sequence[tuple[Tensor, Tensor]]] = field(default_factory=dict, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if len(self.ops) > MAX_OPS:
+            raise UnreadableError(f"One step of one rank has over {MAX_OPS:,} ops. Dump fewer layers or iterations.")
 
 
 @dataclass(frozen=True)

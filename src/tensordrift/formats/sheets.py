@@ -3,12 +3,14 @@
 import csv
 import io
 import re
+import zipfile
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from tensordrift.errors import UnreadableError
-from tensordrift.files import open_binary, read_text
+from tensordrift.files import MAX_TEXT, open_binary, read_text
 
 SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods", ".csv")
 HEADER_WITHIN = 50  # rows
@@ -59,6 +61,7 @@ def _workbook_rows(path: str) -> list[Iterator[list[str]]]:
 
     try:
         with open_binary(path) as file:
+            _refuse_oversized(file, path)
             book = CalamineWorkbook.from_filelike(file)
         return [map(_texts, book.get_sheet_by_name(name).to_python()) for name in book.sheet_names]
     except BaseException as error:
@@ -66,6 +69,13 @@ def _workbook_rows(path: str) -> list[Iterator[list[str]]]:
         if isinstance(error, CalamineError) or type(error).__name__ == "PanicException":
             raise UnreadableError(f"{path}: not a workbook, or a damaged one ({error}). Copy it again.") from error
         raise
+
+
+def _refuse_oversized(file: BinaryIO, path: str) -> None:
+    with suppress(zipfile.BadZipFile, ValueError, NotImplementedError):  # an .xls; or damage, which reading names
+        if sum(member.file_size for member in zipfile.ZipFile(file).infolist()) > MAX_TEXT:
+            raise UnreadableError(f"{path}: the workbook inflates to over {MAX_TEXT >> 20:,} MB. Compare fewer ops.")
+    file.seek(0)
 
 
 def _texts(row: Sequence[Any]) -> list[str]:

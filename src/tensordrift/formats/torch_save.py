@@ -112,15 +112,6 @@ def load_archive(archive: archives.Archive, path: str) -> Saved:
     return Saved(path, root, {key: archive.region(f"{top}data/{key}") for key in keys}, big_endian)
 
 
-def open_tensor(path: str) -> View:
-    """The one tensor in a file."""
-    entries = list(load(path).entries())
-    if len(entries) == 1 and entries[0].view:
-        return entries[0].view
-    reasons = [entry.damage or f"{path}: refused: {entry.skip}" for entry in entries if entry.damage or entry.skip]
-    raise UnreadableError(reasons[0] if reasons else f"{path}: it does not hold exactly one tensor")
-
-
 def _load_legacy(file: BinaryIO, path: str) -> Saved:
     """Five pickles, then each storage as an element count and its bytes."""
     if file.read(1) != b"\x80" or file.seek(0) or unpickle(file, path, {}) != LEGACY_MAGIC:

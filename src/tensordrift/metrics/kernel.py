@@ -1,6 +1,7 @@
 """Measuring the chunks of a pair of views: the one path that every format's values take."""
 
 import math
+import threading
 from functools import lru_cache
 
 import numpy as np
@@ -18,6 +19,17 @@ _KINDS = {
     dtypes.to_numpy("bfloat16"): BFLOAT16,
     np.dtype(np.float16): FLOAT16,
 }
+
+
+class _Scratch(threading.local):
+    """The fast pass's running sums, and its four blocks."""
+
+    def __init__(self) -> None:
+        self._memory = np.empty((5, BLOCK), np.float32)
+        self.address = self._memory.ctypes.data
+
+
+_SCRATCH = _Scratch()
 
 
 def measure(target: View, golden: View, chunks: Chunks, which: range) -> Sums:
@@ -52,9 +64,9 @@ def row_length(shape: Shape) -> int:
 def _scan_fast(t: Array, g: Array, row: int, floors: tuple[float, float], out: Sums) -> bool:
     if not (t.size and _fits_float32(t) and _fits_float32(g)):
         return False
-    t, g, blocks = _readable(t), _readable(g), np.empty((5, BLOCK), np.float32)
+    t, g = _readable(t), _readable(g)
     chunks = _address(t), _KINDS[t.dtype], _address(g), _KINDS[g.dtype]
-    return bool(native.entry("fast")(*chunks, _address(blocks), t.size, row, *floors, _address(out)))
+    return bool(native.entry("fast")(*chunks, _SCRATCH.address, t.size, row, *floors, _address(out)))
 
 
 def _scan_exactly(t: Array, g: Array, row: int, floors: tuple[float, float], out: Sums) -> None:

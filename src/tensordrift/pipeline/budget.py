@@ -32,7 +32,11 @@ def budget_for(resources: Resources) -> Budget:
     memory = int(resources.memory_mb * 2**20) if resources.memory_mb else free_memory() // 2
     if resources.workers is not None:
         return Budget(resources.workers, memory)
-    return Budget(max(1, min(_cores(), _MAX_WORKERS, memory // WORKER_BYTES)), memory)
+    return Budget(max(1, min(default_workers(), memory // WORKER_BYTES)), memory)
+
+
+def default_workers() -> int:
+    return min(_cores(), _MAX_WORKERS)
 
 
 def free_memory() -> int:

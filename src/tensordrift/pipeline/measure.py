@@ -1,6 +1,7 @@
 """Stage 4: convert and compare. Workers read each batch through its views, a chunk at a time, into the kernel."""
 
 import os
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
 from functools import lru_cache
@@ -13,7 +14,7 @@ from tensordrift.errors import InputError, UnreadableError, WorkerLostError
 from tensordrift.metrics import kernel
 from tensordrift.metrics.extras import Extras, Found
 from tensordrift.metrics.sums import SUMS, Sums
-from tensordrift.pipeline import scratch
+from tensordrift.pipeline import resume, scratch
 from tensordrift.pipeline.pair import UnitPlan
 from tensordrift.pipeline.rows import Job
 from tensordrift.pipeline.run import Run
@@ -33,6 +34,7 @@ class Measured(NamedTuple):
     failures: list[tuple[Piece, str]]
     sums: Sums = np.zeros(0, SUMS)  # a record for each chunk of the pieces
     extras: Sequence[Found] = ()  # an item a piece, if any were asked for
+    resumed: bool = False  # from a run that was interrupted
 
 
 def measure_all(
@@ -66,25 +68,44 @@ def measure_all(
 
 def measure(run: Run, batch: Batch, last_attempt: bool) -> None:
     extras = Extras(run.request.kl, Plugins.of(run.request.plugins).metrics, run.settings.plugin_arguments)
-    run.workers.call(measure_batch, batch, last_attempt, extras)
+    keep_in = None if extras or run.request.plugins else run.unfinished
+    run.workers.call(measure_batch, batch, last_attempt, extras, run.started_at.timestamp(), keep_in)
 
 
-def measure_batch(batch: Batch, last_attempt: bool, extras: Extras) -> None:
-    """In a worker."""
-    sums, found = [], []
+def measure_batch(batch: Batch, last_attempt: bool, extras: Extras, began: float, keep_in: Path | None) -> None:
+    """In a worker. `began` is when the run did."""
+    pieces = scratch.load(batch.file("pieces"))
+    kept = keep_in and resume.Kept.of(keep_in, batch, pieces)
+    if kept and (earlier := kept.load()) is not None:
+        scratch.save(batch.file("measured"), Measured(pieces, [], earlier, resumed=True))
+        return
+    sums, found, stamps = [], [], {}
 
     def measure_piece(job: Job, piece: Piece) -> None:
         if extras:
             records, more = extras.measure(job.target, job.golden)
-            found.append(more)
         else:
-            records = kernel.measure(
-                job.target, job.golden, Chunks.of(job.target.shape), range(piece.start, piece.stop)
-            )
+            which = range(piece.start, piece.stop)
+            records, more = kernel.measure(job.target, job.golden, Chunks.of(job.target.shape), which), None
+        for path in {*job.target.paths(), *job.golden.paths()}:
+            stamps[path] = _unchanged_since(began, path)
         sums.append(records.tobytes())
+        found.extend([] if more is None else [more])
 
     done = work_through(batch, last_attempt, measure_piece)
-    scratch.save(batch.file("measured"), done._replace(sums=np.frombuffer(b"".join(sums), SUMS), extras=found))
+    done = done._replace(sums=np.frombuffer(b"".join(sums), SUMS), extras=found)
+    if kept and not done.failures:
+        kept.save(stamps, done.sums)
+    scratch.save(batch.file("measured"), done)
+
+
+def _unchanged_since(began: float, path: str) -> resume.Stamp:
+    """A file that was written during the run may have been read half old and half new."""
+    stamp = resume.stamp(path)
+    # A time in the future is a file server's fast clock. A folder stands for values that its manifest holds.
+    if stamp and began < stamp[2] / 1e9 <= time.time() and not os.path.isdir(path):
+        raise UnreadableError(f"{path}: the file changed during the run. Wait for the dump to finish, and run again.")
+    return stamp
 
 
 def work_through(batch: Batch, last_attempt: bool, do: Callable[[Any, Piece], None]) -> Measured:

@@ -34,6 +34,8 @@ def merge(run: Run, plans: Sequence[UnitPlan], batches: Sequence[Batch]) -> Path
         first_rows = np.cumsum([0, *(len(unit.tables["tensors"]) for unit in planned)])
         job_rows = [(scratch.load(plan.sizes)["row"] + first_rows[plan.number]).tolist() for plan in plans]
         results: list[Measured] = [scratch.load(batch.file("measured")) for batch in batches]
+        if resumed := sum(found.resumed for found in results):
+            run.notes.append(f"{resumed:,} of {len(results):,} batches were taken from a run that was interrupted.")
         tables["tensors"] = _with_results(tables["tensors"], job_rows, results)
         compared = sum(len(unit.tables["tensors"]) for unit in planned if not unit.is_noise)
         extras = {

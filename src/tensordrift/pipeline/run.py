@@ -21,6 +21,7 @@ class Run:
     def __init__(self, request: Request, run_id: str, started_at: datetime, scratch: Path) -> None:
         self.request, self.id, self.started_at, self.scratch = request, run_id, started_at, scratch
         self.settings = request.settings
+        self.unfinished = folders.unfinished(request.store, request.target, request.golden)
         self.workers, self.budget = _workers(request, scratch)
         self.flow_run_id: str | None = None
         self.notes: list[str] = []  # for the user; they do not bear on the verdict
@@ -42,8 +43,9 @@ def open_run(request: Request) -> Iterator[Run]:
         with closing(run.workers):
             try:
                 yield run
+                folders.forget_unfinished(run.unfinished)
             except OSError as error:
-                full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+                full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
                 remedy = f"Free some space for the store {request.store}" if full else "Check the file system"
                 raise InputError(f"The run stopped on an I/O error: {error}. {remedy}, and run again.") from error
 

@@ -64,7 +64,9 @@ def batch_limit(total: int, budget: Budget) -> int:
     Only a run that would need too many batches goes above that. It is safe, as workers read a chunk at a time.
     """
     balanced = max(total // (budget.slots * _ROUNDS), _SMALLEST)
-    return max(min(balanced, budget.per_worker), total // _MOST_BATCHES, 1)
+    # Free memory wavers, and a rerun can resume only if it cuts the same batches.
+    share = 1 << max(budget.per_worker.bit_length() - 1, 0)
+    return max(min(balanced, share), total // _MOST_BATCHES, 1)
 
 
 def _cut(piece: Piece, limit: int) -> Iterator[Piece]:

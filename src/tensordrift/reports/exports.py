@@ -1,6 +1,8 @@
 """A stored run as one file."""
 
 import json
+import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -38,10 +40,13 @@ def export(store: Path, run_id: str, path: Path, table: str | None) -> None:
 
 
 def _write_database(tables: dict[str, pa.Table], path: Path) -> None:
+    """DuckDB misreads a path with a ?, a backslash or bytes that are not UTF-8, so it writes elsewhere first."""
     try:
-        with duckdb.connect(path) as database:
-            for name, rows in tables.items():
-                database.from_arrow(rows).create(name)
+        with tempfile.TemporaryDirectory() as folder:
+            with duckdb.connect(f"{folder}/run.duckdb") as database:
+                for name, rows in tables.items():
+                    database.from_arrow(rows).create(name)
+            shutil.copyfile(f"{folder}/run.duckdb", path)
     except duckdb.IOException as error:
         raise OSError(str(error)) from error
 

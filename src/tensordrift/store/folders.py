@@ -2,18 +2,21 @@
 
 <store>/runs/<run id>/{runs,tensors,faults}.parquet     published runs
 <store>/staging/<run id>/                               runs under way, each locked by its process
+<store>/unfinished/<digest of the two paths>/           the finished batches of runs that were interrupted
 <store>/baselines/<decision id>.{parquet,json}          a decision on a job's baseline, and the files that it accepted
 <store>/reports/<run id>.html                           reports
 <store>/jobs/<job>/                                     locked while the job runs; holds what was notified
 """
 
 import fcntl
+import hashlib
 import os
 import re
 import secrets
 import shutil
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 
@@ -21,6 +24,7 @@ from tensordrift.errors import InputError
 from tensordrift.files import StrPath
 
 DEFAULT = "data/store"
+_UNFINISHED_SECONDS = 7 * 24 * 3600
 _RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}")
 
 
@@ -39,6 +43,20 @@ def run_folder(store: Path, run_id: str) -> Path:
 
 def run_ids(store: Path) -> list[str]:
     return sorted(path.parent.name for path in (store / "runs").glob("*/runs.parquet"))
+
+
+def unfinished(store: Path, target: str, golden: str) -> Path:
+    return store / "unfinished" / hashlib.sha256(os.fsencode(f"{target}\0{golden}")).hexdigest()[:16]
+
+
+def forget_unfinished(folder: Path) -> None:
+    """After a run is published: its own batches, and those of any run that was given up long ago."""
+    shutil.rmtree(folder, ignore_errors=True)
+    with suppress(OSError):
+        for other in folder.parent.iterdir():
+            if other.stat().st_mtime < time.time() - _UNFINISHED_SECONDS:
+                shutil.rmtree(other, ignore_errors=True)
+        folder.parent.rmdir()
 
 
 def decision_file(store: Path, decision_id: str, suffix: str) -> Path:

@@ -1,12 +1,9 @@
-"""Regions: runs of bytes in a file, in a compressed archive or in memory."""
+"""Regions: runs of bytes in a file or in memory."""
 
 import mmap
 import os
-import zipfile
-import zlib
 from dataclasses import dataclass
-from functools import cached_property
-from typing import IO, Protocol
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -60,35 +57,6 @@ class FileRegion:
 
     def _cut(self, descriptor: int) -> UnreadableError:
         return cut_short(self.path, os.fstat(descriptor).st_size, self.start + self.size)
-
-
-@dataclass(frozen=True)
-class CompressedRegion:
-    """A compressed member of a ZIP archive. Reading on is cheap; going back inflates it again from its start."""
-
-    path: str
-    member: str
-    size: int
-
-    def read(self, offset: int, count: int, *, sparse: bool = False) -> Bytes:
-        try:
-            self._stream.seek(offset)
-            content = self._stream.read(count)
-        except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, NotImplementedError, RuntimeError) as error:
-            raise UnreadableError(f"{self.path}: the member {self.member} is damaged ({error})") from error
-        if len(content) < count:
-            raise cut_short(f"{self.path}, member {self.member}", offset + len(content), self.size)
-        if offset + count == self.size:
-            del self.__dict__["_stream"]
-        return np.frombuffer(content, np.uint8)
-
-    @cached_property
-    def _stream(self) -> IO[bytes]:
-        with zipfile.ZipFile(self.path) as archive:
-            return archive.open(self.member)  # keeps the file open for as long as it lives
-
-    def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in self.__dict__.items() if name != "_stream"}
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """msprobe's op names. They are parsed from the right, since a module's path can hold any word."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 from tensordrift.vocabulary import Phase
@@ -18,6 +19,7 @@ class OpName(NamedTuple):
     is_api: bool = False
 
 
+@lru_cache(maxsize=1 << 16)  # both sides, and every rank, have much the same names
 def parse_name(name: str) -> OpName:
     """`<Family>.<api>.<n>.<phase>`, or `Module.<path>.<Class>.<phase>.<n>`."""
     if name.endswith(".parameters_grad"):  # releases before 26 leave out the counter

@@ -1,7 +1,7 @@
 """What certain APIs mean: which exchange tensors between ranks, and which touch uninitialised memory."""
 
-import json
 from collections.abc import Sequence
+from functools import lru_cache
 
 from tensordrift.formats.msprobe.names import OpName
 from tensordrift.formats.records import Communication, Tensor
@@ -20,13 +20,14 @@ _RECEIVES = {
     *("all_to_all_single", "reduce_scatter", "reduce_scatter_tensor", "_reduce_scatter_base", "broadcast"),
 }
 _IGNORES_FIRST_ARGUMENT = _TAKES_SHAPE_ONLY | _OVERWRITES | _RECEIVES
+_OUT = ("input.out.",)
 _BUFFER = "an uninitialised buffer, or one whose values the op does not use"
 
 
 def communication(name: OpName, tensors: Sequence[Tensor]) -> Communication | None:
     if not (name.is_api and name.phase is Phase.FORWARD and name.signature.startswith(_DISTRIBUTED)):
         return None
-    api = _api(name)
+    api = _api(name.type)
     arguments = {tensor.slot: tensor for tensor in tensors if tensor.role is Role.INPUT and tensor.scalar}
     groups = (_ranks(tensor.scalar) for tensor in arguments.values() if str(tensor.dtype).endswith("ProcessGroup"))
     peers = (arguments[slot].scalar or "" for slot in ("input.dst", "input.src", "input.1") if slot in arguments)
@@ -38,14 +39,8 @@ def without_buffers(name: OpName, tensors: list[Tensor]) -> list[Tensor]:
     """The tensors of an op, with those that may hold leftover memory marked to be skipped."""
     if not name.is_api or name.phase is not Phase.FORWARD:
         return tensors
-    api = _api(name)
-    if api in _ALLOCATES:
-        unused: tuple[str, ...] = ("input.", "output.")
-    elif api in _IGNORES_FIRST_ARGUMENT and (api not in _RECEIVES or name.signature.startswith(_DISTRIBUTED)):
-        unused = ("input.0.", "input.out.")
-    elif any(tensor.slot == "input.out" for tensor in tensors):
-        unused = ("input.out.",)
-    else:
+    unused = _unused_slots(name.type)
+    if unused == _OUT and "input.out" not in [tensor.slot for tensor in tensors]:
         return tensors
     return [
         tensor._replace(skip=_BUFFER) if tensor.shape is not None and f"{tensor.slot}.".startswith(unused) else tensor
@@ -53,10 +48,21 @@ def without_buffers(name: OpName, tensors: list[Tensor]) -> list[Tensor]:
     ]
 
 
-def _api(name: OpName) -> str:
-    return (name.type or "").rpartition(".")[2]
+@lru_cache(maxsize=4096)
+def _unused_slots(kind: str) -> tuple[str, ...]:
+    api = _api(kind)
+    if api in _ALLOCATES:
+        return "input.", "output."
+    if api in _IGNORES_FIRST_ARGUMENT and (api not in _RECEIVES or _DISTRIBUTED in kind):
+        return "input.0.", *_OUT
+    return _OUT
 
 
+def _api(kind: str | None) -> str:
+    return (kind or "").rpartition(".")[2]
+
+
+@lru_cache(maxsize=256)
 def _ranks(text: str | None) -> tuple[int, ...] | None:
-    ranks = json.loads(text) if text and text.startswith("[") and text.endswith("]") else []
-    return tuple(rank for rank in ranks if type(rank) is int and 0 <= rank < 2**31) or None
+    listed = (item.strip() for item in (text or "").strip("[]").split(","))
+    return tuple(int(item) for item in listed if item.isdecimal() and len(item) < 10) or None

@@ -1,12 +1,12 @@
 """The values inside a record, flattened to one tensor a leaf."""
 
 import json
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from tensordrift.errors import UnreadableError
 from tensordrift.files import inside
-from tensordrift.formats import folders, npy, torch_save
+from tensordrift.formats import folders, npy, torch_single
 from tensordrift.formats.msprobe.meshes import recorded_cuts
 from tensordrift.formats.records import Checksum, Statistics, Tensor
 from tensordrift.settings import RawFiles
@@ -33,40 +33,42 @@ class Leaves:
         self._from_mindspore = header.get("framework") == "mindspore"
 
     def collect(self, value: Any, op: str, slot: str, role: Role, into: list[Tensor]) -> None:
-        if type(value) is dict:
-            if type(value.get("type")) is str:
-                into.append(self._leaf(value, f"{op}.{slot}" if slot else op, slot, role))
-                return
-            if type(value.get("class_type")) is str:  # a point-to-point op stands for its tensor
-                self.collect(value.get("tensor"), op, slot, role, into)
-                return
-            children = value.items()
-        elif type(value) is list:
-            children = enumerate(value)  # type: ignore[assignment]
+        kind = type(value)
+        if kind is dict and type(value.get("type")) is str:
+            into.append(self._leaf(value, f"{op}.{slot}" if slot else op, slot, role))
+        elif kind is dict and type(value.get("class_type")) is str:  # a point-to-point op stands for its tensor
+            self.collect(value.get("tensor"), op, slot, role, into)
+        elif kind is dict or kind is list:
+            for key, child in value.items() if kind is dict else enumerate(value):
+                inner = f"{slot}.{key}" if slot else str(key)
+                if type(child) is dict and type(child.get("type")) is str:  # most are, and a call less counts
+                    into.append(self._leaf(child, f"{op}.{inner}", inner, role))
+                else:
+                    self.collect(child, op, inner, role, into)
         else:
             scalar = None if value is None else str(value)
             into.append(Tensor(f"{op}.{slot}" if slot else op, slot, role, scalar=scalar))
-            return
-        for key, child in children:
-            self.collect(child, op, f"{slot}.{key}" if slot else str(key), role, into)
 
     def _leaf(self, leaf: dict[str, Any], name: str, slot: str, role: Role) -> Tensor:
         if "dtype" not in leaf or "shape" not in leaf:
             return _argument(leaf, name, slot, role)
-        dtype, shape, file = dtypes.canonical(str(leaf["dtype"])), leaf["shape"], leaf.get("data_name")
-        if not is_shape(shape):
-            return Tensor(name, slot, role, dtype, damage=f"{self.folder}: the shape of {name} is damaged")
-        shape = tuple(shape)
         try:
-            view = self._view(file, dtype, shape)
-        except UnreadableError as error:
-            return Tensor(name, slot, role, dtype, shape, damage=str(error))
-        if type(view) is Deferred:
-            name = str(file).rpartition(".")[0]
-        tensor = Tensor(name, slot, role, dtype, shape, view, _statistics(leaf, shape), self._checksum(leaf, dtype))
-        if "placements" in leaf:
-            return tensor._replace(cuts=recorded_cuts(leaf, folders.position(self.folder)[1]))
-        return tensor
+            dtype, shape = _described(leaf["dtype"], *leaf["shape"]) if type(leaf["shape"]) is list else ("", None)
+        except TypeError:  # a list or an object, where a name or a size should be
+            shape = None
+        if shape is None:
+            return Tensor(name, slot, role, damage=f"{self.folder}: the shape or dtype of {name} is damaged")
+        view, file = None, leaf.get("data_name")
+        if file is not None or self._has_files:
+            try:
+                view = self._view(file, dtype, shape)
+            except UnreadableError as error:
+                return Tensor(name, slot, role, dtype, shape, damage=str(error))
+            if type(view) is Deferred:
+                name = str(file).rpartition(".")[0]
+        checksum = self._checksum(leaf, dtype) if "md5" in leaf else None
+        cuts = recorded_cuts(leaf, folders.position(self.folder)[1]) if "placements" in leaf else None
+        return Tensor(name, slot, role, dtype, shape, view, _statistics(leaf, shape), checksum, cuts=cuts)
 
     def _view(self, file: Any, dtype: str, shape: Shape) -> View | None:
         if file is None or file == "-1":
@@ -74,7 +76,7 @@ class Leaves:
             return stored(MemoryRegion(self.folder, b""), dtype, shape) if empty else None
         path = inside(self._data, file)
         if not path.endswith(".npy"):
-            return Deferred(dtype, shape, path, torch_save.open_tensor)
+            return Deferred(dtype, shape, path, torch_single.open_tensor)
         return Deferred(dtype, shape, path, partial(_open_npy, dtype=dtype))
 
     def _checksum(self, leaf: dict[str, Any], dtype: str) -> Checksum | None:
@@ -86,6 +88,11 @@ class Leaves:
         return Checksum(digest, f"{'xor' if digest.startswith('0x') else 'crc32'} of {dtype} as {summed}")
 
 
+@lru_cache(maxsize=4096, typed=True)  # many tensors have few shapes
+def _described(dtype: object, *shape: int) -> tuple[str, Shape | None]:
+    return dtypes.canonical(str(dtype)), shape if is_shape(shape) else None
+
+
 def _open_npy(path: str, dtype: str) -> View:
     return npy.open_npy(path, RawFiles(dtype=dtype) if dtype in dtypes.NAMES else None)
 
@@ -93,6 +100,8 @@ def _open_npy(path: str, dtype: str) -> View:
 def _argument(leaf: dict[str, Any], name: str, slot: str, role: Role) -> Tensor:
     kind = leaf["type"]
     value = leaf.get("value", leaf.get("group_ranks", leaf.get("format")))
+    if value is None and ("dtype" in leaf or "shape" in leaf or "data_name" in leaf):
+        return Tensor(name, slot, role, damage=f"the record of {name} lacks its shape or dtype")
     if value is None:
         return Tensor(name, slot, role, kind, skip=f"the dump gives no value for this {kind}")
     text = json.dumps(value) if type(value) is list else str(value)
@@ -101,10 +110,11 @@ def _argument(leaf: dict[str, Any], name: str, slot: str, role: Role) -> Tensor:
 
 
 def _statistics(leaf: dict[str, Any], shape: Shape) -> Statistics | None:
-    given = leaf.get("Min"), leaf.get("Max"), leaf.get("Mean"), leaf.get("Norm")
-    low, high, mean, norm = [_number(value) for value in given]
-    if low is None and high is None and mean is None and norm is None:
-        return None
+    low, high, mean, norm = leaf.get("Min"), leaf.get("Max"), leaf.get("Mean"), leaf.get("Norm")
+    if not type(low) is type(high) is type(mean) is type(norm) is float:
+        low, high, mean, norm = map(_number, (low, high, mean, norm))
+        if low is None and high is None and mean is None and norm is None:
+            return None
     # The norm of a 0-d tensor keeps the value's sign.
     return Statistics(low, high, mean, abs(norm) if norm and not shape else norm)
 
