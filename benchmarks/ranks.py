@@ -10,6 +10,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -56,7 +57,8 @@ def merge(msprobe: Path, scratch: Path, rounds: int) -> None:
 
 def view(_msprobe: Path, scratch: Path, rounds: int) -> None:
     for rows, choice in ((1_000, []), (30_000, ["--op", "all_reduce.7"])):
-        store = _many_ranks(scratch / f"store{rows}", rows)
+        with ProcessPoolExecutor(1) as pool:  # a command would inherit our peak of memory
+            store = pool.submit(_many_ranks, scratch / f"store{rows}", rows).result()
         command = [*TENSORDRIFT, "merge", *choice, "--store", store, "--direct"]
         contenders = {"terminal": partial(time_command, command)}
         for suffix in ("parquet", "csv", "xlsx"):

@@ -62,6 +62,7 @@ def test_msprobes_file_selects_ops_and_metrics(write_ranks, compare, cli, tmp_pa
         (["--metric", "cosin"], "no metric 'cosin'"),
         (["--metric", "1; DROP VIEW runs"], "no metric"),
         (["--op", "reduce"], "No tensor of run"),
+        (["--step", "4"], "No tensor of run"),
         (["--out", "ranks.txt"], "ends in .xlsx, .csv, .parquet"),
         (["--out", "/dev/null/ranks.csv"], "Cannot write"),
         (["no/such/folder"], "does not exist"),

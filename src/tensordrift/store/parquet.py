@@ -46,6 +46,7 @@ def write(table: pa.Table, path: Path) -> None:
     # Parquet's minimum and maximum leave NaN out, and a reader that trusts them would hide it.
     summarised = [field.name for field in table.schema if field.type in (pa.string(), pa.int64())]
     with path.open("wb") as file:
-        pq.write_table(table, file, write_statistics=summarised, use_dictionary=summarised, row_group_size=1 << 17)
+        dictionaries = {"use_dictionary": summarised, "dictionary_pagesize_limit": 1 << 23}  # all of a rank's names
+        pq.write_table(table, file, write_statistics=summarised, row_group_size=1 << 17, **dictionaries)
         file.flush()
         os.fsync(file.fileno())

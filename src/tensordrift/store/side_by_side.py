@@ -1,10 +1,10 @@
 """A stored run with its ranks side by side: a row a tensor, and a column a rank."""
 
 import difflib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -34,18 +34,37 @@ METRICS = {
     "MaxRelativeErr": f"if(rel_l2 IS NULL, {_CHANGES[0]}, max_rel_err)",
 }
 
-_ROWS = """
-SELECT step, model, name, list(DISTINCT group_ranks) FILTER (group_ranks IS NOT NULL) AS groups, max(rel_l2) AS error
-FROM tensors WHERE run_id = '{run_id}' AND check_kind IS NULL
-GROUP BY ALL ORDER BY step, model, min(seq), name
-"""
+_OF_RUN = "FROM tensors WHERE run_id = '{run_id}'"
 _CELLS = """
-SELECT "row", coalesce(rank, -1) AS rank, seq, coalesce(rel_l2, {norm}, {largest}) AS error,
-       status IN ('fault', 'inherited', 'shape_mismatch') AS is_off, coalesce(target_value, status) AS word, {metrics}
-FROM tensors JOIN chosen
-  ON tensors.name = chosen.name AND tensors.step = chosen.step AND tensors.model IS NOT DISTINCT FROM chosen.model
-WHERE run_id = '{run_id}' AND check_kind IS NULL AND NOT starts_with(coalesce(reason, ''), 'the target has no step')
+CREATE TEMP TABLE cells AS
+SELECT step, model, name, group_ranks, coalesce(rank, -1) AS rank, seq, coalesce(rel_l2, {norm}, {largest}) AS error,
+       status IN ('fault', 'inherited', 'shape_mismatch') AS is_off, coalesce(target_value, status) AS word,
+       NOT starts_with(coalesce(reason, ''), 'the target has no step') AS is_held, {metrics}
+{of_run} AND check_kind IS NULL AND {chosen};
+CREATE TEMP TABLE keys AS
+SELECT step, model, name, list(DISTINCT group_ranks) FILTER (group_ranks IS NOT NULL) AS groups,
+       row_number() OVER (ORDER BY step, model, min(seq), name) - 1 AS "row"
+FROM cells GROUP BY step, model, name
 """
+_PLACED = """
+SELECT "row", cells.* EXCLUDE (step, model, name, group_ranks) FROM cells JOIN keys
+ON cells.name = keys.name AND cells.step = keys.step AND cells.model IS NOT DISTINCT FROM keys.model WHERE is_held
+"""
+
+
+class Choice(Protocol):
+    @property
+    def steps(self) -> Sequence[int]:
+        """None listed: all."""
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether `wants` may be false."""
+
+    def wants(self, name: str) -> bool: ...
+
+    def metrics(self, mode: Mode) -> Sequence[str]:
+        """For a run that rests on values, or on statistics."""
 
 
 class Key(NamedTuple):
@@ -84,20 +103,22 @@ def known_metric(name: str) -> str:
     raise InputError(f"There is no metric {name!r}. Give a column of numbers in `tensors`, or msprobe's: {nearest}?")
 
 
-def side_by_side(
-    store: Path, run_id: str, wanted: Callable[[int, str], bool], metrics: Callable[[Mode], Sequence[str]]
-) -> SideBySide:
-    """`wanted` is asked of each step and name. `metrics` is told whether the run rests on values or on statistics."""
-    with sql.connect(store, _ROWS) as database:
-        rows = database.execute(_ROWS.format(run_id=run_id)).fetchall()
-        names = metrics(Mode.TENSOR if any(error is not None for *_, error in rows) else Mode.STATISTICS)
-        rows = [row for row in rows if wanted(row[0], row[2])]
-        kinds = {"step": schema.INT, "model": schema.TEXT, "name": schema.TEXT, "row": schema.INT}
-        chosen = {name: [row[at] for row in rows] for at, name in enumerate(["step", "model", "name"])}
-        database.register("chosen", arrow.table(kinds, chosen | {"row": range(len(rows))}))
+def side_by_side(store: Path, run_id: str, choice: Choice) -> SideBySide:
+    of_run = _OF_RUN.format(run_id=run_id)
+    with sql.connect(store, of_run) as database:
+        [(measured,)] = database.execute(f"SELECT count(rel_l2) {of_run}").fetchall()
+        names = choice.metrics(Mode.TENSOR if measured else Mode.STATISTICS)
+        chosen = f"step IN ({', '.join(f'{step:d}' for step in choice.steps)})" if choice.steps else "true"
+        if choice.is_narrow:
+            known = database.execute(f"SELECT DISTINCT name {of_run}").fetchall()
+            wanted = [name for (name,) in known if choice.wants(name)]
+            database.register("wanted", arrow.table({"name": schema.TEXT}, {"name": wanted}))
+            chosen += " AND name IN (FROM wanted)"
         listed = ", ".join(f"({METRICS[name]})::DOUBLE AS metric{at}" for at, name in enumerate(names))
-        query = _CELLS.format(run_id=run_id, norm=_CHANGES[3], largest=_CHANGES[0], metrics=listed)
-        cells = database.sql(query).to_arrow_table().combine_chunks()
+        errors = {"norm": _CHANGES[3], "largest": _CHANGES[0]}
+        database.execute(_CELLS.format(of_run=of_run, chosen=chosen, metrics=listed, **errors))
+        rows = database.execute('FROM keys ORDER BY "row"').fetchall()
+        cells = database.sql(_PLACED).to_arrow_table().combine_chunks()
     ranks, places = _placed(cells, len(rows))
     odd = _standing_out(places, numbers(cells["error"], -1), flags(cells["is_off"]))
     keys = [

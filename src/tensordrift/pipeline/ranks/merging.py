@@ -77,7 +77,7 @@ def join(request: MergeRequest, runs: Sequence[StoredRun], flow_run_id: str | No
 
 def arrange(request: MergeRequest, run: StoredRun) -> Merged:
     selection = request.selection
-    view = side_by_side(*run, selection.wants, selection.metrics)
+    view = side_by_side(*run, selection)
     if not view.keys:
         raise InputError(f"No tensor of run {run.run_id} is selected. Change --op, --step or the file's `api`.")
     if request.out:

@@ -53,12 +53,14 @@ class Selection:
     def __post_init__(self) -> None:
         self.metrics(Mode.TENSOR)  # an unknown one is refused before any work is done
 
-    def wants(self, step: int, name: str) -> bool:
-        if self.steps and step not in self.steps:
-            return False
-        if self.ops or self.file is None:
-            return not self.ops or any(patterns.whole_parts(op).search(name) for op in self.ops)
-        return self.file.selects(name)
+    @property
+    def is_narrow(self) -> bool:
+        return bool(self.ops or (self.file and self.file.api))
+
+    def wants(self, name: str) -> bool:
+        if self.file and not self.ops:
+            return self.file.selects(name)
+        return any(patterns.whole_parts(op).search(name) for op in self.ops)
 
     def idle(self, names: Sequence[str]) -> list[str]:
         """The patterns that select none of these."""
