@@ -9,6 +9,7 @@
 """
 
 import fcntl
+import glob
 import hashlib
 import os
 import re
@@ -21,7 +22,7 @@ from datetime import datetime
 from pathlib import Path
 
 from tensordrift.errors import InputError
-from tensordrift.files import StrPath
+from tensordrift.files import StrPath, storable
 
 DEFAULT = "data/store"
 _UNFINISHED_SECONDS = 7 * 24 * 3600
@@ -31,6 +32,16 @@ _RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}")
 def locate(store: StrPath | None) -> Path:
     """The absolute path of the store that was given, or else named by TENSORDRIFT_STORE, or else the default."""
     return Path(os.path.abspath(os.path.expanduser(store or os.environ.get("TENSORDRIFT_STORE") or DEFAULT)))
+
+
+def require_queryable(store: Path) -> None:
+    """DuckDB opens no file under such a path."""
+    path = str(store)
+    if storable(path) != path or ("\\" in path and glob.escape(path) != path):
+        raise InputError(
+            f"The path of the store {path} is not UTF-8, or has both a backslash and one of * ? [. "
+            "Choose another with --store."
+        )
 
 
 def new_run_id(started_at: datetime) -> str:

@@ -20,6 +20,7 @@ def staged(scratch: Path) -> Path:
 
 def publish(store: Path, run_id: str, scratch: Path, tables: Mapping[str, pa.Table]) -> Path:
     """Write the tables in `scratch`, then move them into the store together."""
+    folders.require_queryable(store)
     folder = staged(scratch)
     for name, table in tables.items():
         write(table, folder / f"{name}.parquet")

@@ -10,6 +10,7 @@ from typing import Any
 import duckdb
 
 from tensordrift.errors import InputError
+from tensordrift.files import storable
 from tensordrift.store import folders, history, schema
 
 _TABLES = schema.TABLES | {"op_errors": history.OP_ERRORS, "baselines": history.BASELINES}
@@ -24,6 +25,7 @@ def connect(
 
     It opens sooner if it is told the query that it is for, or the only runs that matter.
     """
+    folders.require_queryable(store)
     if not (store / "runs").is_dir():
         raise InputError(f"There is no store at {store}. Run `tensordrift compare` first, or name one with --store.")
     config: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
@@ -60,7 +62,7 @@ def query(store: Path, text: str) -> Iterator[tuple[list[str], Iterator[tuple[An
 def records(store: Path, text: str, parameters: Sequence[Any] = ()) -> list[dict[str, Any]]:
     """The rows of one of our own queries."""
     with connect(store, text) as database:
-        cursor = database.execute(text, parameters)
+        cursor = database.execute(text, [storable(each) if type(each) is str else each for each in parameters])
         names = [column[0] for column in cursor.description]
         return [dict(zip(names, row, strict=True)) for row in cursor.fetchall()]
 
