@@ -33,8 +33,7 @@ def merge(
     Parameters
     ----------
     sources
-        A run (default: the latest), or a folder of msprobe's results to import. Several, such as one a host, are
-        joined into a new run and judged as a whole. A path may also be that of another store, or of a run in one.
+        A run (default: the latest), a folder of msprobe's results, or another store. Several are judged as one run.
     op
         Only tensors with this among the parts of their name, such as all_reduce or "layers.*.mlp".
     metric

@@ -1,5 +1,6 @@
 """Stage 2: in the workers, read each unit's metadata and pair its tensors. The result is a plan in files."""
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -96,7 +97,10 @@ def plan_unit(unit: Unit, plan: UnitPlan, last_attempt: bool) -> None:
     paired = (pair_traces if absence else unit.pairing)(target, golden)
     if target.checks:
         paired = replace(paired, ops=[with_checks(op, target.checks) for op in paired.ops])
-    _save(unit, plan, replace(paired, notes=[*target.notes, *golden.notes, *paired.notes]), absence)
+    notes = [*target.notes, *golden.notes, *paired.notes]
+    if unit.target and unit.target.rank is not None and _looks_sharded(paired):
+        notes.append("Some of the target's tensors have the shapes of shards. If they are, give --shards auto.")
+    _save(unit, plan, replace(paired, notes=notes), absence)
 
 
 def _read(part: Part | None, side: Side, unit: Unit, last_attempt: bool) -> tuple[Trace, str | None]:
@@ -111,6 +115,12 @@ def _read(part: Part | None, side: Side, unit: Unit, last_attempt: bool) -> tupl
             raise
         cause = f"{part.path}: {error}" if isinstance(error, OSError) else str(error)
         return Trace([_damaged(part.path, cause)], ordered=False), f"the {side}'s side cannot be read"
+
+
+def _looks_sharded(paired: Paired) -> bool:
+    shapes = {(t.shape, g.shape) for op in paired.ops for t, g in op.tensors if t and g and t.shape != g.shape}
+    sizes = ((math.prod(ours), math.prod(theirs)) for ours, theirs in shapes if ours and theirs)
+    return any(0 < ours < theirs and theirs % ours == 0 for ours, theirs in sizes)
 
 
 def _pin(run: Run, plans: Sequence[UnitPlan]) -> None:

@@ -51,6 +51,11 @@ def test_a_healthy_run_passes_and_a_missing_all_reduce_is_named(tmp_path, compar
     assert (fault.tensor, fault.kind) == ("Module.layers.1.down.RowParallel.forward.0.output.0", "missing_reduction")
 
 
+def test_shards_are_suggested_where_shapes_call_for_them(tmp_path, cli, in_process, golden):
+    assert "give --shards auto" in cli("compare", write_mlps(tmp_path / "target", {"tp": 2}), golden, *in_process).out
+    assert "--shards" not in cli("compare", golden, golden, *in_process).out
+
+
 def test_what_was_inferred_can_be_pinned(tmp_path, store, compare, golden):
     mesh = {"dp": 2, "tp": 2}
     target = write_mlps(tmp_path / "target", mesh)
