@@ -36,16 +36,17 @@ def main() -> None:
         "writing the latest night's report": ["report", "--store", long],
         f"writing the report of {LARGE:,} rows": ["report", "--store", large, "--out", large / "report.html"],
     }
-    print("| | Seconds | Memory, MB |\n|---|---|---|")
+    print("| | Seconds | CPU seconds | Memory, MB |\n|---|---|---|---|")
     for name, command in commands.items():
         timings = [time_command([*TENSORDRIFT, *command]) for _ in range(1 + rounds)][1:]  # the first warms the cache
         seconds = statistics.median(found.seconds for found in timings)
-        print(f"| {name} | {seconds:.2f} | {max(found.peak_mb for found in timings):.0f} |", flush=True)
+        cpu = statistics.median(found.cpu_seconds for found in timings)
+        print(f"| {name} | {seconds:.2f} | {cpu:.2f} | {max(found.peak_mb for found in timings):.0f} |", flush=True)
     if CHROMIUM:
         with chromium() as browser:
             opening = [_time_opening(browser, large / "report.html") for _ in range(1 + rounds)]
-        print(f"| opening that in a new tab, until all is drawn | {statistics.median(opening[1:]):.2f} | |")
-        print(f"| the same, in a browser that is still starting | {opening[0]:.2f} | |")
+        print(f"| opening that in a new tab, until all is drawn | {statistics.median(opening[1:]):.2f} | | |")
+        print(f"| the same, in a browser that is still starting | {opening[0]:.2f} | | |")
 
 
 def _time_opening(browser: Any, path: Path) -> float:
