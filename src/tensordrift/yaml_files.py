@@ -3,6 +3,7 @@
 import difflib
 import re
 import reprlib
+import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -46,7 +47,7 @@ def read_yaml(path: StrPath) -> Any:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         number = error.problem_mark.line if error.problem_mark else 0
-        hint = _yaml_hint(error, "".join(text.splitlines()[number : number + 1]))
+        hint = _yaml_hint(error, "\n".join(text.splitlines()[max(number - 1, 0) : number + 1]))
         raise InputError(f"{path}, line {number + 1}: not valid YAML: {error.problem}.{hint}") from error
     except (yaml.YAMLError, ValueError, LookupError, AttributeError, OverflowError) as error:  # as from `!!int x`
         raise InputError(f"{path}: not valid YAML: {error!s:.200}") from error
@@ -68,10 +69,13 @@ def validate(model: type[Model], data: Any, origin: StrPath) -> Model:
         raise InputError(": ".join(filter(None, [str(origin), place, cause]))) from error
 
 
-def _yaml_hint(error: yaml.MarkedYAMLError, line: str) -> str:
-    if "\t" in line:
+def _yaml_hint(error: yaml.MarkedYAMLError, lines: str) -> str:
+    """`lines` are that of the error and the one before, as a mistake may show only in the next."""
+    if odd := re.search("^[^#\n]*?([\xa0\u3000：，])", lines, re.MULTILINE):
+        return f" Replace the {unicodedata.name(odd[1]).lower()} here or in the line before with a plain one."
+    if "\t" in lines:
         return " Indent with spaces, not tabs."
-    if "alias" in f"{error.context} {error.problem}" or re.search(r"[-:,] +\{\w+\}", line):
+    if "alias" in f"{error.context} {error.problem}" or re.search(r"[-:,] +\{\w+\}", lines):
         return " Put a pattern that starts with * or { in quotes."
     if "escape" in f"{error.problem}" or "hexdecimal" in f"{error.problem}":
         return " Put text with a backslash in single quotes."

@@ -27,8 +27,8 @@ def load_mapping(paths: Iterable[str]) -> NameMapping:
             raise InputError(f"{path}: not a mapping. Expected some of: {', '.join(MappingFile.model_fields)}.")
         elif _is_ours(document):
             _add_ours(mapping, validate(MappingFile, document, path), os.path.dirname(path))
-        elif all(isinstance(value, dict) for value in document.values()):
-            mapping.renamings.append(ByLayer({str(key): _texts(value, path) for key, value in document.items()}))
+        elif {type(value) for value in document.values()} - {type(None)} == {dict}:  # a class may list no children
+            mapping.renamings.append(ByLayer({str(key): _texts(value or {}, path) for key, value in document.items()}))
         else:
             _add_names(mapping, _texts(document, path), path)
     return mapping
