@@ -1,4 +1,4 @@
-"""Each reader of the spine, fuzzed through `compare`. FUZZ_ROUNDS=1000 looks wider than CI has time for."""
+"""Each reader of the spine, fuzzed through `compare`. FUZZ_ROUNDS=200 looks wider than CI has time for."""
 
 import json
 import os
