@@ -6,10 +6,14 @@ import statistics
 import subprocess
 import sys
 import sysconfig
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
 
 ROOT = Path(__file__).resolve().parents[1]
 DATA = Path(os.environ.get("TENSORDRIFT_BENCHMARK_DATA") or ROOT / "benchmarks" / ".data")
@@ -20,7 +24,8 @@ TENSORDRIFT = [sys.executable, "-m", "tensordrift"]
 class Timing:
     seconds: float
     cpu_seconds: float
-    peak_mb: float
+    peak_mb: float  # of the largest process
+    total_mb: float = 0  # of all together, with shared pages counted once
 
 
 def compile_bytecode(*environments: Path) -> None:
@@ -49,12 +54,23 @@ def time_command(
     began = time.perf_counter()
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen(list(map(str, command)), env=environment | dict(env or {}), **output) as process:
+        totals, done = [0], threading.Event()
+        threading.Thread(target=_sample_memory, args=(process.pid, totals, done), daemon=True).start()
         said = process.stdout.read()
+        done.set()
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode not in codes:
         sys.exit(f"{command} exited {process.returncode}:\n{said[-2000:].decode(errors='replace')}")
-    return Timing(time.perf_counter() - began, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
+    seconds, cpu_seconds = time.perf_counter() - began, usage.ru_utime + usage.ru_stime
+    return Timing(seconds, cpu_seconds, usage.ru_maxrss / 1024, max(totals) / 2**20)
+
+
+def _sample_memory(pid: int, totals: list[int], done: threading.Event) -> None:
+    while not done.wait(0.5):
+        with suppress(psutil.Error):
+            family = psutil.Process(pid), *psutil.Process(pid).children(recursive=True)
+            totals.append(sum(member.memory_full_info().pss for member in family))
 
 
 def side_by_side(
@@ -72,8 +88,11 @@ def side_by_side(
     }
 
 
-def print_table(timings: Mapping[str, Timing], baseline: str) -> None:
-    print(f"| | Seconds | CPU seconds | Largest process, MB | Speed against {baseline} |\n|---|---|---|---|---|")
+def print_table(timings: Mapping[str, Timing], baseline: str | None = None) -> None:
+    """The baseline is the first, unless it is named."""
+    baseline = baseline or next(iter(timings))
+    print("| | Seconds | CPU seconds | Largest process, MB | All processes, MB | Speed |\n|---|---|---|---|---|---|")
     for name, timing in timings.items():
+        memory = f"{timing.peak_mb:.0f} | {timing.total_mb:.0f}"
         speed = timings[baseline].seconds / timing.seconds
-        print(f"| {name} | {timing.seconds:.2f} | {timing.cpu_seconds:.1f} | {timing.peak_mb:.0f} | {speed:.1f} x |")
+        print(f"| {name} | {timing.seconds:.2f} | {timing.cpu_seconds:.1f} | {memory} | {speed:.3g} x |", flush=True)

@@ -18,6 +18,7 @@ from tensordrift.tensors.regions import Region, cut_short
 Array = NDArray[Any]
 
 MAX_AXES = 32
+MAX_EXPANDED = 1 << 36  # elements: with strides of 0, a file of a few bytes could take years to compare
 # A box whose elements lie further apart than this is gathered in slabs, so that memory stays flat.
 _SLAB_BYTES = 32 << 20
 
@@ -95,6 +96,8 @@ def stored(
         raise UnreadableError(f"{region.path}: the header is damaged: {shape!r:.80} is not a shape")
     if type(offset) is not int or offset < 0 or not (strides is None or _are_strides(strides, shape)):
         raise UnreadableError(f"{region.path}: the header is damaged: its offset or strides are not valid")
+    if strides is not None and math.prod(shape) > region.size + MAX_EXPANDED:
+        raise UnreadableError(f"{region.path}: a tensor of shape {list(shape)} is expanded too far, or cut short")
     strides, reach = _layout(tuple(shape), None if strides is None else tuple(strides))
     needed = offset + reach * dtypes.itemsize(dtype)
     if needed > region.size and 0 not in shape:
