@@ -35,10 +35,14 @@ class Calls:
 
     def largest(self, values: Numbers, chosen: Flags | bool = True) -> Numbers:
         """For each op, the largest value among its chosen rows; 0 if it has none."""
-        return np.maximum.reduceat(np.where(chosen, values, 0.0), self.first_row)
+        largest = np.zeros(len(self))
+        np.maximum.at(largest, self.of_row, np.where(chosen, values, 0.0))  # quicker than reduceat over short runs
+        return largest
 
     def any(self, chosen: Flags) -> Flags:
-        return np.logical_or.reduceat(chosen, self.first_row)
+        found = np.zeros(len(self), bool)
+        found[self.of_row[chosen]] = True
+        return found
 
     def named(self, names: columns.Column, askers: Indices | None = None) -> Indices:
         """The op of each name, in the unit of the op that asks for it."""

@@ -20,12 +20,15 @@ def problems(tensors: pa.Table, rules: Rules) -> list[str]:
     names = ["step", "rank", "op", "op_type", "parent", "role", "status", "evidence", "reason", "check_kind"]
     rows = tensors.select(names)
     found = [*_unreadable(rows), *_missing_parts(rows)]
-    return found or _too_little(_counted(rows, rules), rules.max_unpaired)
+    return found or _too_little(
+        _counted(rows, rules).select(["role", "status", "evidence", "reason"]), rules.max_unpaired
+    )
 
 
 def _counted(rows: pa.Table, rules: Rules) -> pa.Table:
     """Less the checks, and the APIs of a fused attention against a plain one: their module is compared as a whole."""
-    rows = rows.filter(pc.is_null(rows["check_kind"]))
+    if rows["check_kind"].null_count < len(rows):
+        rows = rows.filter(pc.is_null(rows["check_kind"]))
     alone = among(rows["status"], Status.ONLY_TARGET, Status.ONLY_GOLDEN)
     parents = rows["parent"].filter(alone).drop_null().unique().to_pylist()
     attending = [name for name in parents if patterns.matches_any(rules.ops.attending, name)]

@@ -49,7 +49,9 @@ class Rows:
     def __getitem__(self, name: str) -> Numbers:
         """A column of numbers, with NaN for NULL."""
         if name not in self._numbers:
-            self._numbers[name] = columns.numbers(self.table[name])
+            column = self.table[name]
+            is_empty = column.null_count == len(self)
+            self._numbers[name] = np.broadcast_to(np.nan, len(self)) if is_empty else columns.numbers(column)
         return self._numbers[name]
 
     def has(self, name: str) -> Flags:

@@ -46,9 +46,11 @@ def find(run: Measured) -> Findings:
         # Measured noise is the limit for the first rise above it. After one, the gain tells born from inherited.
         has_risen = upstream.any(parted | (error > np.where(np.isnan(noise_limit), limit, noise_limit)))
         limit = np.where(has_risen | np.isnan(noise_limit), np.fmax(limit, noise_limit), noise_limit)
-    # Rows that are nearly zero inflate the error by row, and cannot bias the whole.
-    of_whole = upstream(np.maximum(np.minimum(carried, error), parted), direct)
-    patterned = limits.is_biased(of_whole) | (limits.has_bad_rows(explained) & ~may_flip)
+    patterned = rows.by_values
+    if patterned.any():
+        # Rows that are nearly zero inflate the error by row, and cannot bias the whole.
+        of_whole = upstream(np.maximum(np.minimum(carried, error), parted), direct)
+        patterned = limits.is_biased(of_whole) | (limits.has_bad_rows(explained) & ~may_flip)
     fails = ((error > limit) & ~flipped) | (patterned & ~(run.off.total <= 1.5 * rows["noise_rel_l2"]))
     suspect = fails & rows.compared & ~(run.off.identical | run.scales.negligible | absorbed | idle)
     suspect |= rows.misshapen & ~flipped & ~upstream.any(parted)
