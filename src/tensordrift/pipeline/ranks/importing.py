@@ -1,5 +1,6 @@
 """Importing a folder of msprobe's results as a run. It takes a comparison's stages, with nothing to measure."""
 
+import os
 from collections import defaultdict
 from dataclasses import replace
 from functools import partial
@@ -27,6 +28,8 @@ from tensordrift.settings import Settings
 from tensordrift.store import arrow
 from tensordrift.vocabulary import Evidence
 
+_SMALL_BYTES = 256 << 10  # are read sooner than a worker starts
+
 
 def import_results(path: str, store: Path, settings: Settings, flow_run_id: str | None = None) -> str:
     """The id of the new run."""
@@ -35,7 +38,11 @@ def import_results(path: str, store: Path, settings: Settings, flow_run_id: str 
         Unit(*place, None, Part(paths[0], *place, partial(read_results, paths)), Part(paths[0], *place, no_trace))
         for place, paths in files.items()
     ]
-    request = Request.of(path, path, store=store, config=settings.model_dump(mode="json"))
+    config = settings.model_dump(mode="json")
+    sizes = (os.path.getsize(file) for paths in files.values() for file in paths if os.path.isfile(file))
+    if settings.resources.workers is None and sum(sizes) < _SMALL_BYTES:
+        config["resources"]["workers"] = 0
+    request = Request.of(path, path, store=store, config=config)
     with open_run(replace(request, kind="import")) as run:
         run.flow_run_id, run.notes = flow_run_id, notes
         units = [replace(unit, pairing=pair_results) for unit in units]
