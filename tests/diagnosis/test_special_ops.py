@@ -140,3 +140,10 @@ def test_a_fused_attention_leaves_its_apis_unpaired(tmp_path, compare, kind, ver
         inner = {f"{api}.0.forward": forward([X], X) for api in apis}
         write_msprobe(tmp_path / side, inner | {module: forward([X], X)}, parents=dict.fromkeys(inner, module))
     assert compare(tmp_path / "target", tmp_path / "golden").verdict == verdict
+
+
+def test_a_tensor_that_only_shares_its_norm_with_a_sound_one_keeps_its_blame(tmp_path, compare):
+    flattened = np.where(X.min() == X, -X, X)
+    for side, second in ("target", flattened), ("golden", X):
+        write_msprobe(tmp_path / side, {"Torch.add.0.forward": forward([X, second], X)}, mode="statistics")
+    assert compare(tmp_path / "target", tmp_path / "golden").verdict == "fail"

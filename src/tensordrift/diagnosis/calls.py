@@ -58,9 +58,8 @@ class Calls:
     def origins(self) -> Indices:
         """For each row, the earliest one that holds the same pair of tensors. Norms tell, and survive a transpose."""
         rows = self._rows
-        marks: list[np.ndarray] = [
-            _coarse(rows[name]) for name in ("golden_norm", "target_norm", "l2_dist", "target_max")
-        ]
+        of_sides = [f"{side}_{name}" for side in ("target", "golden") for name in ("norm", "min", "max")]
+        marks: list[np.ndarray] = [_coarse(rows[name]) for name in (*of_sides, "l2_dist")]
         marks += [np.nan_to_num(rows["n_nonfinite_diff"]), rows.size, self.unit_of_row]
         marks += [rows.codes(f"{side}_checksum")[0] for side in ("target", "golden")]
         key = np.zeros(len(rows), np.uint64)

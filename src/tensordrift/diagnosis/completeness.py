@@ -20,9 +20,7 @@ def problems(tensors: pa.Table, rules: Rules) -> list[str]:
     names = ["step", "rank", "op", "op_type", "parent", "role", "status", "evidence", "reason", "check_kind"]
     rows = tensors.select(names)
     found = [*_unreadable(rows), *_missing_parts(rows)]
-    return found or _too_little(
-        _counted(rows, rules).select(["role", "status", "evidence", "reason"]), rules.max_unpaired
-    )
+    return found or _too_little(_counted(rows, rules), rules.max_unpaired)
 
 
 def _counted(rows: pa.Table, rules: Rules) -> pa.Table:
@@ -67,6 +65,7 @@ def _missing_parts(rows: pa.Table) -> list[str]:
 
 
 def _too_little(rows: pa.Table, max_unpaired: float) -> list[str]:
+    rows = rows.select(["role", "status", "evidence", "reason"])
     compared = _with_status(rows, *JUDGED, Status.SHAPE_MISMATCH)
     if len(compared) == len(compared.filter(among(compared["evidence"], Evidence.SCALAR))):
         if pc.any(among(rows["reason"], UNREAD)).as_py():  # as the user asked, and was told

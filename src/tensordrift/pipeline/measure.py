@@ -120,6 +120,8 @@ def work_through(batch: Batch, last_attempt: bool, do: Callable[[Any, Piece], No
                 pieces.append(piece)
             except UnreadableError as error:
                 failures.append((piece, str(error)))
+            except MemoryError:
+                failures.append((piece, f"{_files(job)}: its shape is too large for the memory, or is damaged"))
             except OSError as error:
                 if not last_attempt:
                     raise
