@@ -160,4 +160,4 @@ def test_a_noise_run_sets_the_limits(tmp_path, compare):
     assert compare(slight, golden).verdict == "pass"
     fault = compare(slight, golden, noise_run=write_run(tmp_path / "clean", BF16)).first_fault
     assert fault.op == linear(0, "backward")
-    assert "in the noise run" in fault.detail
+    assert "of measured noise" in fault.detail

@@ -43,3 +43,13 @@ def test_a_tensor_that_is_nothing_beside_the_others(tmp_path, compare, size, ver
     others = dict.fromkeys(("a", "b"), G * 0.01)
     target, golden = (write_npy(tmp_path / f"x{k}", others | {"c": G * k * size}) for k in (3, 1))
     assert compare(target, golden).verdict == verdict
+
+
+@pytest.mark.parametrize("dtype", [BF16, np.float16])
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.05, "fail")])
+def test_narrow_values_saved_as_float32_are_judged_as_what_they_are(tmp_path, compare, dtype, factor, verdict):
+    widened = (G * factor).astype(dtype).astype(np.float32)
+    golden = write_npy(tmp_path / "g", {"x": G})
+    assert compare(write_npy(tmp_path / "t", {"x": widened}), golden).verdict == verdict
+    as_far_off = G + (widened - G)[::-1]
+    assert compare(write_npy(tmp_path / "other", {"x": as_far_off}), golden).verdict == "fail"

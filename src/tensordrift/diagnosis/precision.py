@@ -6,11 +6,13 @@ import numpy as np
 
 from tensordrift.diagnosis.calls import Calls
 from tensordrift.diagnosis.deviations import Deviations
-from tensordrift.diagnosis.rows import Numbers, Rows
+from tensordrift.diagnosis.rows import Flags, Numbers, Rows
 from tensordrift.settings import Rules
 from tensordrift.tensors import dtypes
 
 _FLOAT32 = dtypes.round_off("float32")
+_NARROW = ("bfloat16", "float16")
+_MOST = 0.7
 _COMMON = 0.25  # a 16-bit dtype in this share of the outputs, or of the products, is the run's, as under autocast
 _OPERAND_ROUNDING = (0.25, 1.6)  # the error of one product whose operands were rounded, in round-offs
 
@@ -25,9 +27,13 @@ def noise(rows: Rows, calls: Calls, off: Deviations, rules: Rules) -> Noise:
     working, notes = (_round_off(rules.precision), []) if rules.precision else _estimate(rows, off, rules)
     own = np.fmax(rows.round_off, rows["round_off"])
     of_op = calls.largest(own, rows.compared & ~rows.is_check)[calls.of_row]
+    stored = rows.round_off
+    for name in _NARROW:  # a weight may have been saved wider than it was held
+        if _round_off(name) == working:
+            stored = np.where(_fits(rows, "target", name), np.maximum(stored, working), stored)
     unit = np.select(
         [rows.is_discrete | rows.by_checksum, rows.is_parameter | rows.is_check, rows.is_scalar],
-        [0, rows.round_off, max(working, _FLOAT32)],
+        [0, stored, max(working, _FLOAT32)],
         np.maximum(np.where(rows.is_output, of_op, own), working),
     )
     wide, margins = unit <= _FLOAT32, rules.margins
@@ -42,16 +48,31 @@ def _round_off(precision: str) -> float:
 def _estimate(rows: Rows, off: Deviations, rules: Rules) -> tuple[float, list[str]]:
     outputs = rows.compared & rows.is_output & (rows.round_off > 0)
     for chosen in outputs, outputs & rows.like("op_type", rules.ops.products):
-        for name in "bfloat16", "float16":
+        for name in _NARROW:
             if np.count_nonzero(rows.round_off[chosen] == _round_off(name)) > _COMMON * np.count_nonzero(chosen):
                 return _round_off(name), []
+    remedy = "so that was taken for the working precision. Set rules.precision to float32 to hold the run to that."
+    if widened := _saved_wider(rows, off):
+        return _round_off(widened), [f"The target's float32 tensors hold {widened} values, {remedy}"]
     if hidden := _hidden_in_products(rows, off, rules):
-        note = (
-            f"Every product is as far off as {hidden} makes it, so that was taken for the working precision. "
-            "Set rules.precision to float32 to hold the run to that."
-        )
-        return _round_off(hidden), [note]
+        return _round_off(hidden), [f"Every product is as far off as {hidden} makes it, {remedy}"]
     return 0.0, []
+
+
+def _saved_wider(rows: Rows, off: Deviations) -> str | None:
+    """NumPy has no bfloat16, so people save it as float32. Then most tensors' extremes end in zeros, on one side."""
+    telling = rows.is_real & rows.is_output & (rows.round_off == _FLOAT32) & (off.total > 0)
+    telling &= rows["target_min"] < rows["target_max"]
+    for name in _NARROW if telling.any() else ():
+        if np.mean((_fits(rows, "target", name) & ~_fits(rows, "golden", name))[telling]) > _MOST:
+            return name
+    return None
+
+
+def _fits(rows: Rows, side: str, dtype: str) -> Flags:
+    extremes = np.array([rows[f"{side}_min"], rows[f"{side}_max"]])
+    fits: Flags = (extremes.astype(dtypes.to_numpy(dtype)).astype(float) == extremes).all(0)
+    return fits
 
 
 def _hidden_in_products(rows: Rows, off: Deviations, rules: Rules) -> str | None:

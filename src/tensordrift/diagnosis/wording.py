@@ -59,7 +59,7 @@ def _evidence(row: Row, context: Context) -> str:
         return f"the statistics of {_slot(row)} differ: {_changes(row)}"
     off = _how_far(row, counted=dtypes.is_discrete(row["dtype"]) and not context.limit)
     if row["noise_rel_l2"] is not None:
-        off += f" ({percent(row['noise_rel_l2'])} in the noise run)"
+        off += f" ({percent(row['noise_rel_l2'])} of measured noise)"
     if row["role"] == Role.PARAMETER or not row["ordered"] or row["check_kind"]:
         return f"{_slot(row)} {off}" + (f", where {percent(context.limit)} is allowed" if context.limit else "")
     before = f"{'tensors before it' if context.by_gap else 'inputs'} {percent(context.explained)} off"
