@@ -30,7 +30,8 @@ class Answer(NamedTuple):
 
 
 def ours(pair: Pair, scratch: Path) -> Iterator[tuple[str, Answer]]:
-    result = tensordrift.compare(ZOO / pair["target"], ZOO / pair["golden"], store=scratch)
+    shards = ZOO / pair["shards"] if "shards" in pair else None
+    result = tensordrift.compare(ZOO / pair["target"], ZOO / pair["golden"], shards=shards, store=scratch)
     fault = result.first_fault
     answer = Answer(result.verdict, fault.step, fault.op) if fault else Answer(result.verdict)
     yield "tensordrift", answer

@@ -3,14 +3,14 @@
 Arrow's own shortcuts for these (untyped scalars, `to_numpy`) import pandas, which costs a run a third of a second.
 """
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-Column = pa.Array | pa.ChunkedArray
+Column: TypeAlias = pa.Array | pa.ChunkedArray
 
 
 def text(word: str | None) -> pa.Scalar:
