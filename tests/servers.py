@@ -1,12 +1,14 @@
 """Real processes for the tests: the command line, and Prefect's server on loopback."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 
 import httpx
 import psutil
@@ -21,7 +23,8 @@ def command(*arguments, **options):
 
 def start(*arguments, **options):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen([*TENSORDRIFT, *map(str, arguments)], **pipes, **options)
+    heeding = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background job ignores Ctrl-C
+    return subprocess.Popen([*TENSORDRIFT, *map(str, arguments)], preexec_fn=heeding, **pipes, **options)
 
 
 def until(condition, seconds=120):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import yaml
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
 from tensordrift.errors import InputError
 from tensordrift.files import StrPath, read_text
@@ -21,6 +21,12 @@ _CHARACTERS_A_VALUE = 256  # a long text counts as several
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # libyaml is several times as fast
 
 Model = TypeVar("Model", bound=BaseModel)
+
+
+# For a list in a user's file, which may be given as its one item, or left empty.
+OneOrMore = BeforeValidator(
+    lambda given: [] if given is None else given if isinstance(given, list | tuple) else [given]
+)
 
 
 class Strict(BaseModel):

@@ -34,8 +34,7 @@ def report(
     from tensordrift.reports.html.page import write_page
     from tensordrift.reports.junit import as_junit
     from tensordrift.reports.nights import night_of
-    from tensordrift.reports.saving import save
-    from tensordrift.reports.sheets import writable_as
+    from tensordrift.reports.saving import save, writable_as
     from tensordrift.reports.stored import stored_summary
     from tensordrift.store import folders, sql
 

@@ -43,7 +43,7 @@ def nightly(
         Also write the outcomes to this file, as JUnit XML.
     """
     from tensordrift.pipeline.nightly.suite import Suite
-    from tensordrift.reports.sheets import writable_as
+    from tensordrift.reports.saving import writable_as
     from tensordrift.store import folders
 
     junit = junit and writable_as(junit, [".xml"])

@@ -70,7 +70,7 @@ def export(run: str | None = None, /, *, out: Path, table: str | None = None, st
         Only this table, such as faults.
     """
     from tensordrift.reports import exports
-    from tensordrift.reports.sheets import writable_as
+    from tensordrift.reports.saving import writable_as
     from tensordrift.store import folders, sql
 
     folder, path = folders.locate(store), writable_as(out, exports.SUFFIXES)

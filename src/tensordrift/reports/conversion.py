@@ -1,16 +1,14 @@
 """What a conversion did: its manifest, its list of failures, and its summary."""
 
-import csv
-import os
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tensordrift.reports.console import show
-from tensordrift.reports.rows import sheet_text
+from tensordrift.reports.sheets import write_csv
 
 MANIFEST, FAILED = "manifest.csv", "failed.csv"
 _MOST_SHOWN = 3
@@ -77,13 +75,3 @@ def write_manifest(out: Path, rows: Sequence[Converted], notes: Sequence[str] = 
     else:
         (out / FAILED).unlink(missing_ok=True)
     return ConversionSummary.of(out, rows, notes)
-
-
-def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
-    """Whole or not at all."""
-    partial = path.with_name(f".{os.getpid()}.csv")
-    with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-        csv.writer(file).writerows(
-            [sheet_text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows
-        )
-    partial.replace(path)

@@ -11,7 +11,8 @@ import duckdb
 import pyarrow as pa
 
 from tensordrift.errors import InputError
-from tensordrift.reports.sheets import Sheet, replacing, write_csv, write_xlsx
+from tensordrift.reports.saving import replacing
+from tensordrift.reports.sheets import Sheet, write_csv, write_xlsx
 from tensordrift.store import parquet
 
 SUFFIXES = (".csv", ".xlsx", ".parquet", ".duckdb")
@@ -28,7 +29,7 @@ def export(store: Path, run_id: str, path: Path, table: str | None) -> None:
     tables = {name: parquet.read(store, run_id, name) for name in names}
     sheets = [Sheet(name, rows.column_names, _rows(rows)) for name, rows in tables.items()]
     if suffix == ".csv":
-        write_csv(path, sheets[0])
+        write_csv(path, sheets[0].with_header())
     elif suffix == ".xlsx":
         write_xlsx(path, sheets)
     else:

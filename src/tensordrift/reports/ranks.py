@@ -1,13 +1,15 @@
 """Ranks side by side: in the terminal, and as Parquet, csv or xlsx."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
 from tensordrift.reports.console import cell, show
-from tensordrift.reports.sheets import Marked, Sheet, replacing, write_csv, write_xlsx
+from tensordrift.reports.saving import replacing
+from tensordrift.reports.sheets import Marked, Sheet, write_csv, write_xlsx
 from tensordrift.reports.terminal import show_table
 from tensordrift.store import arrow, parquet, schema
 from tensordrift.store.side_by_side import Key, SideBySide
@@ -24,7 +26,7 @@ def write_ranks(view: SideBySide, path: Path) -> None:
         write_xlsx(path, [Sheet(metric, header, _rows(view, metric), frozen=3) for metric in view.metrics])
     elif suffix == ".csv":
         rows = ([metric, *row] for metric in view.metrics for row in _rows(view, metric))
-        write_csv(path, Sheet("", ["metric", *header], rows))
+        write_csv(path, chain([["metric", *header]], rows))
     else:
         with replacing(path) as partial:
             parquet.write(pa.concat_tables(_table(view, metric) for metric in view.metrics), partial)

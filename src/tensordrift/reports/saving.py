@@ -1,8 +1,36 @@
-"""Writing a report where the user asked for it."""
+"""Writing a file where the user asked for it."""
 
+import os
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tensordrift.reports.sheets import replacing
+from tensordrift.errors import InputError
+
+
+def writable_as(path: Path, suffixes: Collection[str]) -> Path:
+    """The absolute path, checked before any work is done."""
+    path = Path(os.path.abspath(path.expanduser()))
+    if path.suffix.lower() not in suffixes or path.is_dir():
+        raise InputError(f"Cannot write {path}. Give a file whose name ends in {', '.join(suffixes)}.")
+    return path
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file to write, which then takes the place of `path`: whole, or not at all."""
+    partial = path.with_name(f".tensordrift-{os.getpid()}{path.suffix}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.touch()
+        partial.unlink()  # DuckDB wants to make its own
+        yield partial
+        partial.replace(path)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror or error}. Choose another file.") from error
+    finally:
+        with suppress(OSError):
+            partial.unlink()
 
 
 def save(path: Path, content: str) -> Path:

@@ -2,9 +2,7 @@
 
 import csv
 import math
-import os
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, count, islice
 from pathlib import Path
@@ -12,6 +10,7 @@ from typing import Any
 
 from tensordrift.errors import InputError
 from tensordrift.reports.rows import sheet_text
+from tensordrift.reports.saving import replacing
 
 MOST_ROWS, _MOST_COLUMNS, _LONGEST_TITLE = (1 << 20) - 1, 1 << 14, 31  # of a worksheet
 
@@ -27,36 +26,15 @@ class Sheet:
     rows: Iterable[Sequence[Any]]
     frozen: int = 0  # columns that stay in view; the last of them holds names, and is wide
 
-
-def writable_as(path: Path, suffixes: Collection[str]) -> Path:
-    """The absolute path, checked before any work is done."""
-    path = Path(os.path.abspath(path.expanduser()))
-    if path.suffix.lower() not in suffixes or path.is_dir():
-        raise InputError(f"Cannot write {path}. Give a file whose name ends in {', '.join(suffixes)}.")
-    return path
+    def with_header(self) -> Iterable[Sequence[Any]]:
+        return chain([self.header], self.rows)
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A file to write, which then takes the place of `path`: whole, or not at all."""
-    partial = path.with_name(f".tensordrift-{os.getpid()}{path.suffix}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial.touch()
-        partial.unlink()  # DuckDB wants to make its own
-        yield partial
-        partial.replace(path)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror or error}. Choose another file.") from error
-    finally:
-        with suppress(OSError):
-            partial.unlink()
-
-
-def write_csv(path: Path, sheet: Sheet) -> None:
+def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
     with replacing(path) as partial, partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-        rows = ([sheet_text(cell) if type(cell) is str else cell for cell in row] for row in sheet.rows)
-        csv.writer(file).writerows(chain([sheet.header], rows))
+        csv.writer(file).writerows(
+            [sheet_text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows
+        )
 
 
 def write_xlsx(path: Path, sheets: Iterable[Sheet]) -> None:

@@ -3,17 +3,12 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from tensordrift import patterns
-from tensordrift.yaml_files import Strict
+from tensordrift.yaml_files import OneOrMore, Strict
 
-
-def _listed(value: Any) -> Any:
-    return [] if value is None else value if isinstance(value, list | tuple) else [value]
-
-
-Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+Names = Annotated[tuple[str, ...], OneOrMore]
 
 
 def _require_captured(first: str, others: Sequence[str]) -> None:
@@ -71,7 +66,7 @@ class Source(Strict):
     """One side of a rule: tensors by name, and the steps that make one tensor of them."""
 
     name: Annotated[Names, Field(min_length=1)]
-    steps: Annotated[tuple[Step, ...], BeforeValidator(_listed)] = ()
+    steps: Annotated[tuple[Step, ...], OneOrMore] = ()
 
     @model_validator(mode="before")
     @classmethod
@@ -104,7 +99,7 @@ class Padding(Strict):
 
 
 class MappingFile(Strict):
-    rename: Annotated[tuple[Rename, ...], BeforeValidator(_listed)] = ()
-    tensors: Annotated[tuple[TensorRule, ...], BeforeValidator(_listed)] = ()
-    padding: Annotated[tuple[Padding, ...], BeforeValidator(_listed)] = ()
+    rename: Annotated[tuple[Rename, ...], OneOrMore] = ()
+    tensors: Annotated[tuple[TensorRule, ...], OneOrMore] = ()
+    padding: Annotated[tuple[Padding, ...], OneOrMore] = ()
     ignore: Names = ()

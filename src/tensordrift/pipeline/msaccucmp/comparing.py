@@ -17,11 +17,11 @@ from tensordrift.pipeline.discover import discover
 from tensordrift.pipeline.request import Request, existing
 from tensordrift.pipeline.rules import parse_rules
 from tensordrift.pipeline.run import open_run
-from tensordrift.reports.conversion import write_csv
 from tensordrift.reports.msaccucmp.advice import advice
 from tensordrift.reports.msaccucmp.lines import Line, Place, Row, mapping_lines, result_lines, stored_rows
 from tensordrift.reports.msaccucmp.results import KL, METRICS, Columns, is_measured, mapping_table, result_table
 from tensordrift.reports.msaccucmp.single_op import Detail, write_detail
+from tensordrift.reports.sheets import write_csv
 from tensordrift.reports.summary import Summary
 from tensordrift.settings import load_settings
 from tensordrift.tensors.layouts import ORDERS, reorder

@@ -21,7 +21,8 @@ from tensordrift.pipeline.convert.stages import convert_directly, destination
 from tensordrift.pipeline.request import Request, existing
 from tensordrift.pipeline.run import open_run
 from tensordrift.plugins import Plugins
-from tensordrift.reports.conversion import ConversionSummary, Converted, Outcome, write_csv
+from tensordrift.reports.conversion import ConversionSummary, Converted, Outcome
+from tensordrift.reports.sheets import write_csv
 from tensordrift.settings import Config
 from tensordrift.tensors import dtypes, layouts
 from tensordrift.tensors.boxes import Shape

@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from tensordrift.errors import InputError
 from tensordrift.files import StrPath
 from tensordrift.pipeline.request import existing
-from tensordrift.yaml_files import Strict, read_yaml, validate
+from tensordrift.yaml_files import OneOrMore, Strict, read_yaml, validate
 
 _JOB_NAME = re.compile(r"\w[\w.+-]{0,59}")  # it names a folder, and stands in commands
 
@@ -20,10 +20,6 @@ def _job_name(name: str) -> str:
     if not _JOB_NAME.fullmatch(name):
         raise ValueError(f"{name!r} cannot name a job. Use up to 60 letters, digits and . _ + -")
     return name
-
-
-def _listed(value: Any) -> Any:
-    return [] if value is None else value if isinstance(value, list | tuple) else [value]
 
 
 def _text(value: Any) -> Any:
@@ -36,8 +32,8 @@ def _text(value: Any) -> Any:
 
 Text = Annotated[str, BeforeValidator(_text)]
 Place = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$"), BeforeValidator(_text)]
-Places = Annotated[tuple[Place, ...], BeforeValidator(_listed)]
-Numbers = Annotated[tuple[int, ...], BeforeValidator(_listed)]
+Places = Annotated[tuple[Place, ...], OneOrMore]
+Numbers = Annotated[tuple[int, ...], OneOrMore]
 
 
 class Pairing(Strict):

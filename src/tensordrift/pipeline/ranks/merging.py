@@ -13,7 +13,7 @@ from tensordrift.pipeline.ranks.hosts import StoredRun
 from tensordrift.pipeline.ranks.selection import Selection, is_merge_file, read_merge_file
 from tensordrift.pipeline.request import existing
 from tensordrift.reports import ranks
-from tensordrift.reports.sheets import writable_as
+from tensordrift.reports.saving import writable_as
 from tensordrift.reports.summary import Summary, summarise
 from tensordrift.settings import load_settings
 from tensordrift.store import arrow, folders, parquet, schema, sql

@@ -34,7 +34,7 @@ def write_results(summary: Summary, units: Sequence[Unit], out: Path, suffix: st
         written.append(file)
         if suffix != ".json":
             sheet = Sheet("Sheet1", result.header(), result.lines(), frozen=1)
-            write_xlsx(file, [sheet]) if suffix == ".xlsx" else write_csv(file, sheet)
+            write_xlsx(file, [sheet]) if suffix == ".xlsx" else write_csv(file, sheet.with_header())
             continue
         save(file, json.dumps(_by_op(result), indent=2))
         if fault and (fault.step, fault.rank) == (unit.step, unit.rank):
