@@ -46,7 +46,7 @@ rules:
     gain: 4           # the output of a forward op, against its inputs and parameters
     gap: 6            # a forward tensor out of code that was not dumped, against those before it in its module
     backward: 6       # a gradient that flows between ops
-    gradient: 10      # a parameter's gradient: a sum over all tokens, in which much cancels
+    gradient: 10      # a parameter's gradient: a sum over all tokens, in which much cancels; twice, out of attention
     bias: 2.5         # the part of the error that is a scale or an offset, where that is most of it
     rows: 8           # the worst token or channel, against the worst upstream
     statistics: 8     # a tensor of which only the minimum, maximum, mean and norm are known; twice, backward
@@ -66,7 +66,8 @@ rules:
     # They choose, so that rounding can tip a near tie and put a few elements far off.
     choosing: ["*moe*", "*router*", "*expert*", "*topk*", "*top_k*", "*sort*", "*.round*", "*.floor", "*.ceil", "*.sign"]
     # The same, in their gradients alone.
-    kinked: ["*relu*", "*pool*", "*.max*", "*.min*", "*.amax", "*.amin", "*clamp*", "*.clip*", "*.abs*", "*hard*", "*.where"]
+    kinked: ["*relu*", "*pool*", "*l1*loss*",
+             "*.max*", "*.min*", "*.amax", "*.amin", "*clamp*", "*.clip*", "*.abs*", "*hard*", "*.where"]
     # Their output can be far smaller than their inputs, and keeps the inputs' absolute error.
     adding: ["*add", "*add_", "*add__", "*sub", "*sub_", "*sub__", "*mean*", "*avg*pool*", "*loss*", "*entropy*", "*reduce*"]
     summing: ["*sum", "*sumd"]

@@ -44,7 +44,7 @@ def network(dtype=np.float32, faults=None, *, backward=True):
         produced = made((layer, "gradient"), product(arriving, weight.T))
         ops[linear(layer, "backward")] = {"input": [arriving], "output": [produced]}
         with np.errstate(all="ignore"):
-            arriving = made(None, produced.astype(np.float32) * (1 - x.astype(np.float32) ** 2))
+            arriving = made((layer, "arriving"), produced.astype(np.float32) * (1 - x.astype(np.float32) ** 2))
     return ops, parents
 
 

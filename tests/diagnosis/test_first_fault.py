@@ -161,3 +161,24 @@ def test_a_noise_run_sets_the_limits(tmp_path, compare):
     fault = compare(slight, golden, noise_run=write_run(tmp_path / "clean", BF16)).first_fault
     assert fault.op == linear(0, "backward")
     assert "of measured noise" in fault.detail
+
+
+@pytest.mark.parametrize("dtype", [BF16, np.float32])
+@pytest.mark.parametrize("change", [lambda d: d * 2, np.negative, changed(np.s_[-1], 9)])
+def test_a_backward_fault_between_ops_is_not_excused_by_the_gradient_that_it_spoils(tmp_path, compare, dtype, change):
+    fault = compare(*write_pair(tmp_path, {(2, "arriving"): change}, dtype)).first_fault
+    assert fault.tensor == f"{linear(1, 'backward')}.input.0"
+
+
+def test_a_gradient_that_only_one_side_has_does_not_pass(tmp_path, compare):
+    ops, parents = network(BF16)
+    del ops[linear(1, "parameters_grad")]
+    result = compare(write_msprobe(tmp_path / "t", ops, parents=parents), write_run(tmp_path / "g", np.float32))
+    assert result.verdict == "incomplete"
+    assert "frozen parameter" in result.problems[0]
+
+
+def test_a_noise_run_that_is_far_off_excuses_nothing(tmp_path, compare):
+    other = write_run(tmp_path / "other", BF16, {"tokens": np.flip})
+    target, golden = write_pair(tmp_path, {(2, "output"): lambda y: y * 2})
+    assert compare(target, golden, noise_run=other).verdict != "pass"

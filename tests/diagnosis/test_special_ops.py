@@ -147,3 +147,29 @@ def test_a_tensor_that_only_shares_its_norm_with_a_sound_one_keeps_its_blame(tmp
     for side, second in ("target", flattened), ("golden", X):
         write_msprobe(tmp_path / side, {"Torch.add.0.forward": forward([X, second], X)}, mode="statistics")
     assert compare(tmp_path / "target", tmp_path / "golden").verdict == "fail"
+
+
+@pytest.mark.parametrize(("factor", "expected"), [(1, "pass"), (2, "Module.loss.MSELoss.backward.0")])
+def test_the_gradient_of_a_loss_is_checked(tmp_path, compare, factor, expected):
+    def ops(dtype, is_target, _):
+        x, y = X.astype(dtype), normal(32, 64, seed=1).astype(dtype)
+        d = x.astype(np.float32) - y
+        gradient = (2 * d / d.size * (factor if is_target else 1)).astype(dtype)
+        return {
+            "Module.loss.MSELoss.forward.0": forward([x, y], np.array(np.mean(d**2), dtype)),
+            "Module.loss.MSELoss.backward.0": {"input": [np.array(1, dtype)], "output": [gradient]},
+        }
+
+    assert first_op(compare(*write_ops(tmp_path, ops))) == expected
+
+
+@pytest.mark.parametrize(("rows_off", "expected"), [(1, "pass"), (16, "Module.moe.Moe.forward.0")])
+def test_one_rerouted_token_does_not_excuse_a_whole_block(tmp_path, compare, rows_off, expected):
+    block, expert = "Module.moe.Moe.forward.0", "Module.moe.0.Linear.forward.0"
+
+    def ops(dtype, is_target, _):
+        chosen, output = X[: 8 + is_target].astype(dtype), X * 3
+        output[: rows_off * is_target] = 3 * normal(32, 64, seed=1)[: rows_off * is_target]
+        return {expert: forward([chosen], -chosen), block: forward([X.astype(dtype)], output.astype(dtype))}
+
+    assert first_op(compare(*write_ops(tmp_path, ops, parents={expert: block}))) == expected

@@ -74,7 +74,7 @@ class Blame:
             yield from self._rows.table.take(pa.array(where[start : start + _AT_ONCE], pa.int64())).to_pylist()
 
     def _comes_from_outside(self) -> Flags:
-        """What comes into the model from outside: integers, and the very first tensor."""
+        """What comes into the model from outside: integers, the very first tensor, and all inputs of a root module."""
         rows, calls = self._rows, self._calls
         outer = rows.is_input & rows.is_ordered & ~rows.is_backward & ~rows.is_scalar & ~rows.is_check & rows.compared
         outer &= ~rows.has("parent") & ~rows.has("producers")
@@ -82,7 +82,9 @@ class Blame:
         tensors = tensors[np.lexsort((calls.time[tensors], calls.unit_of_row[tensors]))]
         first = np.zeros(len(rows), bool)
         first[tensors[np.unique(calls.unit_of_row[tensors], return_index=True)[1]]] = True
-        return outer & (rows.is_discrete | first)
+        outermost = ~rows.has("parent") & ~rows.is_backward
+        has_root = len(np.unique(rows.codes("op_type")[0][outermost])) == 1
+        return outer & (rows.is_discrete | first | (has_root & calls.has_children[calls.of_row]))
 
     def _follows(self, born: Flags) -> Flags:
         """Rows that no test can excuse, but an earlier fault does."""

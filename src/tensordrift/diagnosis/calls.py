@@ -80,12 +80,13 @@ class Calls:
     def _times(self) -> Numbers:
         """For each row, when in its unit its tensor was there: an input when the op began, an output when it ended."""
         ends = np.arange(len(self), dtype=float)
-        # Some releases record a parameter's gradient right after the forward op. It is made by the backward op.
+        # A parameter's gradient is made by the backward op, but recorded before it, or even right after the forward op.
         holds_gradients = self.any(self._rows.is_gradient)
         backward = np.flatnonzero(self.is_backward & ~holds_gradients & (self.forward >= 0))
         made = np.zeros(len(self) + 1)
         made[self.forward[backward]] = backward
-        early = holds_gradients & (self.forward >= 0) & (np.roll(ends, 1) == self.forward)
+        too_soon = (np.roll(ends, 1) == self.forward) | (made[self.forward] > ends)
+        early = holds_gradients & (self.forward >= 0) & too_soon
         unit_end = np.searchsorted(self.unit, self.unit, "right") - 1
         ends[early] = np.where(made[self.forward] > 0, made[self.forward], unit_end)[early] + 0.25
         starts, children = ends.copy(), np.flatnonzero(self.parent >= 0)

@@ -13,7 +13,7 @@ def passed_on(run: Measured) -> Numbers:
     rmse = np.where(run.rows.is_real, np.maximum(run.off.rmse, run.off.magnitude * run.noise.floor / 2), 0)
     amplified = np.maximum.reduce([_in_exponentials(run, rmse), _in_first_gradients(run), _in_attention(run, rmse)])
     amplified = np.minimum(amplified, _MOST_AMPLIFIED * run.noise.floor)
-    divided = run.rows.is_output & run.rows.like("op_type", run.rules.ops.dividing)
+    divided = run.rows.is_output & run.rows.is_api & run.rows.like("op_type", run.rules.ops.dividing)
     return np.where(divided, 1.0, np.maximum(_in_sums(run, rmse), amplified))
 
 
@@ -29,7 +29,12 @@ def _in_sums(run: Measured, rmse: Numbers) -> Numbers:
     of_all_terms = np.where(of_bias, arriving[calls.forward][calls.of_row], norms[calls.of_row]) / np.sqrt(rows.size)
     sums, adds = of_bias | rows.like("op_type", ops.summing), rows.like("op_type", ops.adding)
     kept = np.select([sums, adds], [of_all_terms, of_terms])
-    return np.where(rows.is_output & (run.off.magnitude > 0), kept / run.off.magnitude, 0)
+    cancelled = np.where(run.off.magnitude > 0, kept / run.off.magnitude, 0)
+    # The backward of a mean or a loss spreads one number. What cancels in it is the difference that the forward took.
+    spreads = adds & rows.is_backward & (rows.size > calls.largest(rows.size, rows.is_input)[calls.of_row])
+    difference = np.sqrt(calls.largest(run.off.magnitude, rows.is_output))
+    of_difference = np.append(np.nan_to_num(calls.largest(rmse, rows.is_input) / difference, posinf=0), 0)
+    return np.where(spreads, of_difference[calls.forward][calls.of_row], cancelled) * rows.is_output
 
 
 def _in_exponentials(run: Measured, rmse: Numbers) -> Numbers:

@@ -13,6 +13,7 @@ from tensordrift.diagnosis.measured import Measured
 from tensordrift.diagnosis.rows import Flags, Rows
 from tensordrift.diagnosis.statuses import statuses
 from tensordrift.settings import Rules
+from tensordrift.vocabulary import Status
 
 
 def judge(tensors: pa.Table, rules: Rules) -> Judgement:
@@ -32,11 +33,8 @@ def _judge(run: Measured) -> Judgement:
         # Whatever seemed to explain it, NaN or Inf on one side never passes.
         broken = np.isinf(run.off.total) & ~findings.absorbed & ~rows.is_scalar
         blame = Blame(run, blame.born, np.flatnonzero(broken)[:1].tolist())
-        problems += [
-            f"No op stands out, but by {name} the error has grown so large that it would hide a fault. "
-            "Give a --noise-run, or compare in a finer precision."
-            for name in _first(rows, findings.crept & ~fixed.covered)
-        ]
+        problems += _doubts(run, findings.crept & ~fixed.covered)
+    problems += _lone_gradients(run)
     unlimited = fixed.covered | ~rows.compared | ~np.isfinite(findings.limit)
     return Judgement(
         *statuses(run, findings, blame, fixed.covered),
@@ -47,11 +45,40 @@ def _judge(run: Measured) -> Judgement:
     )
 
 
+def _doubts(run: Measured, crept: Flags) -> Iterator[str]:
+    """Why finding no fault may mean little."""
+    for name in _first(run.rows, crept):
+        yield (
+            f"No op stands out, but by {name} the error has grown so large that it would hide a fault. "
+            "Give a --noise-run, or compare in a finer precision."
+        )
+    noise = run.rows["noise_rel_l2"][run.rows.has("noise_rel_l2") & run.rows.is_real]
+    if len(noise) and np.median(noise) > signals.HOPELESS:
+        yield "The noise run has little to do with the golden, and would excuse anything. Give both the same inputs."
+
+
+def _lone_gradients(run: Measured) -> Iterator[str]:
+    """A parameter that only one side trains, though both ran its module, and a backward pass."""
+    rows, calls = run.rows, run.calls
+    ran = np.append(calls.any(rows.compared), False)[calls.forward]
+    named_otherwise = calls.any(rows.among("status", Status.ONLY_TARGET)) & calls.any(
+        rows.among("status", Status.ONLY_GOLDEN)
+    )
+    lone = rows.is_gradient & rows.is_alone & (ran & ~named_otherwise)[calls.of_row]
+    for name in _first(rows, lone & np.isin(calls.unit_of_row, calls.unit_of_row[rows.compared & rows.is_backward])):
+        yield (
+            f"Only one side has a gradient for {name}, and {np.count_nonzero(lone) - 1:,} more. "
+            "Look for a frozen parameter or a detach, or `ignore` them in a --mapping."
+        )
+
+
 def _notes(rows: Rows, findings: signals.Findings, blame: Blame) -> Iterator[str]:
     if len(blame.order) > 1 and not rows.is_ordered[blame.order[0]]:
         yield "The dumps give no order of execution. Faults are listed by name, and none is known to be the first."
     for name in _first(rows, findings.flipped & ~rows.is_backward):
         yield f"The runs chose differently at a near tie, in {name}. What follows from it is judged leniently."
+    for name in _first(rows, rows["golden_nan"] > 0):
+        yield f"The golden itself holds NaN, first in {name}."
     for name in _first(rows, findings.absorbed):
         yield f"{name} overflows, and an op soon after brings it back in range with no harm done."
 

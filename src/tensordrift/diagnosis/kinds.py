@@ -31,7 +31,7 @@ def from_metrics(row: Row, noise: float, ranks: int = 1) -> Named | None:
     if not (error and row["n"]) or row["n_nonfinite_diff"]:
         return None
     if row["n"] > 1 and row["target_min"] == row["target_max"] and row["golden_min"] != row["golden_max"]:
-        return Kind.CONSTANT, f"every element is {row['target_min']:g}"
+        return Kind.CONSTANT, f"every element is {row['target_min'] + 0.0:g}"
     if not math.isfinite(error):
         return None
     shift, scaled = row["target_mean"] - row["golden_mean"], (row["err_alignment"] or 0) * error

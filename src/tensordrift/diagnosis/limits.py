@@ -22,20 +22,25 @@ class Limits:
         # Nothing tells what error to expect where no real numbers come before, or the dump leaves ops out.
         left_out = rows.has("parent") & (calls.parent < 0)[calls.of_row] & rows.is_input & ~rows.is_backward
         self._is_blind = left_out | ~run.upstream.any(rows.compared & ~rows.is_discrete & ~rows.is_scalar)
+        # The backward of attention subtracts a mean from every row.
+        attends = np.append(calls.any(rows.like("op_type", run.rules.ops.attending)), False)
+        in_attention = attends[np.where(calls.forward >= 0, calls.parent[calls.forward], -1)][calls.of_row]
+        self._out_of_softmax = in_attention & rows.is_input & rows.by_values
         self._testable = rows.by_values & ~rows.is_discrete
 
     def of_size(self, explained: Numbers) -> Numbers:
         run, margins = self._run, self._margins
-        rows, noise = run.rows, run.noise
+        rows, calls, noise = run.rows, run.calls, run.noise
         many_steps = run.upstream.is_gap | rows.like("op_type", [*run.rules.ops.attending, *run.rules.ops.recurrent])
         margin = np.select(
             [rows.by_statistics, run.scales.is_summed, rows.is_backward, many_steps],
             [margins.statistics * (1 + rows.is_backward), margins.gradient, margins.backward, margins.gap],
             margins.gain,
         )
+        margin = np.where(self._out_of_softmax, 2 * margins.gradient, margin)
         by_gain = margin * self._widening * (np.maximum(explained, self.conditioned) + noise.floor / 2)
         # With outputs alone, a tensor need not even come from those before it.
-        no_inputs = ~run.calls.any(~rows.is_output)[run.calls.of_row] & ~rows.has("producers") & ~rows.is_backward
+        no_inputs = ~calls.any(~rows.is_output)[calls.of_row] & ~rows.has("producers") & ~rows.is_backward
         by_gain = np.maximum(by_gain, noise.bound * np.select([self._is_blind, no_inputs], [self._widening, 0.5]))
         of_weights = run.scales.weight_limit(noise.floor)
         cases = [
@@ -73,5 +78,6 @@ class Limits:
         run = self._run
         explained = np.maximum(explained, self.conditioned) + run.noise.floor / 2
         limit = self._margins.rows * np.maximum(run.upstream(run.off.worst_row), explained)
-        testable = self._testable & ~run.scales.is_summed & ~run.scales.is_weight & ~self._is_blind
+        limit = np.where(self._is_blind, self._margins.rows * np.maximum(run.noise.bound, run.off.mean_row), limit)
+        testable = self._testable & ~run.scales.is_summed & ~run.scales.is_weight & ~self._out_of_softmax
         return testable & (run.off.worst_row > limit) & (run.scales.error > 1.5 * explained)

@@ -19,7 +19,7 @@ class Fixed(NamedTuple):
 
 
 def matched(rows: Rows, overrides: Sequence[Override]) -> Iterator[tuple[Override, Indices]]:
-    """Each override, with the compared rows for which it is the first to match."""
+    """Each override, with the rows for which it is the first to match."""
     if not overrides:
         return
 
@@ -28,7 +28,7 @@ def matched(rows: Rows, overrides: Sequence[Override]) -> Iterator[tuple[Overrid
 
     chosen = rows.mapped("name", first, int)
     for at, override in enumerate(overrides):
-        yield override, np.flatnonzero((chosen == at) & rows.compared & ~rows.is_check)
+        yield override, np.flatnonzero((chosen == at) & (rows.compared | rows.is_alone) & ~rows.is_check)
 
 
 def is_settled(rows: Rows, override: Override) -> tuple[Flags, Flags]:
@@ -46,6 +46,9 @@ def is_settled(rows: Rows, override: Override) -> tuple[Flags, Flags]:
 def apply(rows: Rows, off: Deviations, overrides: Sequence[Override]) -> Fixed:
     fixed = Fixed(np.zeros(len(rows), bool), {}, [], [])
     for override, where in matched(rows, overrides):
+        if alone := np.count_nonzero(rows.is_alone[where]):
+            fixed.problems.append(f"The override {override.match!r} matches {alone:,} tensors that have no partner.")
+        where = where[rows.compared[where]]
         if not len(where):
             fixed.notes.append(f"The override {override.match!r} matches no tensor that was compared.")
         fixed.covered[where] = True

@@ -11,9 +11,10 @@ from tensordrift.settings import Rules
 from tensordrift.tensors import dtypes
 
 _FLOAT32 = dtypes.round_off("float32")
+_FLOAT16_STEP, _MOST_SUBNORMAL = 2.0**-24, 0.03
 _NARROW = ("bfloat16", "float16")
 _MOST = 0.7
-_COMMON = 0.25  # a 16-bit dtype in this share of the outputs, or of the products, is the run's, as under autocast
+_COMMON = 0.25  # a 16-bit dtype in this share of the outputs, or in any product, is the run's, as under autocast
 _OPERAND_ROUNDING = (0.25, 1.6)  # the error of one product whose operands were rounded, in round-offs
 
 
@@ -27,7 +28,8 @@ def noise(rows: Rows, calls: Calls, off: Deviations, rules: Rules) -> Noise:
     working, notes = (_round_off(rules.precision), []) if rules.precision else _estimate(rows, off, rules)
     own = np.fmax(rows.round_off, rows["round_off"])
     of_op = calls.largest(own, rows.compared & ~rows.is_check)[calls.of_row]
-    stored = rows.round_off
+    # Updates bring the working precision's noise into weights of any dtype.
+    stored = np.maximum(rows.round_off, working * (rows.is_parameter & (rows["step"] > 0)))
     for name in _NARROW:  # a weight may have been saved wider than it was held
         if _round_off(name) == working:
             stored = np.where(_fits(rows, "target", name), np.maximum(stored, working), stored)
@@ -36,6 +38,9 @@ def noise(rows: Rows, calls: Calls, off: Deviations, rules: Rules) -> Noise:
         [0, stored, max(working, _FLOAT32)],
         np.maximum(np.where(rows.is_output, of_op, own), working),
     )
+    # Below its normal range, float16 keeps fewer digits.
+    subnormal = np.minimum(np.nan_to_num(_FLOAT16_STEP / 2 / off.magnitude, posinf=0), _MOST_SUBNORMAL)
+    unit = np.maximum(unit, subnormal * (rows.is_real & rows.among("dtype", "float16")))
     wide, margins = unit <= _FLOAT32, rules.margins
     floor, bound = np.where(wide, margins.wide_floor, 1), np.where(wide, margins.wide_bound, margins.bound)
     return Noise(unit * floor, unit * bound, notes)
@@ -46,10 +51,10 @@ def _round_off(precision: str) -> float:
 
 
 def _estimate(rows: Rows, off: Deviations, rules: Rules) -> tuple[float, list[str]]:
-    outputs = rows.compared & rows.is_output & (rows.round_off > 0)
-    for chosen in outputs, outputs & rows.like("op_type", rules.ops.products):
+    outputs = rows.compared & rows.is_output & (rows.round_off > 0) & ~off.identical
+    for chosen, share in (outputs, _COMMON), (outputs & rows.like("op_type", rules.ops.products), 0):
         for name in _NARROW:
-            if np.count_nonzero(rows.round_off[chosen] == _round_off(name)) > _COMMON * np.count_nonzero(chosen):
+            if np.count_nonzero(rows.round_off[chosen] == _round_off(name)) > share * np.count_nonzero(chosen):
                 return _round_off(name), []
     remedy = "so that was taken for the working precision. Set rules.precision to float32 to hold the run to that."
     if widened := _saved_wider(rows, off):
@@ -78,8 +83,9 @@ def _fits(rows: Rows, side: str, dtype: str) -> Flags:
 def _hidden_in_products(rows: Rows, off: Deviations, rules: Rules) -> str | None:
     """Devices round the operands of float32 products. Then the very first is off by one rounding, and more piles up."""
     forward = rows.by_values & rows.is_ordered & rows.is_output & ~rows.is_backward
-    errors = off.total[forward & (rows.round_off == _FLOAT32) & rows.like("op_type", rules.ops.products)]
-    if len(errors) < 4 or np.median(errors[1:]) < 1.15 * errors[0]:
+    products = forward & (rows.round_off == _FLOAT32) & rows.like("op_type", rules.ops.products)
+    errors = off.total[products]
+    if len(errors) < 4 or np.median(errors[1:]) < 1.15 * errors[0] or rows["err_alignment"][products][0] > 0.9:
         return None
     low, high = _OPERAND_ROUNDING
     return next((name for name in ("tfloat32", "bfloat16") if low < errors[0] / _round_off(name) < high), None)

@@ -27,6 +27,7 @@ class Rows:
         self.compared = open_to_judging & self.has("evidence")
         # An earlier judgement may have excused a shape; the row then has a status, and no evidence.
         self.misshapen = self.among("status", Status.SHAPE_MISMATCH) | (open_to_judging & ~self.compared)
+        self.is_alone = self.among("status", Status.ONLY_TARGET, Status.ONLY_GOLDEN)
         self.is_check = self.has("check_kind")
         self.is_input = self.among("role", Role.INPUT)
         self.is_parameter = self.among("role", Role.PARAMETER)

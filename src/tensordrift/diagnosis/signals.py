@@ -11,7 +11,7 @@ from tensordrift.diagnosis.rows import Flags, Numbers
 from tensordrift.vocabulary import Status
 
 _DRIFT_GAIN = 4
-_HOPELESS = 0.7  # a relative error at which two tensors have little to do with each other
+HOPELESS = 0.7  # a relative error at which two tensors have little to do with each other
 
 
 class Findings(NamedTuple):
@@ -38,9 +38,13 @@ def find(run: Measured) -> Findings:
     noise_limit = limits.of_noise_run()
     flipped = may_flip & (rows.misshapen | (error > np.fmin(limit, noise_limit)))
     parted = rows.misshapen | (rows.is_discrete & (error > 0)) | (flipped & ~rows.is_backward)
-    if parted.any():
-        explained = upstream(np.where(parted, np.maximum(carried, 1), carried), direct)
+    follows = upstream.any(parted)
+    unrelated = follows & flips.may_be_unrelated(run, parted)
+    if follows.any():
+        explained = np.where(unrelated, np.maximum(explained, 1), explained)
         limit = limits.of_size(explained)
+        may_flip |= follows & flips.is_flip_shaped(run)
+        flipped |= may_flip & (error > limit)
 
     if not np.isnan(noise_limit).all():
         # Measured noise is the limit for the first rise above it. After one, the gain tells born from inherited.
@@ -49,11 +53,11 @@ def find(run: Measured) -> Findings:
     patterned = rows.by_values
     if patterned.any():
         # Rows that are nearly zero inflate the error by row, and cannot bias the whole.
-        of_whole = upstream(np.maximum(np.minimum(carried, error), parted), direct)
+        of_whole = np.maximum(upstream(np.where(rows.is_discrete, 0, np.minimum(carried, error)), direct), unrelated)
         patterned = limits.is_biased(of_whole) | (limits.has_bad_rows(explained) & ~may_flip)
     fails = ((error > limit) & ~flipped) | (patterned & ~(run.off.total <= 1.5 * rows["noise_rel_l2"]))
     suspect = fails & rows.compared & ~(run.off.identical | run.scales.negligible | absorbed | idle)
-    suspect |= rows.misshapen & ~flipped & ~upstream.any(parted)
+    suspect |= rows.misshapen & ~flipped & ~follows
     return Findings(suspect, explained, limit, flipped, absorbed, _crept(run, limits, flipped))
 
 
@@ -84,7 +88,7 @@ def _crept(run: Measured, limits: Limits, flipped: Flags) -> Flags:
     first_pass = ~rows.is_backward & (backward_rows == backward_rows[starts][units])
     forward = first_pass & rows.by_values & rows.is_real & rows.is_output & (rows.size >= TINY)
     coarsest = np.maximum.reduceat(run.noise.bound, starts)[units]
-    ceiling = np.minimum(margins.ceiling * coarsest * (1 + rows["step"]) ** 2, _HOPELESS)
+    ceiling = np.minimum(margins.ceiling * coarsest * (1 + rows["step"]) ** 2, HOPELESS)
     expected = margins.noise_run * np.fmax(limits.conditioned, rows["noise_rel_l2"])
     high = np.isfinite(run.scales.error) & (run.scales.error > np.maximum(ceiling, expected))
     crept: Flags = forward & high & ~run.scales.negligible & ~np.isin(units, units[flipped & ~rows.is_backward])

@@ -61,7 +61,8 @@ def _evidence(row: Row, context: Context) -> str:
     if row["noise_rel_l2"] is not None:
         off += f" ({percent(row['noise_rel_l2'])} of measured noise)"
     if row["role"] == Role.PARAMETER or not row["ordered"] or row["check_kind"]:
-        return f"{_slot(row)} {off}" + (f", where {percent(context.limit)} is allowed" if context.limit else "")
+        exceeds = context.error > context.limit > 0 and row["golden_norm"]
+        return f"{_slot(row)} {off}" + (f", where {percent(context.limit)} is allowed" if exceeds else "")
     before = f"{'tensors before it' if context.by_gap else 'inputs'} {percent(context.explained)} off"
     if row["role"] == Role.INPUT:
         return f"{before}, {_slot(row)} {off}, and no dumped op made it"
@@ -71,7 +72,7 @@ def _evidence(row: Row, context: Context) -> str:
 def _how_far(row: Row, *, counted: bool) -> str:
     if counted and row["n"]:
         return f"differs in {row['n_diff']:,} of {row['n']:,} elements"
-    return f"{percent(row['rel_l2'])} off" if math.isfinite(row["rel_l2"]) else "off where the golden is all zeros"
+    return f"{percent(row['rel_l2'])} off" if math.isfinite(row["rel_l2"]) else "is not zero, as the golden is"
 
 
 def _shapes(row: Row) -> str:
@@ -90,7 +91,7 @@ def _fused(row: Row) -> str:
 def _nonfinite(row: Row) -> str:
     def held(side: str) -> str:
         if row[f"{side}_nan"] is None:
-            return f"runs from {row[f'{side}_min']} to {row[f'{side}_max']}"
+            return f"runs from {row[f'{side}_min'] or 0:.4g} to {row[f'{side}_max'] or 0:.4g}"
         counts = {"NaN": row[f"{side}_nan"], "Inf": row[f"{side}_inf"]}
         return "has " + (" and ".join(f"{count:,} {name}" for name, count in counts.items() if count) or "none")
 

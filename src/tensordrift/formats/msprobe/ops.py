@@ -53,6 +53,8 @@ def _unused_slots(kind: str) -> tuple[str, ...]:
     api = _api(kind)
     if api in _ALLOCATES:
         return "input.", "output."
+    if api == "batch_isend_irecv":  # its buffers to fill are among those to send
+        return ("input.",)
     if api in _IGNORES_FIRST_ARGUMENT and (api not in _RECEIVES or _DISTRIBUTED in kind):
         return "input.0.", *_OUT
     return _OUT

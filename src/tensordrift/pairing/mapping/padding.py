@@ -40,6 +40,9 @@ def without_padding(ops: Sequence[OpPair], rule: Padding, problems: list[str]) -
     if mask is None:
         problems.append(f"The padding mask {rule.mask} is not a tensor with values in either dump.")
         return ops
+    if (values := mask.read_all()).min(initial=0) < 0 or not values.any():
+        problems.append(f"The padding mask {rule.mask} is all 0, or additive. Give one that is 1 for real tokens.")
+        return ops
 
     def masked(pair: TensorPair) -> TensorPair:
         target, golden = pair
