@@ -64,7 +64,8 @@ rules:
   # Op types that need more room, as patterns in any letter case. A module's type is its class.
   ops:
     # They choose, so that rounding can tip a near tie and put a few elements far off.
-    choosing: ["*moe*", "*router*", "*expert*", "*topk*", "*top_k*", "*sort*", "*.round*", "*.floor", "*.ceil", "*.sign"]
+    choosing: ["*moe", "*moeblock*", "*moelayer*", "*moe*gate", "*gating*", "*router*", "*expert*",
+               "*topk*", "*top_k*", "*sort*", "*.round*", "*.floor", "*.ceil", "*.sign"]
     # The same, in their gradients alone.
     kinked: ["*relu*", "*pool*", "*l1*loss*",
              "*.max*", "*.min*", "*.amax", "*.amin", "*clamp*", "*.clip*", "*.abs*", "*hard*", "*.where"]

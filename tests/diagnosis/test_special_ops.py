@@ -173,3 +173,13 @@ def test_one_rerouted_token_does_not_excuse_a_whole_block(tmp_path, compare, row
         return {expert: forward([chosen], -chosen), block: forward([X.astype(dtype)], output.astype(dtype))}
 
     assert first_op(compare(*write_ops(tmp_path, ops, parents={expert: block}))) == expected
+
+
+@pytest.mark.parametrize("kind", ["Qwen2MoeRMSNorm", "Qwen2MoeMLP"])
+def test_a_module_of_a_model_with_experts_does_not_itself_choose(tmp_path, compare, kind):
+    def ops(dtype, is_target, _):
+        output = X * 3
+        output[:is_target] = 0
+        return {f"Module.a.{kind}.forward.0": forward([X.astype(dtype)], output.astype(dtype))}
+
+    assert compare(*write_ops(tmp_path, ops)).verdict == "fail"

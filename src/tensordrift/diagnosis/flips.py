@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tensordrift.diagnosis.calls import Calls
 from tensordrift.diagnosis.measured import Measured
 from tensordrift.diagnosis.rows import Flags, Numbers, Rows
 
@@ -16,9 +17,19 @@ def choices(run: Measured) -> tuple[Flags, Flags]:
     """For each op, whether it chooses, and whether it is inside one that does."""
     calls = run.calls
     chooses, within = calls.any(run.rows.like("op_type", run.rules.ops.choosing)), np.zeros(len(calls), bool)
+    # A whole layer or model may be named for its experts. It is known by the attention, or the choice, inside it.
+    attends = calls.any(run.rows.like("op_type", run.rules.ops.attending))
+    chooses &= ~(_encloses(calls, attends) | (_encloses(calls, chooses & calls.has_children) & (calls.parent < 0)))
     for _ in range(_NESTING):
         within = (calls.parent >= 0) & (chooses | within)[calls.parent]
     return chooses, np.where(calls.forward >= 0, within[calls.forward], within)
+
+
+def _encloses(calls: Calls, chosen: Flags) -> Flags:
+    found = np.zeros(len(calls), bool)
+    for _ in range(_NESTING):
+        found[calls.parent[(chosen | found) & (calls.parent >= 0)]] = True
+    return found
 
 
 def looks_flipped(run: Measured, before: Numbers) -> Flags:

@@ -30,10 +30,11 @@ def find(run: Measured) -> Findings:
     carried = np.maximum(error, run.off.mean_row * run.scales.share)
     carried[rows.is_scalar & (rows.is_input | idle)] = 0
     carried[absorbed] = run.noise.bound[absorbed] / 2
+    carried[rows.is_discrete] = 0
     direct = np.where(absorbed, 0, _handed_to_own_op(run))
 
     # A flip is judged by the rounding error before it, and then excuses whatever follows from the other choice.
-    explained = upstream(np.where(rows.is_discrete, 0, carried), direct)
+    explained = upstream(carried, direct)
     may_flip, limit = flips.looks_flipped(run, explained), limits.of_size(explained)
     noise_limit = limits.of_noise_run()
     flipped = may_flip & (rows.misshapen | (error > np.fmin(limit, noise_limit)))
@@ -41,7 +42,10 @@ def find(run: Measured) -> Findings:
     follows = upstream.any(parted)
     unrelated = follows & flips.may_be_unrelated(run, parted)
     if follows.any():
-        explained = np.where(unrelated, np.maximum(explained, 1), explained)
+        # Tokens in other rows are no error that their module could pass on.
+        unrelated |= flipped & rows.is_input & ~rows.is_backward
+        carried[unrelated & flips.choices(run)[1][run.calls.of_row]] = 0
+        explained = np.maximum(upstream(carried, direct), unrelated)
         limit = limits.of_size(explained)
         may_flip |= follows & flips.is_flip_shaped(run)
         flipped |= may_flip & (error > limit)
@@ -53,7 +57,7 @@ def find(run: Measured) -> Findings:
     patterned = rows.by_values
     if patterned.any():
         # Rows that are nearly zero inflate the error by row, and cannot bias the whole.
-        of_whole = np.maximum(upstream(np.where(rows.is_discrete, 0, np.minimum(carried, error)), direct), unrelated)
+        of_whole = np.maximum(upstream(np.minimum(carried, error), direct), unrelated)
         patterned = limits.is_biased(of_whole) | (limits.has_bad_rows(explained) & ~may_flip)
     fails = ((error > limit) & ~flipped) | (patterned & ~(run.off.total <= 1.5 * rows["noise_rel_l2"]))
     suspect = fails & rows.compared & ~(run.off.identical | run.scales.negligible | absorbed | idle)
