@@ -1,14 +1,12 @@
-"""Time many ranks beside msprobe: `python -m benchmarks.ranks [compare] [merge] [view]`.
+"""Time many ranks beside msprobe: `python -m benchmarks.ranks [merge] [view]`.
 
-compare: 8 ranks of 30,000 rows of statistics. merge: msprobe's own xlsx files of 2 of those ranks, every row and
-metric of one API. view: 1,024 ranks side by side from the store, which has no peer.
+merge: msprobe's own xlsx files of 2 ranks of 30,000 rows of statistics, every row and metric of one API. view: 1,024
+ranks side by side from the store, which has no peer.
 """
 
 import argparse
 import json
-import os
 import shutil
-import subprocess
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -17,23 +15,13 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from benchmarks import timing
+from benchmarks import pairs, timing
 from benchmarks.peer import peer_python
-from benchmarks.timing import DATA, ROOT, TENSORDRIFT, time_command
+from benchmarks.timing import DATA, TENSORDRIFT, time_command
 from tensordrift.store import arrow, folders, parquet
 
 PAIR = DATA / "ranks"
 MANY_RANKS = 1024
-
-
-def compare(msprobe: Path, scratch: Path, rounds: int) -> None:
-    theirs = [msprobe, "compare", "-tp", PAIR / "target/step0", "-gp", PAIR / "golden/step0", "-o", scratch / "out"]
-    ours = [*TENSORDRIFT, "compare", PAIR / "target", PAIR / "golden", "--store", scratch / "store", "--direct"]
-    contenders = {
-        "msprobe compare": partial(time_command, theirs),
-        "tensordrift compare --direct": partial(time_command, ours),
-    }
-    timing.print_table(timing.side_by_side(contenders, [PAIR / "target", PAIR / "golden"], rounds), "msprobe compare")
 
 
 def merge(msprobe: Path, scratch: Path, rounds: int) -> None:
@@ -80,15 +68,12 @@ def _many_ranks(store: Path, rows: int) -> Path:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (compare, merge, view)}
+    parts = {part.__name__: part for part in (merge, view)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(parts), metavar=" | ".join(parts))
     parser.add_argument("--rounds", type=int, default=3)
     options, peer = parser.parse_args(), peer_python()
-    if not (PAIR / "target").exists():
-        subprocess.run(
-            [peer, "-m", "benchmarks.make_ranks", PAIR], check=True, cwd=ROOT, env=os.environ | {"PYTHONPATH": "src"}
-        )
+    pairs.pair("ranks")
     timing.compile_bytecode(peer.parents[1] / "lib")
     for name in options.parts:
         with tempfile.TemporaryDirectory() as scratch:

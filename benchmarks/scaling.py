@@ -4,6 +4,7 @@ import argparse
 import json
 import shutil
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -51,13 +52,17 @@ def workers(scratch: Path, rounds: int) -> None:
     timing.print_table(timing.side_by_side(contenders, [pairs.pair("small")], rounds))
 
 
-def huge(scratch: Path, rounds: int) -> None:
+def _write_huge(scratch: Path) -> None:
     values = np.tile(np.random.default_rng(0).standard_normal((1, *HUGE[1:]), np.float32), (HUGE[0], 1, 1, 1))
     graphs.write_golden(scratch / "plain/golden", {"x": values})
     graphs.write_golden(scratch / "plain/target", {"x": values})
     graphs.write_op(scratch / "laid/target", "x", [graphs.laid(values, "NC1HWC0", np.float32)])
     (scratch / "laid/golden").symlink_to(scratch / "plain/golden")
-    del values
+
+
+def huge(scratch: Path, rounds: int) -> None:
+    with ProcessPoolExecutor(1) as pool:  # or every later command would inherit this one's peak of memory
+        pool.submit(_write_huge, scratch).result()
     for name, title in ("plain", "two 4 GiB tensors"), ("laid", "the target in NC1HWC0"):
         inputs = [scratch / name / "target", scratch / "plain/golden"]
         timing.print_table(timing.side_by_side({title: _ours(scratch / name, scratch)}, inputs, rounds))
