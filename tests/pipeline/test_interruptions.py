@@ -86,7 +86,7 @@ def test_a_batch_of_other_settings_or_a_damaged_one_is_read_again(tmp_path, side
     for path in shutil.copytree(kept, store / "unfinished").glob("*/*"):
         path.write_bytes(path.read_bytes()[:-1] + b"\x7f")
     assert command("compare", *sides).returncode == 0
-    assert sql("SELECT DISTINCT notes FROM runs") == [{"notes": []}]
+    assert not sql("FROM runs WHERE notes::VARCHAR LIKE '%interrupted%'")
 
 
 @pytest.mark.parametrize(

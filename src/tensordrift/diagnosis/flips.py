@@ -65,7 +65,9 @@ def may_be_unrelated(run: Measured, parted: Flags) -> Flags:
     rows, calls = run.rows, run.calls
     fed = calls.any(parted & ~rows.is_output)
     of_op = choices(run)[1] | fed | (np.append(calls.any(parted), False)[calls.forward])
-    return of_op[calls.of_row] | rows.is_api | rows.has("producers") | ~rows.by_values | rows.is_discrete
+    unnested: Flags = rows.is_api | rows.has("producers")
+    unrelated: Flags = of_op[calls.of_row] | unnested | ~rows.by_values | rows.is_discrete
+    return unrelated
 
 
 def _rerouted(rows: Rows, candidates: Flags) -> Flags:

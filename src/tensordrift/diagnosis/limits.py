@@ -80,4 +80,5 @@ class Limits:
         limit = self._margins.rows * np.maximum(run.upstream(run.off.worst_row), explained)
         limit = np.where(self._is_blind, self._margins.rows * np.maximum(run.noise.bound, run.off.mean_row), limit)
         testable = self._testable & ~run.scales.is_summed & ~run.scales.is_weight & ~self._out_of_softmax
-        return testable & (run.off.worst_row > limit) & (run.scales.error > 1.5 * explained)
+        bad: Flags = testable & (run.off.worst_row > limit) & (run.scales.error > 1.5 * explained)
+        return bad
