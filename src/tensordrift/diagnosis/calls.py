@@ -100,6 +100,18 @@ class Calls:
         return np.where(self._rows.is_output, ends[self.of_row] + 0.25, starts[self.of_row]) - before
 
 
+def looked_up(values: np.ndarray, ops: Indices, absent: int = False) -> np.ndarray:
+    """The value of each of these ops; `absent` for one that is not there."""
+    return np.where(ops >= 0, values[ops], absent)
+
+
+def gathered(values: Numbers, owners: Indices) -> Numbers:
+    """For each owner, the largest of its values."""
+    largest = np.zeros(len(values) + 1)
+    np.maximum.at(largest, owners, values)  # those with no owner, at -1, fall into the spare item
+    return largest[:-1]
+
+
 def _changes(*keys: np.ndarray) -> Flags:
     changed = np.zeros(len(keys[0]), bool)
     changed[:1] = True

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tensordrift.diagnosis.calls import gathered, looked_up
 from tensordrift.diagnosis.measured import Measured
 from tensordrift.diagnosis.rows import Numbers
 
@@ -23,8 +24,7 @@ def _in_sums(run: Measured, rmse: Numbers) -> Numbers:
     of_terms = calls.largest(rmse, rows.is_input)[calls.of_row]
     norms = calls.largest(rmse * np.sqrt(rows.size), rows.is_input)
     # The gradient of a bias is the sum of those that arrive at its op.
-    arriving = np.zeros(len(calls) + 1)
-    np.maximum.at(arriving, calls.forward, norms)
+    arriving = gathered(norms, calls.forward)
     of_bias = run.scales.is_summed & (rows.axes == 1) & (calls.forward >= 0)[calls.of_row]
     of_all_terms = np.where(of_bias, arriving[calls.forward][calls.of_row], norms[calls.of_row]) / np.sqrt(rows.size)
     sums, adds = of_bias | rows.like("op_type", ops.summing), rows.like("op_type", ops.adding)
@@ -33,8 +33,8 @@ def _in_sums(run: Measured, rmse: Numbers) -> Numbers:
     # The backward of a mean or a loss spreads one number. What cancels in it is the difference that the forward took.
     spreads = adds & rows.is_backward & (rows.size > calls.largest(rows.size, rows.is_input)[calls.of_row])
     difference = np.sqrt(calls.largest(run.off.magnitude, rows.is_output))
-    of_difference = np.append(np.nan_to_num(calls.largest(rmse, rows.is_input) / difference, posinf=0), 0)
-    return np.where(spreads, of_difference[calls.forward][calls.of_row], cancelled) * rows.is_output
+    of_difference = np.nan_to_num(calls.largest(rmse, rows.is_input) / difference, posinf=0)
+    return np.where(spreads, looked_up(of_difference, calls.forward)[calls.of_row], cancelled) * rows.is_output
 
 
 def _in_exponentials(run: Measured, rmse: Numbers) -> Numbers:
@@ -56,9 +56,8 @@ def _in_first_gradients(run: Measured) -> Numbers:
 def _in_attention(run: Measured, rmse: Numbers) -> Numbers:
     """A score's error is about the error of a query times the size of a key."""
     rows, calls = run.rows, run.calls
-    attends = calls.any(rows.like("op_type", run.rules.ops.attending))
-    within = (calls.parent >= 0) & attends[calls.parent]
-    after_scores = np.where(rows.is_input, within[calls.of_row], attends[calls.of_row])
+    within = looked_up(run.attends, calls.parent)
+    after_scores = np.where(rows.is_input, within[calls.of_row], run.attends[calls.of_row])
     if not after_scores.any():
         return np.zeros(len(rows))
     is_factor = ~rows.is_backward & ~rows.is_parameter & (rows["golden_max"] > 0)  # which a mask is not

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tensordrift.diagnosis.calls import Calls
+from tensordrift.diagnosis.calls import Calls, looked_up
 from tensordrift.diagnosis.measured import Measured
 from tensordrift.diagnosis.rows import Flags, Numbers, Rows
 
@@ -18,10 +18,9 @@ def choices(run: Measured) -> tuple[Flags, Flags]:
     calls = run.calls
     chooses, within = calls.any(run.rows.like("op_type", run.rules.ops.choosing)), np.zeros(len(calls), bool)
     # A whole layer or model may be named for its experts. It is known by the attention, or the choice, inside it.
-    attends = calls.any(run.rows.like("op_type", run.rules.ops.attending))
-    chooses &= ~(_encloses(calls, attends) | (_encloses(calls, chooses & calls.has_children) & (calls.parent < 0)))
+    chooses &= ~(_encloses(calls, run.attends) | (_encloses(calls, chooses & calls.has_children) & (calls.parent < 0)))
     for _ in range(_NESTING):
-        within = (calls.parent >= 0) & (chooses | within)[calls.parent]
+        within = looked_up(chooses | within, calls.parent)
     return chooses, np.where(calls.forward >= 0, within[calls.forward], within)
 
 
@@ -64,7 +63,7 @@ def may_be_unrelated(run: Measured, parted: Flags) -> Flags:
     """After the runs chose differently, these rows may hold other tokens. In the rest, only few may be off."""
     rows, calls = run.rows, run.calls
     fed = calls.any(parted & ~rows.is_output)
-    of_op = choices(run)[1] | fed | (np.append(calls.any(parted), False)[calls.forward])
+    of_op = choices(run)[1] | fed | looked_up(calls.any(parted), calls.forward)
     unnested: Flags = rows.is_api | rows.has("producers")
     unrelated: Flags = of_op[calls.of_row] | unnested | ~rows.by_values | rows.is_discrete
     return unrelated

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from tensordrift.diagnosis import completeness, overrides, signals
 from tensordrift.diagnosis.blame import Blame
+from tensordrift.diagnosis.calls import looked_up
 from tensordrift.diagnosis.faults import Judgement
 from tensordrift.diagnosis.measured import Measured
 from tensordrift.diagnosis.rows import Flags, Rows
@@ -60,7 +61,7 @@ def _doubts(run: Measured, crept: Flags) -> Iterator[str]:
 def _lone_gradients(run: Measured) -> Iterator[str]:
     """A parameter that only one side trains, though both ran its module, and a backward pass."""
     rows, calls = run.rows, run.calls
-    ran = np.append(calls.any(rows.compared), False)[calls.forward]
+    ran = looked_up(calls.any(rows.compared), calls.forward)
     named_otherwise = calls.any(rows.among("status", Status.ONLY_TARGET)) & calls.any(
         rows.among("status", Status.ONLY_GOLDEN)
     )

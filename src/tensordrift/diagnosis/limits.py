@@ -3,6 +3,7 @@
 import numpy as np
 
 from tensordrift.diagnosis import conditioning
+from tensordrift.diagnosis.calls import looked_up
 from tensordrift.diagnosis.measured import Measured
 from tensordrift.diagnosis.rows import Flags, Numbers
 
@@ -23,8 +24,7 @@ class Limits:
         left_out = rows.has("parent") & (calls.parent < 0)[calls.of_row] & rows.is_input & ~rows.is_backward
         self._is_blind = left_out | ~run.upstream.any(rows.compared & ~rows.is_discrete & ~rows.is_scalar)
         # The backward of attention subtracts a mean from every row.
-        attends = np.append(calls.any(rows.like("op_type", run.rules.ops.attending)), False)
-        in_attention = attends[np.where(calls.forward >= 0, calls.parent[calls.forward], -1)][calls.of_row]
+        in_attention = looked_up(run.attends, looked_up(calls.parent, calls.forward, -1))[calls.of_row]
         self._out_of_softmax = in_attention & rows.is_input & rows.by_values
         self._testable = rows.by_values & ~rows.is_discrete
 

@@ -22,3 +22,4 @@ class Measured:
         self.off = deviations(self.rows, rules)
         self.noise = noise(self.rows, self.calls, self.off, rules)
         self.scales = Scales(self.rows, self.calls, self.off, rules)
+        self.attends = self.calls.any(self.rows.like("op_type", rules.ops.attending))  # an item an op

@@ -40,8 +40,9 @@ def find(run: Measured) -> Findings:
     flipped = may_flip & (rows.misshapen | (error > np.fmin(limit, noise_limit)))
     parted = rows.misshapen | (rows.is_discrete & (error > 0)) | (flipped & ~rows.is_backward)
     follows = upstream.any(parted)
-    unrelated = follows & flips.may_be_unrelated(run, parted)
+    unrelated = follows
     if follows.any():
+        unrelated = follows & flips.may_be_unrelated(run, parted)
         # Tokens in other rows are no error that their module could pass on.
         unrelated |= flipped & rows.is_input & ~rows.is_backward
         carried[unrelated & flips.choices(run)[1][run.calls.of_row]] = 0

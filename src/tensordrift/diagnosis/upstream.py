@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from tensordrift import columns
-from tensordrift.diagnosis.calls import Calls
+from tensordrift.diagnosis.calls import Calls, gathered, looked_up
 from tensordrift.diagnosis.exchanges import Exchanges
 from tensordrift.diagnosis.rows import Flags, Indices, Numbers, Rows
 
@@ -34,7 +34,7 @@ class Upstream:
         # Statistics show only a part of an input's error, and an input that was not compared shows none.
         unseen = rows.is_input & is_tensor & (rows.by_statistics | ~rows.compared)
         self._by_level: Flags = ~fed | calls.any(unseen)
-        encloses = calls.has_children | (calls.has_children[calls.forward] & (calls.forward >= 0))
+        encloses = calls.has_children | looked_up(calls.has_children, calls.forward)
         self._by_level |= calls.is_backward & encloses
         self.is_gap: Flags = rows.is_input | (self._by_level | encloses)[calls.of_row]
 
@@ -51,20 +51,20 @@ class Upstream:
         np.maximum.at(produced, self._edges[0], made[self._edges[1]])
         fed = np.maximum(calls.largest(values, self._feeds), produced)
         own = np.maximum(fed, made)
-        inside = _gathered(own, calls.parent)
+        inside = gathered(own, calls.parent)
         # A backward op also works on what its forward op saved. Code between backward ops, on its whole module's.
         saved = np.maximum(own, inside)
-        in_forward = _of(saved, calls.forward)
-        module = _of(calls.parent, calls.forward, -1)
-        whole_pass = _gathered(np.where(calls.is_backward, 0, own), calls.unit)[calls.unit]
-        around = np.where(calls.is_backward, np.where(module >= 0, _of(saved, module), whole_pass), 0)
-        arriving = _of(_gathered(fed, calls.forward), calls.forward)
+        in_forward = looked_up(saved, calls.forward)
+        module = looked_up(calls.parent, calls.forward, -1)
+        whole_pass = gathered(np.where(calls.is_backward, 0, own), calls.unit)[calls.unit]
+        around = np.where(calls.is_backward, np.where(module >= 0, looked_up(saved, module), whole_pass), 0)
+        arriving = looked_up(gathered(fed, calls.forward), calls.forward)
 
         level = np.maximum(self._recent(own), around)
         entry = fed
         for _ in range(3):  # a module whose inputs are not known takes the level around it
-            entry = np.maximum(fed, np.where(self._by_level, np.maximum(level, _of(entry, self._parent)), 0))
-        level = np.maximum(level, _of(entry, self._parent))
+            entry = np.maximum(fed, np.where(self._by_level, np.maximum(level, looked_up(entry, self._parent)), 0))
+        level = np.maximum(level, looked_up(entry, self._parent))
         of_op = np.maximum.reduce([fed, inside, in_forward, arriving, np.where(self._by_level, level, 0)])
         if direct is not None:
             of_op = np.maximum(of_op, calls.largest(direct, self._feeds))
@@ -85,14 +85,3 @@ class Upstream:
         found = np.empty(len(level))
         found[self._order] = level
         return found
-
-
-def _of(values: np.ndarray, ops: Indices, absent: float = 0) -> np.ndarray:
-    return np.where(ops >= 0, values[ops], absent)
-
-
-def _gathered(values: Numbers, owners: Indices) -> Numbers:
-    """For each owner, the largest of its values."""
-    largest = np.zeros(len(values) + 1)
-    np.maximum.at(largest, owners, values)  # those with no owner, at -1, fall into the spare item
-    return largest[:-1]
