@@ -23,6 +23,7 @@ from tensordrift.pipeline.pair import SIZES, UnitPlan
 from tensordrift.pipeline.retries import retrying
 from tensordrift.pipeline.run import Run
 from tensordrift.pipeline.split import Batch, Piece, split
+from tensordrift.reports import conversion as report
 from tensordrift.reports.conversion import Converted, Outcome
 from tensordrift.reports.progress import terminal_progress
 from tensordrift.store import folders
@@ -90,6 +91,12 @@ def plan(run: Run, to: Destination, sources: Sequence[Source], last_attempt: boo
 
 def convert(run: Run, to: Destination, batch: Batch, last_attempt: bool) -> None:
     run.workers.call(_convert_batch, to, batch, last_attempt)
+
+
+def write_manifest(
+    run: Run, to: Destination, plans: Sequence[UnitPlan], batches: Sequence[Batch]
+) -> report.ConversionSummary:
+    return report.write_manifest(to.out, finish(to, plans, batches), tuple(run.notes))
 
 
 def finish(to: Destination, plans: Sequence[UnitPlan], batches: Sequence[Batch]) -> list[Converted]:

@@ -1,0 +1,26 @@
+"""Running a request: directly, or as a flow on a Prefect server."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any, TypeVar
+
+from tensordrift import startup
+
+T = TypeVar("T")
+
+
+@contextmanager
+def running(flow: str, directly: Callable[..., T], *request: Any, direct: bool) -> Iterator[T]:
+    """The result is handed over first; a private server then takes a moment to record the last states.
+
+    The flow goes by its module's name, as it is imported only once the server is starting.
+    """
+    startup.spare_pandas()
+    if direct:
+        yield directly(*request)
+        return
+    from tensordrift.flows.server import prefect_server
+
+    with prefect_server():
+        yield import_module(f"tensordrift.flows.{flow}").run_request(*request)
