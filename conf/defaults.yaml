@@ -41,49 +41,24 @@ rules:
   #     exact: true       # equal values
   overrides: []
 
-  # A tensor is a fault when its error is this many times what explains it: the error upstream, plus half a round-off.
+  # Lower ones find smaller faults, and raise more false alarms. docs/diagnosis.md gives the tests that they set.
   margins:
-    gain: 4           # the output of a forward op, against its inputs and parameters
-    gap: 6            # a forward tensor out of code that was not dumped, against those before it in its module
-    backward: 6       # a gradient that flows between ops
-    gradient: 10      # a parameter's gradient: a sum over all tokens, in which much cancels; twice, out of attention
-    bias: 2.5         # the part of the error that is a scale or an offset, where that is most of it
-    rows: 8           # the worst token or channel, against the worst upstream
-    statistics: 8     # a tensor of which only the minimum, maximum, mean and norm are known; twice, backward
-    noise_run: 3      # against the same tensor's error in --noise-run
-    parameter: 6      # a parameter after updates, against the median of the others
-    # These widen or bound the margins above.
-    tiny: 4           # times, for a tensor of under 64 elements
-    extremes: 3       # a change in the minimum or maximum counts this many times less than one in the norm
-    drift: 0.1        # the error that each update may give a bias, relative to a typical weight matrix
-    bound: 16         # round-offs allowed where nothing is known upstream, as in loose files
-    wide_floor: 16    # float32 and float64 sums differ by their order: one op may add this many round-offs
-    wide_bound: 2000  # and this takes the place of `bound`
-    ceiling: 12       # times the bound: a forward pass this far off, with no op to blame, is incomplete
+    # An op's output may be this many times as far off as what lies upstream of it. The limits for gradients, for
+    # statistics, for a bias and for a bad row are fixed multiples of it.
+    gain: 4
+    # The round-offs allowed where nothing is known upstream, as in loose files; 125 times as many in float32.
+    bound: 16
+    # With --noise-run, a tensor may be this many times as far off as it is there.
+    noise_run: 3
 
-  # Op types that need more room, as patterns in any letter case. A module's type is its class.
+  # Op types that need more room, as patterns in any letter case. A module's type is its class. A list that you give
+  # takes the place of the one here.
   ops:
     # They choose, so that rounding can tip a near tie and put a few elements far off.
     choosing: ["*moe", "*moeblock*", "*moelayer*", "*moe*gate", "*gating*", "*router*", "*expert*",
                "*topk*", "*top_k*", "*sort*", "*.round*", "*.floor", "*.ceil", "*.sign"]
-    # The same, in their gradients alone.
-    kinked: ["*relu*", "*pool*", "*l1*loss*",
-             "*.max*", "*.min*", "*.amax", "*.amin", "*clamp*", "*.clip*", "*.abs*", "*hard*", "*.where"]
-    # Their output can be far smaller than their inputs, and keeps the inputs' absolute error.
-    adding: ["*add", "*add_", "*add__", "*sub", "*sub_", "*sub__", "*mean*", "*avg*pool*", "*loss*", "*entropy*", "*reduce*"]
-    summing: ["*sum", "*sumd"]
-    # They turn absolute error into relative error.
-    amplifying: ["*softmax*", "*exp", "*exp_", "*sigmoid*", "*tanh*", "*.sin", "*.cos", "*loss*", "*entropy*"]
-    # An optimizer's step divides by numbers near zero. Its result is judged as a weight, in the next step.
-    dividing: ["*addcdiv*", "*adam*", "*rmsprop*"]
     # They take a softmax of products, whose error grows with the size of the factors.
     attending: ["*attention*", "*attn*"]
-    # One op, and many steps.
-    recurrent: ["*lstm*", "*gru*", "*rnn*"]
-    # They bring an Inf back in range, as the tanh of a GELU does with the cube before it.
-    saturating: ["*tanh*", "*sigmoid*", "*softmax*", "*clamp*", "*.clip*"]
-    # Matrix products, whose float32 operands a device may round to tfloat32 or bfloat16.
-    products: ["*linear*", "*conv*d", "*matmul*", "*.addmm", "*.bmm", "*.mm", "*.baddbmm", "*.einsum", "dense"]
 
 checkpoint:
   # A key passes with a relative L2 error up to this. 0: it must be equal, after rounding where the dtypes differ.

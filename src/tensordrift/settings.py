@@ -78,34 +78,13 @@ class Override(Strict):
 
 class Margins(Strict):
     gain: Positive
-    gap: Positive
-    backward: Positive
-    gradient: Positive
-    bias: Positive
-    rows: Positive
-    statistics: Positive
-    extremes: Positive
-    tiny: Positive
-    noise_run: Positive
-    parameter: Positive
-    drift: Positive
     bound: Positive
-    wide_floor: Positive
-    wide_bound: Positive
-    ceiling: Positive
+    noise_run: Positive
 
 
 class OpTypes(Strict):
     choosing: tuple[str, ...]
-    kinked: tuple[str, ...]
-    adding: tuple[str, ...]
-    summing: tuple[str, ...]
-    amplifying: tuple[str, ...]
-    dividing: tuple[str, ...]
     attending: tuple[str, ...]
-    recurrent: tuple[str, ...]
-    saturating: tuple[str, ...]
-    products: tuple[str, ...]
 
 
 class Rules(Strict):

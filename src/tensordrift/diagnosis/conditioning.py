@@ -6,7 +6,15 @@ from tensordrift.diagnosis.calls import gathered, looked_up
 from tensordrift.diagnosis.measured import Measured
 from tensordrift.diagnosis.rows import Numbers
 
+_LOSSES = ("*loss*", "*entropy*")
+# Their output can be far smaller than their inputs.
+_ADDING = ("*add", "*add_", "*add__", "*sub", "*sub_", "*sub__", "*mean*", "*avg*pool*", "*reduce*", *_LOSSES)
+_SUMMING = ("*sum", "*sumd")
+# They turn absolute error into relative error.
+_AMPLIFYING = ("*softmax*", "*exp", "*exp_", "*sigmoid*", "*tanh*", "*.sin", "*.cos", *_LOSSES)
 _MOST_AMPLIFIED = 100  # round-offs
+# An optimizer's step divides by numbers near zero. Its result is judged as a weight, in the next step.
+_DIVIDING = ("*addcdiv*", "*adam*", "*rmsprop*")
 
 
 def passed_on(run: Measured) -> Numbers:
@@ -14,20 +22,20 @@ def passed_on(run: Measured) -> Numbers:
     rmse = np.where(run.rows.is_real, np.maximum(run.off.rmse, run.off.magnitude * run.noise.floor / 2), 0)
     amplified = np.maximum.reduce([_in_exponentials(run, rmse), _in_first_gradients(run), _in_attention(run, rmse)])
     amplified = np.minimum(amplified, _MOST_AMPLIFIED * run.noise.floor)
-    divided = run.rows.is_output & run.rows.is_api & run.rows.like("op_type", run.rules.ops.dividing)
+    divided = run.rows.is_output & run.rows.is_api & run.rows.like("op_type", _DIVIDING)
     return np.where(divided, 1.0, np.maximum(_in_sums(run, rmse), amplified))
 
 
 def _in_sums(run: Measured, rmse: Numbers) -> Numbers:
     """Terms that cancel leave a small output with their whole error."""
-    rows, calls, ops = run.rows, run.calls, run.rules.ops
+    rows, calls = run.rows, run.calls
     of_terms = calls.largest(rmse, rows.is_input)[calls.of_row]
     norms = calls.largest(rmse * np.sqrt(rows.size), rows.is_input)
     # The gradient of a bias is the sum of those that arrive at its op.
     arriving = gathered(norms, calls.forward)
     of_bias = run.scales.is_summed & (rows.axes == 1) & (calls.forward >= 0)[calls.of_row]
     of_all_terms = np.where(of_bias, arriving[calls.forward][calls.of_row], norms[calls.of_row]) / np.sqrt(rows.size)
-    sums, adds = of_bias | rows.like("op_type", ops.summing), rows.like("op_type", ops.adding)
+    sums, adds = of_bias | rows.like("op_type", _SUMMING), rows.like("op_type", _ADDING)
     kept = np.select([sums, adds], [of_all_terms, of_terms])
     cancelled = np.where(run.off.magnitude > 0, kept / run.off.magnitude, 0)
     # The backward of a mean or a loss spreads one number. What cancels in it is the difference that the forward took.
@@ -41,7 +49,7 @@ def _in_exponentials(run: Measured, rmse: Numbers) -> Numbers:
     rows, calls = run.rows, run.calls
     of_op = calls.largest(rmse, rows.is_input)
     of_forward = np.where(calls.forward >= 0, of_op[calls.forward], of_op)
-    return np.where(rows.is_output & rows.like("op_type", run.rules.ops.amplifying), of_forward[calls.of_row], 0)
+    return np.where(rows.is_output & rows.like("op_type", _AMPLIFYING), of_forward[calls.of_row], 0)
 
 
 def _in_first_gradients(run: Measured) -> Numbers:

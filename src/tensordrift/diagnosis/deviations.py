@@ -7,11 +7,11 @@ import numpy as np
 
 from tensordrift.diagnosis import arguments
 from tensordrift.diagnosis.rows import Flags, Numbers, Rows
-from tensordrift.settings import Rules
 from tensordrift.tensors import dtypes
 
 _MOST = 1e6  # a relative error against a golden of zeros; only NaN and Inf count as infinite
 _SPARSE = 0.2  # the share of the elements that carry the error, at most; noise spreads over 0.64
+_EXTREMES = 3  # a change in the minimum or the maximum counts this many times less than one in the norm
 _SIX_DIGITS = 1e-5
 _MASKED_BELOW = 0.97  # of a dtype's lowest number: a mask with a score added
 
@@ -31,13 +31,13 @@ class Deviations:
     magnitude: Numbers  # the golden's root mean square
 
 
-def deviations(rows: Rows, rules: Rules) -> Deviations:
+def deviations(rows: Rows) -> Deviations:
     magnitude = np.nan_to_num(rows["golden_norm"] / np.sqrt(rows.size), posinf=0)
     same_checksum = rows.equal("target_checksum", "golden_checksum")
     same_scalar = rows.equal("target_value", "golden_value")
     total = np.select(
         [rows.by_values, rows.by_checksum, rows.is_scalar, rows.by_statistics],
-        [_of_values(rows), ~same_checksum, arguments.errors(rows, ~same_scalar), _of_statistics(rows, rules)],
+        [_of_values(rows), ~same_checksum, arguments.errors(rows, ~same_scalar), _of_statistics(rows)],
         0.0,
     )
     identical = (rows.by_values & (rows["n_diff"] == 0)) | (rows.by_checksum & same_checksum)
@@ -65,7 +65,7 @@ def _of_values(rows: Rows) -> Numbers:
     return np.where(broken, math.inf, np.minimum(rows["rel_l2"], _MOST))
 
 
-def _of_statistics(rows: Rows, rules: Rules) -> Numbers:
+def _of_statistics(rows: Rows) -> Numbers:
     """The largest change in the norm, the mean and the extremes. Each is a lower bound of the error, at best."""
     target, golden = (
         {name: rows[f"{side}_{name}"] for name in ("min", "max", "mean", "norm")} for side in ("target", "golden")
@@ -94,4 +94,4 @@ def _of_statistics(rows: Rows, rules: Rules) -> Numbers:
     # Integers must be equal. But a dump rounds their mean and norm, and a side measured from its values does not.
     bulk[rows.is_discrete & (rows.has("target_nan") != rows.has("golden_nan")) & (bulk < _SIX_DIGITS)] = 0
     extremes = np.maximum(change("min", reach), change("max", reach))
-    return np.where(broken, math.inf, np.maximum(bulk, extremes / rules.margins.extremes))
+    return np.where(broken, math.inf, np.maximum(bulk, extremes / _EXTREMES))

@@ -6,6 +6,9 @@ from tensordrift.diagnosis.calls import Calls, looked_up
 from tensordrift.diagnosis.measured import Measured
 from tensordrift.diagnosis.rows import Flags, Numbers, Rows
 
+_EXTREMES = ("*.max*", "*.min*", "*.amax", "*.amin")
+# They choose in their gradients alone.
+_KINKED = ("*relu*", "*pool*", "*l1*loss*", "*hard*", "*clamp*", "*.clip*", "*.abs*", "*.where", *_EXTREMES)
 _FEW = 4  # flips that can happen by chance, however small the error before
 _NESTING = 3  # how deep inside a module its choice may show
 _MOST_OF_ROW = 0.7  # a kink flips some elements of a row, and never most of it
@@ -35,7 +38,7 @@ def looks_flipped(run: Measured, before: Numbers) -> Flags:
     """The rows whose error looks like flips, given the error `before` them."""
     rows, off = run.rows, run.off
     chooses, within = (of_op[run.calls.of_row] for of_op in choices(run))
-    kinked = rows.is_backward & rows.like("op_type", run.rules.ops.kinked)
+    kinked = rows.is_backward & rows.like("op_type", _KINKED)
     at_choice = np.where(rows.is_input, within, chooses | kinked)
 
     # Elsewhere in the backward pass, only as many as lie near a kink in code that was not dumped.

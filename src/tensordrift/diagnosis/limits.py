@@ -7,6 +7,16 @@ from tensordrift.diagnosis.calls import looked_up
 from tensordrift.diagnosis.measured import Measured
 from tensordrift.diagnosis.rows import Flags, Numbers
 
+# Each test's margin, as a multiple of `rules.margins.gain`.
+_ACROSS_GAP = 1.5  # for a gradient, and wherever several steps lie between two dumped tensors
+_SUMMED = 2.5  # for a parameter's gradient: a sum over all tokens, in which much cancels
+_OUT_OF_SOFTMAX = 5
+_STATISTICS, _BACKWARD_STATISTICS = 2, 4
+_BIAS = 0.625
+_ROWS = 2
+
+_RECURRENT = ("*lstm*", "*gru*", "*rnn*")
+_TINY_WIDENING = 4
 TINY = 64  # elements: the error of fewer is too much a matter of chance
 _WRONG_WEIGHT = 0.4  # a scale or an offset that no drift in training gives a weight
 _DOMINANT = 0.75  # the share of the squared error that makes a scale or an offset its cause
@@ -19,7 +29,7 @@ class Limits:
         rows, calls = run.rows, run.calls
         self._run, self._margins = run, run.rules.margins
         self.conditioned = conditioning.passed_on(run)
-        self._widening = np.where((rows.size < TINY) & ~rows.by_statistics, self._margins.tiny, 1.0)
+        self._widening = np.where((rows.size < TINY) & ~rows.by_statistics, _TINY_WIDENING, 1.0)
         # Nothing tells what error to expect where no real numbers come before, or the dump leaves ops out.
         left_out = rows.has("parent") & (calls.parent < 0)[calls.of_row] & rows.is_input & ~rows.is_backward
         self._is_blind = left_out | ~run.upstream.any(rows.compared & ~rows.is_discrete & ~rows.is_scalar)
@@ -31,13 +41,12 @@ class Limits:
     def of_size(self, explained: Numbers) -> Numbers:
         run, margins = self._run, self._margins
         rows, calls, noise = run.rows, run.calls, run.noise
-        many_steps = run.upstream.is_gap | rows.like("op_type", [*run.rules.ops.attending, *run.rules.ops.recurrent])
-        margin = np.select(
-            [rows.by_statistics, run.scales.is_summed, rows.is_backward, many_steps],
-            [margins.statistics * (1 + rows.is_backward), margins.gradient, margins.backward, margins.gap],
-            margins.gain,
+        many_steps = run.upstream.is_gap | rows.like("op_type", [*run.rules.ops.attending, *_RECURRENT])
+        margin = margins.gain * np.select(
+            [self._out_of_softmax, rows.by_statistics, run.scales.is_summed, rows.is_backward | many_steps],
+            [_OUT_OF_SOFTMAX, np.where(rows.is_backward, _BACKWARD_STATISTICS, _STATISTICS), _SUMMED, _ACROSS_GAP],
+            1,
         )
-        margin = np.where(self._out_of_softmax, 2 * margins.gradient, margin)
         by_gain = margin * self._widening * (np.maximum(explained, self.conditioned) + noise.floor / 2)
         # With outputs alone, a tensor need not even come from those before it.
         no_inputs = ~calls.any(~rows.is_output)[calls.of_row] & ~rows.has("producers") & ~rows.is_backward
@@ -68,7 +77,7 @@ class Limits:
         freedom = np.fmin(1 / rows["err_concentration"], 4 * rows.size / rows.last_axis)
         explained = np.maximum(explained, self.conditioned)
         by_chance = explained * np.minimum(2 / np.sqrt(freedom) + 4 * explained, 2)
-        limit = self._margins.bias * (run.upstream(bias * run.scales.share) + by_chance + run.noise.floor / 2)
+        limit = self._margins.gain * _BIAS * (run.upstream(bias * run.scales.share) + by_chance + run.noise.floor / 2)
         limit = np.maximum(limit, np.where(self._is_blind, run.noise.bound / 4, 0))
         limit = np.where(run.scales.is_weight & (rows.is_parameter | (rows.axes == 1)), _WRONG_WEIGHT, limit)
         return self._testable & (rows.size >= TINY) & (bias**2 > _DOMINANT * off.total**2) & (bias > limit)
@@ -77,8 +86,10 @@ class Limits:
         """One token or channel can be far off, and hardly move the error of the whole."""
         run = self._run
         explained = np.maximum(explained, self.conditioned) + run.noise.floor / 2
-        limit = self._margins.rows * np.maximum(run.upstream(run.off.worst_row), explained)
-        limit = np.where(self._is_blind, self._margins.rows * np.maximum(run.noise.bound, run.off.mean_row), limit)
+        before = np.maximum(run.upstream(run.off.worst_row), explained)
+        limit = (
+            self._margins.gain * _ROWS * np.where(self._is_blind, np.maximum(run.noise.bound, run.off.mean_row), before)
+        )
         testable = self._testable & ~run.scales.is_summed & ~run.scales.is_weight & ~self._out_of_softmax
         bad: Flags = testable & (run.off.worst_row > limit) & (run.scales.error > 1.5 * explained)
         return bad

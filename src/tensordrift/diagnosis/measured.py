@@ -19,7 +19,7 @@ class Measured:
         self.calls = Calls(self.rows)
         self.exchanges = Exchanges(self.rows, self.calls)
         self.upstream = Upstream(self.rows, self.calls, self.exchanges)
-        self.off = deviations(self.rows, rules)
+        self.off = deviations(self.rows)
         self.noise = noise(self.rows, self.calls, self.off, rules)
-        self.scales = Scales(self.rows, self.calls, self.off, rules)
+        self.scales = Scales(self.rows, self.calls, self.off)
         self.attends = self.calls.any(self.rows.like("op_type", rules.ops.attending))  # an item an op

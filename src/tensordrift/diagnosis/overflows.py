@@ -5,6 +5,8 @@ import numpy as np
 from tensordrift.diagnosis.measured import Measured
 from tensordrift.diagnosis.rows import Flags
 
+# They bring an Inf back in range, as the tanh of a GELU does with the cube before it.
+_SATURATING = ("*tanh*", "*sigmoid*", "*softmax*", "*clamp*", "*.clip*")
 _SOON = 6  # ops
 
 
@@ -15,7 +17,7 @@ def absorbed(run: Measured) -> Flags:
         return broken
     has_nan = (rows["target_nan"] > 0) | np.isnan(rows["target_max"])
     outputs = rows.is_output & ~rows.is_scalar & rows.compared
-    heals = calls.any(rows.like("op_type", run.rules.ops.saturating) & broken & rows.is_input) & calls.any(outputs)
+    heals = calls.any(rows.like("op_type", _SATURATING) & broken & rows.is_input) & calls.any(outputs)
     heals &= ~calls.any((outputs & (off.total > run.noise.bound)) | (broken & has_nan))
     healer = np.minimum.accumulate(np.where(heals, np.arange(len(calls)), np.inf)[::-1])[::-1]
     soon = broken & ~has_nan & (healer - np.arange(len(calls)) <= _SOON)[calls.of_row]

@@ -13,6 +13,7 @@ from tensordrift.tensors import dtypes
 _FLOAT32 = dtypes.round_off("float32")
 _FLOAT16_STEP, _MOST_SUBNORMAL = 2.0**-24, 0.03
 _NARROW = ("bfloat16", "float16")
+_WIDE_FLOOR, _WIDE_BOUND = 16, 125  # times: float32 and float64 sums differ by their order
 _MOST = 0.7
 _COMMON = 0.25  # a 16-bit dtype in this share of the outputs, or in any product, is the run's, as under autocast
 _OPERAND_ROUNDING = (0.25, 1.6)  # the error of one product whose operands were rounded, in round-offs
@@ -25,7 +26,7 @@ class Noise(NamedTuple):
 
 
 def noise(rows: Rows, calls: Calls, off: Deviations, rules: Rules) -> Noise:
-    working, notes = (_round_off(rules.precision), []) if rules.precision else _estimate(rows, off, rules)
+    working, notes = (_round_off(rules.precision), []) if rules.precision else _estimate(rows, off)
     own = np.fmax(rows.round_off, rows["round_off"])
     of_op = calls.largest(own, rows.compared & ~rows.is_check)[calls.of_row]
     # Updates bring the working precision's noise into weights of any dtype.
@@ -41,25 +42,25 @@ def noise(rows: Rows, calls: Calls, off: Deviations, rules: Rules) -> Noise:
     # Below its normal range, float16 keeps fewer digits.
     subnormal = np.minimum(np.nan_to_num(_FLOAT16_STEP / 2 / off.magnitude, posinf=0), _MOST_SUBNORMAL)
     unit = np.maximum(unit, subnormal * (rows.is_real & rows.among("dtype", "float16")))
-    wide, margins = unit <= _FLOAT32, rules.margins
-    floor, bound = np.where(wide, margins.wide_floor, 1), np.where(wide, margins.wide_bound, margins.bound)
-    return Noise(unit * floor, unit * bound, notes)
+    wide = unit <= _FLOAT32
+    bound = unit * rules.margins.bound * np.where(wide, _WIDE_BOUND, 1)
+    return Noise(unit * np.where(wide, _WIDE_FLOOR, 1), bound, notes)
 
 
 def _round_off(precision: str) -> float:
     return dtypes.round_off("float16" if precision == "tfloat32" else precision)
 
 
-def _estimate(rows: Rows, off: Deviations, rules: Rules) -> tuple[float, list[str]]:
+def _estimate(rows: Rows, off: Deviations) -> tuple[float, list[str]]:
     outputs = rows.compared & rows.is_output & (rows.round_off > 0) & ~off.identical
-    for chosen, share in (outputs, _COMMON), (outputs & rows.like("op_type", rules.ops.products), 0):
+    for chosen, share in (outputs, _COMMON), (outputs & rows.is_product, 0):
         for name in _NARROW:
             if np.count_nonzero(rows.round_off[chosen] == _round_off(name)) > share * np.count_nonzero(chosen):
                 return _round_off(name), []
     remedy = "so that was taken for the working precision. Set rules.precision to float32 to hold the run to that."
     if widened := _saved_wider(rows, off):
         return _round_off(widened), [f"The target's float32 tensors hold {widened} values, {remedy}"]
-    if hidden := _hidden_in_products(rows, off, rules):
+    if hidden := _hidden_in_products(rows, off):
         return _round_off(hidden), [f"Every product is as far off as {hidden} makes it, {remedy}"]
     return 0.0, []
 
@@ -80,10 +81,10 @@ def _fits(rows: Rows, side: str, dtype: str) -> Flags:
     return fits
 
 
-def _hidden_in_products(rows: Rows, off: Deviations, rules: Rules) -> str | None:
+def _hidden_in_products(rows: Rows, off: Deviations) -> str | None:
     """Devices round the operands of float32 products. Then the very first is off by one rounding, and more piles up."""
     forward = rows.by_values & rows.is_ordered & rows.is_output & ~rows.is_backward
-    products = forward & (rows.round_off == _FLOAT32) & rows.like("op_type", rules.ops.products)
+    products = forward & (rows.round_off == _FLOAT32) & rows.is_product
     errors = off.total[products]
     if len(errors) < 4 or np.median(errors[1:]) < 1.15 * errors[0] or rows["err_alignment"][products][0] > 0.9:
         return None

@@ -17,6 +17,8 @@ Flags = NDArray[np.bool_]
 Numbers = NDArray[np.float64]
 Indices = NDArray[np.intp]
 
+_PRODUCTS = ("*linear*", "*conv*d", "*matmul*", "*.addmm", "*.bmm", "*.mm", "*.baddbmm", "*.einsum", "dense")
+
 
 class Rows:
     def __init__(self, table: pa.Table) -> None:
@@ -35,6 +37,7 @@ class Rows:
         self.is_output = ~(self.is_input | self.is_parameter)
         self.is_backward = self.among("phase", Phase.BACKWARD) | self.is_gradient
         self.is_api = self.like("op_type", ["*.*"])  # such as Torch.addmm, where a module has its class
+        self.is_product = self.like("op_type", _PRODUCTS)
         # An API's backward record is of its last autograd node, which another kernel need not share.
         self.unrelated = self.misshapen & self.is_api & self.is_backward & self.is_output
         self.misshapen &= ~self.unrelated

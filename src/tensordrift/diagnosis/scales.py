@@ -5,19 +5,20 @@ import numpy as np
 from tensordrift.diagnosis.calls import Calls
 from tensordrift.diagnosis.deviations import Deviations
 from tensordrift.diagnosis.rows import Flags, Indices, Numbers, Rows
-from tensordrift.settings import Rules
 
 _NOTHING = 1e-8  # of its peers' size: below the last digit that float32 keeps of them
 _RESIDUE = 1e-5  # of its peers' size: what rounding leaves of a sum that should be zero
 _SMALL_GRADIENT = 0.1  # of its peers' size: a smaller one is a sum whose terms cancelled
+_UNUSUAL = 6  # times the drift of the median weight
+_WANDERING = 0.1  # of a typical matrix's size: the error that each update may give a bias
 _MOST_DRIFT = 0.25
 
 
 class Scales:
     """`error` is each row's error against a fair size, and `share` how much of the plain error that keeps."""
 
-    def __init__(self, rows: Rows, calls: Calls, off: Deviations, rules: Rules) -> None:
-        self._rows, self._off, self._margins = rows, off, rules.margins
+    def __init__(self, rows: Rows, calls: Calls, off: Deviations) -> None:
+        self._rows, self._off = rows, off
         trained = rows["step"] > 0
         # Dumps of APIs know no parameters: they are among the inputs, and their gradients among the outputs.
         may_be_weight = trained & rows.is_api & rows.is_input & ~rows.is_backward & (rows.axes > 0)
@@ -33,7 +34,7 @@ class Scales:
         self.negligible: Flags = finite & ~rows.is_parameter & is_nothing
 
         # Biases begin at zero, so weights are measured against the matrices.
-        matrices = self.is_weight & (rows.axes > 1) & (rows.is_parameter | rows.like("op_type", rules.ops.products))
+        matrices = self.is_weight & (rows.axes > 1) & (rows.is_parameter | rows.is_product)
         self._of_matrices = _medians(off.magnitude, self._peers, matrices)
         fair = np.select(
             [self.is_weight, self.is_summed, off.magnitude < _RESIDUE * typical],
@@ -45,12 +46,12 @@ class Scales:
 
     def weight_limit(self, floor: Numbers) -> Numbers:
         """Before any update, weights differ by rounding alone. After, by as much as the others do, within reason."""
-        rows, margins = self._rows, self._margins
-        usual = margins.parameter * _medians(self.error, self._peers, self.is_weight)
+        rows = self._rows
+        usual = _UNUSUAL * _medians(self.error, self._peers, self.is_weight)
         drift = np.minimum(usual, np.minimum(rows["step"] * np.sqrt(floor), _MOST_DRIFT))
         # Adam makes a full step of a gradient that is all noise, as some biases and single elements have.
         wanders = (rows.axes <= 1) | self._off.is_sparse | (self.share < 0.5)
-        steps = np.minimum(margins.drift * rows["step"], 1) * np.fmin(self._of_matrices / self._off.magnitude, 1)
+        steps = np.minimum(_WANDERING * rows["step"], 1) * np.fmin(self._of_matrices / self._off.magnitude, 1)
         limit: Numbers = np.maximum.reduce([2 * floor, drift, np.where(wanders, steps, 0)])
         return limit
 

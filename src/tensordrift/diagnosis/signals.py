@@ -11,6 +11,7 @@ from tensordrift.diagnosis.rows import Flags, Numbers
 from tensordrift.vocabulary import Status
 
 _DRIFT_GAIN = 4
+_CEILING = 12
 HOPELESS = 0.7  # a relative error at which two tensors have little to do with each other
 
 
@@ -93,7 +94,7 @@ def _crept(run: Measured, limits: Limits, flipped: Flags) -> Flags:
     first_pass = ~rows.is_backward & (backward_rows == backward_rows[starts][units])
     forward = first_pass & rows.by_values & rows.is_real & rows.is_output & (rows.size >= TINY)
     coarsest = np.maximum.reduceat(run.noise.bound, starts)[units]
-    ceiling = np.minimum(margins.ceiling * coarsest * (1 + rows["step"]) ** 2, HOPELESS)
+    ceiling = np.minimum(_CEILING * coarsest * (1 + rows["step"]) ** 2, HOPELESS)
     expected = margins.noise_run * np.fmax(limits.conditioned, rows["noise_rel_l2"])
     high = np.isfinite(run.scales.error) & (run.scales.error > np.maximum(ceiling, expected))
     crept: Flags = forward & high & ~run.scales.negligible & ~np.isin(units, units[flipped & ~rows.is_backward])
