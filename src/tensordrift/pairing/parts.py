@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from tensordrift.errors import InputError
-from tensordrift.formats.records import Dump, Part
-from tensordrift.pairing.traces import Pairing, pair_traces
+from tensordrift.formats.records import Dump, Part, Trace
+from tensordrift.pairing.traces import Paired, Pairing, pair_traces
 
 _Place = tuple[int, int, str]  # step, rank, model
 
@@ -22,6 +22,9 @@ class Unit:
     pairing: Pairing = field(default=pair_traces)
     is_noise: bool = False  # its target is the noise run
     whole_golden: bool = False  # its golden is rebuilt from several ranks
+
+    def pair(self, target: Trace, golden: Trace) -> Paired:
+        return self.pairing(target, golden)
 
 
 def pair_parts(target: Dump, golden: Dump, steps: Collection[int] = (), ranks: Collection[int] = ()) -> list[Unit]:
