@@ -26,6 +26,7 @@ RUNS = {
     **_columns(TEXT, "settings arguments"),  # JSON
     **_columns(TEXTS, "problems notes"),
     "format_version": INT,
+    "judged_remarks": TEXTS,  # the problems and notes that the judge gave, and that judging again replaces
 }
 
 TENSORS = {
