@@ -1,25 +1,16 @@
 """The checkpoint flow."""
 
-from functools import partial
 from typing import Any
 
 from prefect import flow
-from prefect.runtime import flow_run
 
 from tensordrift.flows.outages import run_flow
+from tensordrift.pipeline import sequences
 from tensordrift.pipeline.checkpoint import CheckpointRequest
-from tensordrift.pipeline.measure import measure_all
 from tensordrift.pipeline.request import require_absolute
-from tensordrift.pipeline.run import open_run
 from tensordrift.reports.summary import Summary
-from tensordrift.tasks.checkpoint import discover, judge, report_keys
-from tensordrift.tasks.measure import convert_and_compare
-from tensordrift.tasks.merge import merge_ranks
-from tensordrift.tasks.pair import pair
-from tensordrift.tasks.policy import retried
-from tensordrift.tasks.progress import progress
-from tensordrift.tasks.publish import publish
-from tensordrift.tasks.split import split
+from tensordrift.tasks.checkpoint import report_keys
+from tensordrift.tasks.stages import TASKS
 
 
 @flow(name="tensordrift-checkpoint", persist_result=False)
@@ -38,13 +29,7 @@ def checkpoint(
     require_absolute(target=target, golden=golden, store=store, aoa=aoa, config=config)
     shared = {"store": store, "config": config, "name": name, "labels": labels}
     request = CheckpointRequest.checked(target, golden, aoa=aoa, aoa_reverse=aoa_reverse, keys_only=keys_only, **shared)
-    with open_run(request) as run:
-        run.flow_run_id = flow_run.get_id()
-        plans = retried(pair, run)(run, retried(discover, run)(run))
-        batches = split(run, plans)
-        with progress(sum(batch.bytes for batch in batches)) as advance:
-            finished = measure_all(run, batches, partial(retried(convert_and_compare, run), run), advance)
-        summary = publish(run, *judge(run, plans, merge_ranks(run, plans, finished)))
+    summary = sequences.check(request, TASKS)
     report_keys(summary)
     return summary
 

@@ -4,21 +4,23 @@ Anything short of a pass ends a flow run in the plain state Failed, which is wha
 has retries: a fault would only be found again.
 """
 
+from functools import partial
 from typing import Any
 
 from prefect import State, flow
 from prefect.logging import get_run_logger
 from prefect.states import Completed, Failed
 
-from tensordrift.flows.compare import run_stages
+from tensordrift.pipeline import sequences
 from tensordrift.pipeline.nightly.jobs import Steps, run_job
 from tensordrift.pipeline.nightly.suite import Suite
 from tensordrift.pipeline.request import require_absolute
 from tensordrift.reports.nights import Night, Outcome, gravest, tally
 from tensordrift.store import folders
 from tensordrift.tasks.nightly import find_dump, notify, report, show_nights
+from tensordrift.tasks.stages import TASKS
 
-_TASKS = Steps(find_dump, run_stages, report, notify)
+_STEPS = Steps(find_dump, partial(sequences.compare, stages=TASKS), report, notify)
 
 
 class NotPassedError(Exception):
@@ -44,13 +46,13 @@ def nightly(
 @flow(name="tensordrift-job", flow_run_name="{name}", persist_result=False)
 def job(suite: str, name: str, store: str, again: bool, dask: str | None) -> State[Any]:
     """Compare a job's newest dump with its golden, write the report, and tell people what has changed."""
-    night = run_job(_TASKS, Suite(suite), name, folders.locate(store), again, dask)
+    night = run_job(_STEPS, Suite(suite), name, folders.locate(store), again, dask)
     for warning in night.warnings:
         get_run_logger().warning("%s", warning)
     return _state(night.outcome, f"{night.outcome}: {night.brief}", night)
 
 
-def run_suite(suite: str, store: str, jobs: list[str] | None, again: bool, dask: str | None) -> list[Night]:
+def run_request(suite: str, store: str, jobs: list[str] | None, again: bool, dask: str | None) -> list[Night]:
     nights: list[Night] = _data(nightly(suite, store, jobs, again, dask, return_state=True))
     return nights
 

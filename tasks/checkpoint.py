@@ -5,7 +5,7 @@ from prefect.artifacts import create_markdown_artifact
 
 from tensordrift.pairing.parts import Unit
 from tensordrift.pipeline import checkpoint as library
-from tensordrift.pipeline.pair import UnitPlan
+from tensordrift.pipeline.plans import UnitPlan
 from tensordrift.pipeline.run import Run
 from tensordrift.reports.keys import keys_as_markdown
 from tensordrift.reports.summary import Summary

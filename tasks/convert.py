@@ -5,10 +5,10 @@ from prefect.artifacts import create_table_artifact
 from tensordrift.pipeline.convert import conversion, stages
 from tensordrift.pipeline.convert.conversion import Source
 from tensordrift.pipeline.convert.stages import Destination
-from tensordrift.pipeline.pair import UnitPlan
+from tensordrift.pipeline.plans import UnitPlan
 from tensordrift.pipeline.run import Run
 from tensordrift.pipeline.split import Batch
-from tensordrift.reports import conversion as report
+from tensordrift.reports.conversion import ConversionSummary
 from tensordrift.tasks.policy import is_last_attempt, stage
 from tensordrift.tasks.progress import best_effort
 
@@ -32,10 +32,8 @@ def convert(run: Run, to: Destination, batch: Batch) -> None:
 
 
 @stage("write manifest")
-def write_manifest(
-    run: Run, to: Destination, plans: Sequence[UnitPlan], batches: Sequence[Batch]
-) -> report.ConversionSummary:
+def write_manifest(run: Run, to: Destination, plans: Sequence[UnitPlan], batches: Sequence[Batch]) -> ConversionSummary:
     """Put the big files in place, and list what became of every tensor."""
-    summary = report.write_manifest(to.out, stages.finish(to, plans, batches), tuple(run.notes))
+    summary = stages.write_manifest(run, to, plans, batches)
     best_effort(create_table_artifact, [summary.counts], key="tensordrift-converted", description="Tensors")
     return summary

@@ -2,7 +2,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tensordrift.pipeline import merge as library
-from tensordrift.pipeline.pair import UnitPlan
+from tensordrift.pipeline.plans import UnitPlan
 from tensordrift.pipeline.run import Run
 from tensordrift.pipeline.split import Batch
 from tensordrift.tasks.policy import stage

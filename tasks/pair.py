@@ -2,7 +2,7 @@ from collections.abc import Sequence
 
 from tensordrift.pairing.parts import Unit
 from tensordrift.pipeline import pair as library
-from tensordrift.pipeline.pair import UnitPlan
+from tensordrift.pipeline.plans import UnitPlan
 from tensordrift.pipeline.run import Run
 from tensordrift.tasks.policy import is_last_attempt, stage
 

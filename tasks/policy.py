@@ -29,10 +29,17 @@ def stage(name: str, run_name: str | None = None) -> Callable[[Callable[P, T]], 
     )
 
 
-def retried(task: Task[P, T], run: Run) -> Task[P, T]:
+def retried(task: Task[..., T]) -> Callable[..., T]:
     """The task, retried after an I/O error or a dead worker, with the delays of the run's settings."""
-    delays = list(run.settings.resources.retry_delays_seconds)
-    return task.with_options(retries=len(delays), retry_delay_seconds=delays or 0, retry_condition_fn=_is_transient)
+
+    def attempts(run: Run, *arguments: Any) -> T:
+        delays = list(run.settings.resources.retry_delays_seconds)
+        again = task.with_options(
+            retries=len(delays), retry_delay_seconds=delays or 0, retry_condition_fn=_is_transient
+        )
+        return again(run, *arguments)
+
+    return attempts
 
 
 def is_last_attempt() -> bool:

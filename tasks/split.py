@@ -3,7 +3,7 @@ from collections.abc import Sequence
 from prefect.logging import get_run_logger
 
 from tensordrift.pipeline import split as library
-from tensordrift.pipeline.pair import UnitPlan
+from tensordrift.pipeline.plans import UnitPlan
 from tensordrift.pipeline.run import Run
 from tensordrift.pipeline.split import Batch
 from tensordrift.tasks.policy import stage

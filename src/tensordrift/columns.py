@@ -32,9 +32,15 @@ def flags(column: Column) -> NDArray[np.bool_]:
 
 
 def codes(column: Column) -> tuple[NDArray[np.int32], list[Any]]:
-    """Each item as an index into the list of distinct values, NULL among them."""
-    encoded = _whole(column).dictionary_encode(null_encoding="encode")
-    return _to_numpy(encoded.indices), encoded.dictionary.to_pylist()
+    """Each item as an index into a list of distinct values, which has None for NULL."""
+    coded = _whole(column).dictionary_encode()
+    words = [*coded.dictionary.to_pylist(), *[None][: coded.null_count]]
+    return _to_numpy(pc.fill_null(coded.indices, len(coded.dictionary))), words
+
+
+def plain(column: Column) -> Column:
+    """The values themselves, of a column that may hold codes into a dictionary."""
+    return column.cast(column.type.value_type) if pa.types.is_dictionary(column.type) else column
 
 
 def _to_numpy(column: Column) -> NDArray[Any]:
@@ -44,4 +50,6 @@ def _to_numpy(column: Column) -> NDArray[Any]:
 
 
 def _whole(column: Column) -> pa.Array:
-    return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    if not isinstance(column, pa.ChunkedArray):
+        return column
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()

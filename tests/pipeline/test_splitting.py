@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tensordrift
-from tensordrift.pipeline import budget, scratch
+from tensordrift.pipeline import budget
 from tensordrift.pipeline.discover import discover
 from tensordrift.pipeline.pair import pair
 from tensordrift.pipeline.request import Request
@@ -25,7 +25,7 @@ def sides(tmp_path):
 def test_small_tensors_are_packed_and_a_big_one_is_spread(sides):
     with open_run(Request.of(*sides, config={"resources": {"workers": 0, "memory_mb": 8}})) as run:
         batches = split(run, pair(run, discover(run), True))
-        jobs = [[piece.job for piece in scratch.load(batch.file("pieces"))] for batch in batches]
+        jobs = [batch.pieces()["job"].tolist() for batch in batches]
     assert sum(0 in batch for batch in jobs) == 3
     assert max(map(len, jobs)) > 5
     assert max(batch.bytes for batch in batches) <= 8 << 20

@@ -57,9 +57,9 @@ def nightly(
     from tensordrift.flows.server import prefect_server
 
     with prefect_server():
-        from tensordrift.flows.nightly import run_suite
+        from tensordrift.flows.nightly import run_request
 
-        return _present(run_suite(str(loaded.path), str(folder), job, again, dask), junit, as_json)
+        return _present(run_request(str(loaded.path), str(folder), job, again, dask), junit, as_json)
 
 
 def serve(

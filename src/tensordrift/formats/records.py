@@ -88,6 +88,8 @@ class Trace:
     notes: Sequence[str] = ()
     # By a tensor's name: other values that the dump has of it, each with a `check`, and beside what it must equal.
     checks: Mapping[str, Sequence[tuple[Tensor, Tensor]]] = field(default_factory=dict, kw_only=True)
+    gap: str | None = field(default=None, kw_only=True)  # a sign that some of its tensors may be lost
+    last: str | None = field(default=None, kw_only=True)  # the tensor written last, if nothing else marks its end
 
     def __post_init__(self) -> None:
         if len(self.ops) > MAX_OPS:
@@ -115,3 +117,4 @@ class Dump:
     one_rank: bool = False
     notes: Sequence[str] = ()
     sharded: bool = False  # its tensors record their `cuts`, so its ranks are joined with no --shards
+    missing_ranks: Sequence[int] = ()  # it says that its run had them

@@ -13,35 +13,21 @@ class Basis(NamedTuple):
     reason: str | None = None
 
 
+ABSENT = Tensor("", "", Role.OUTPUT)  # stands for a side that has no tensor in a row
+
 _NOTHING = Basis(None, Status.SKIPPED, "no data: the value is None")
 _VALUES, _CHECKSUM = Basis(Evidence.VALUES), Basis(Evidence.CHECKSUM)
 _STATISTICS, _SCALAR = Basis(Evidence.STATISTICS), Basis(Evidence.SCALAR)
 
 
-def basis(target: Tensor | None, golden: Tensor | None, absence: str) -> Basis:
-    """`absence` says why a side might have no tensor here."""
-    present = [tensor for tensor in (target, golden) if tensor is not None]
-    for tensor in present:
-        if tensor.damage:
-            return Basis(None, Status.UNREADABLE, tensor.damage)
-    for tensor in present:
-        if tensor.skip:
-            return Basis(None, Status.SKIPPED, tensor.skip)
-    if target is None or target.is_none:
-        if golden is None or golden.is_none:
-            return _NOTHING
-        return Basis(None, Status.ONLY_GOLDEN, "the target holds None here" if target else absence)
-    if golden is None or golden.is_none:
-        return Basis(None, Status.ONLY_TARGET, "the golden holds None here" if golden else absence)
-    return _of_partners(target, golden)
-
-
-def _of_partners(target: Tensor, golden: Tensor) -> Basis:
+def basis(target: Tensor, golden: Tensor, absence: str) -> Basis:
+    """`absence` says why a side might be ABSENT."""
+    if damage := target.damage or golden.damage:
+        return Basis(None, Status.UNREADABLE, damage)
+    if skip := target.skip or golden.skip:
+        return Basis(None, Status.SKIPPED, skip)
     if target.shape is None or golden.shape is None:
-        if target.shape == golden.shape:
-            return _SCALAR
-        status = Status.SKIPPED if target.role is Role.INPUT else Status.SHAPE_MISMATCH
-        return Basis(None, status, "a tensor on one side, and a plain value on the other")
+        return _of_plain_values(target, golden, absence)
     if target.shape != golden.shape and squeezed(target.shape) != squeezed(golden.shape):
         return Basis(None, Status.SHAPE_MISMATCH, f"shape {list(target.shape)} against {list(golden.shape)}")
     if target.view and golden.view:
@@ -51,3 +37,17 @@ def _of_partners(target: Tensor, golden: Tensor) -> Basis:
     if (target.statistics or target.view) and (golden.statistics or golden.view):
         return _STATISTICS
     return Basis(None, Status.SKIPPED, "the two dumps have no values, statistics or checksums of it in common")
+
+
+def _of_plain_values(target: Tensor, golden: Tensor, absence: str) -> Basis:
+    """One side at least holds no tensor."""
+    if target.is_none:
+        if golden.is_none:
+            return _NOTHING
+        return Basis(None, Status.ONLY_GOLDEN, absence if target is ABSENT else "the target holds None here")
+    if golden.is_none:
+        return Basis(None, Status.ONLY_TARGET, absence if golden is ABSENT else "the golden holds None here")
+    if target.shape == golden.shape:
+        return _SCALAR
+    status = Status.SKIPPED if target.role is Role.INPUT else Status.SHAPE_MISMATCH
+    return Basis(None, status, "a tensor on one side, and a plain value on the other")

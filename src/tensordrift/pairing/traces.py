@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from tensordrift.formats.records import Op, Tensor, Trace
 from tensordrift.pairing.alignment import align, interleave
 
 TensorPair = tuple[Tensor | None, Tensor | None]  # target, golden
+_SLOT = attrgetter("slot")
 
 
 class OpPair(NamedTuple):
@@ -43,11 +45,13 @@ def pair_traces(target: Trace, golden: Trace) -> Paired:
 
 def pair_ops(target: Op | None, golden: Op | None) -> OpPair:
     """Tensors pair by slot."""
-    goldens = golden.tensors if golden else ()
+    targets, goldens = target.tensors if target else (), golden.tensors if golden else ()
+    if list(map(_SLOT, targets)) == list(map(_SLOT, goldens)):
+        return OpPair(target, golden, list(zip(targets, goldens, strict=True)))
     waiting = {tensor.slot: index for index, tensor in enumerate(goldens)}
     pairs: list[TensorPair] = []
     taken = set()
-    for tensor in target.tensors if target else ():
+    for tensor in targets:
         index = waiting.pop(tensor.slot, None)
         pairs.append((tensor, None if index is None else goldens[index]))
         taken.add(index)

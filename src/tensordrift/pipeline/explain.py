@@ -1,5 +1,6 @@
 """Second looks, in the workers, at the few pairs of which the one pass cannot tell enough."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -13,9 +14,7 @@ from tensordrift.diagnosis import kinds, overrides, survey
 from tensordrift.diagnosis.faults import Fault, Judgement
 from tensordrift.diagnosis.rows import Rows
 from tensordrift.errors import UnreadableError, WorkerLostError
-from tensordrift.pipeline import scratch
-from tensordrift.pipeline.pair import UnitPlan
-from tensordrift.pipeline.rows import Job
+from tensordrift.pipeline.plans import UnitPlan
 from tensordrift.pipeline.run import Run
 from tensordrift.store import arrow
 from tensordrift.tensors import dtypes
@@ -85,16 +84,13 @@ def _look(
 def _look_in_worker(
     plans: Sequence[UnitPlan], function: Callable[..., T], asked: Mapping[Place, tuple[Any, ...]]
 ) -> dict[Place, T]:
-    found, units = dict[Place, T](), {place[:3] for place in asked}
+    found, rows = dict[Place, T](), defaultdict(list)
+    for place in asked:
+        rows[place[:3]].append(place[3] or 0)
     for plan in plans:
-        planned = scratch.load(plan.rows)
-        rows = planned.tables["tensors"]
-        unit = tuple(rows[name][0].as_py() for name in _PLACE[:3]) if len(rows) else ()
-        if planned.is_noise or unit not in units:
-            continue
-        jobs: list[Job] = scratch.load(plan.jobs)
-        for job in jobs:
-            if (place := (*unit, job.row)) in asked:
+        if plan.place in rows:
+            for job in plan.jobs(rows[plan.place]):
                 with suppress(UnreadableError, OSError):
+                    place = *plan.place, job.row
                     found[place] = function(job.target, job.golden, *asked[place])
     return found

@@ -17,9 +17,10 @@ from tensordrift.diagnosis.survey import survey
 from tensordrift.errors import InputError, UnreadableError
 from tensordrift.formats import writing
 from tensordrift.pairing.parts import Unit
-from tensordrift.pipeline import checkpoint, scratch
+from tensordrift.pipeline import checkpoint
 from tensordrift.pipeline.discover import discover
-from tensordrift.pipeline.pair import UnitPlan, plan_unit
+from tensordrift.pipeline.pair import plan_unit
+from tensordrift.pipeline.plans import UnitPlan
 from tensordrift.pipeline.request import Request
 from tensordrift.pipeline.rows import Job
 from tensordrift.pipeline.rules import parse_rules
@@ -78,8 +79,8 @@ def _paired_again(record: Mapping[str, Any], row: Row) -> Job:
         for unit in _units(run):
             if (unit.step, unit.rank, unit.model, unit.is_noise) == (row["step"], row["rank"], row["model"], False):
                 plan_unit(unit, plan := UnitPlan(run.scratch, 0), last_attempt=True)
-                planned = scratch.load(plan.rows).tables["tensors"].slice(row["seq"], 1)
-                jobs: list[Job] = [job for job in scratch.load(plan.jobs) if job.row == row["seq"]]
+                planned = plan.rows().tables["tensors"].slice(row["seq"], 1)
+                jobs: list[Job] = list(plan.jobs([row["seq"]]))
                 if jobs and planned["name"].to_pylist() == [row["name"]]:
                     return jobs[0]
     raise InputError(f"{row['name']} is no longer paired as it was. {_CHANGED}")

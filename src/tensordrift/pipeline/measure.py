@@ -4,7 +4,6 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,10 +14,10 @@ from tensordrift.metrics import kernel
 from tensordrift.metrics.extras import Extras, Found
 from tensordrift.metrics.sums import SUMS, Sums
 from tensordrift.pipeline import resume, scratch
-from tensordrift.pipeline.pair import UnitPlan
+from tensordrift.pipeline.plans import job_at
 from tensordrift.pipeline.rows import Job
 from tensordrift.pipeline.run import Run
-from tensordrift.pipeline.split import Batch, Piece
+from tensordrift.pipeline.split import Batch, Pieces
 from tensordrift.plugins import Plugins
 from tensordrift.tensors.boxes import Chunks
 from tensordrift.tensors.views import View
@@ -26,12 +25,14 @@ from tensordrift.tensors.views import View
 _MOST_KILLERS = 20  # more files than this do not kill workers: the machine does
 _TICK_SECONDS = 1.0
 
+JobKey = tuple[int, int]  # the numbers of a unit, and of a job in it
+
 
 class Measured(NamedTuple):
     """What a batch found."""
 
-    pieces: list[Piece]  # those that were measured
-    failures: list[tuple[Piece, str]]
+    pieces: Pieces  # those that were measured
+    failures: dict[JobKey, str]
     sums: Sums = np.zeros(0, SUMS)  # a record for each chunk of the pieces
     extras: Sequence[Found] = ()  # an item a piece, if any were asked for
     resumed: bool = False  # from a run that was interrupted
@@ -74,23 +75,23 @@ def measure(run: Run, batch: Batch, last_attempt: bool) -> None:
 
 def measure_batch(batch: Batch, last_attempt: bool, extras: Extras, began: float, keep_in: Path | None) -> None:
     """In a worker. `began` is when the run did."""
-    pieces = scratch.load(batch.file("pieces"))
-    kept = keep_in and resume.Kept.of(keep_in, batch, pieces)
+    kept = keep_in and resume.Kept.of(keep_in, batch)
     if kept and (earlier := kept.load()) is not None:
-        scratch.save(batch.file("measured"), Measured(pieces, [], earlier, resumed=True))
+        scratch.save(batch.file("measured"), Measured(batch.pieces(), {}, earlier, resumed=True))
         return
     sums, found, stamps = [], [], {}
+    has_extras = bool(extras)
 
-    def measure_piece(job: Job, piece: Piece) -> None:
-        if extras:
+    def measure_piece(job: Job, _key: JobKey, chunks: range) -> None:
+        if has_extras:
             records, more = extras.measure(job.target, job.golden)
         else:
-            which = range(piece.start, piece.stop)
-            records, more = kernel.measure(job.target, job.golden, Chunks.of(job.target.shape), which), None
+            records, more = kernel.measure(job.target, job.golden, Chunks.of(job.target.shape), chunks), None
         for path in {*job.target.paths(), *job.golden.paths()}:
             stamps[path] = _unchanged_since(began, path)
         sums.append(records.tobytes())
-        found.extend([] if more is None else [more])
+        if more is not None:
+            found.append(more)
 
     done = work_through(batch, last_attempt, measure_piece)
     done = done._replace(sums=np.frombuffer(b"".join(sums), SUMS), extras=found)
@@ -108,25 +109,25 @@ def _unchanged_since(began: float, path: str) -> resume.Stamp:
     return stamp
 
 
-def work_through(batch: Batch, last_attempt: bool, do: Callable[[Any, Piece], None]) -> Measured:
-    """Do each piece of its job. A damaged file is a result; an I/O error is raised, unless this is the last attempt."""
-    pieces, failures = [], []
+def work_through(batch: Batch, last_attempt: bool, do: Callable[[Any, JobKey, range], None]) -> Measured:
+    """Do each piece's chunks. A damaged file is a result; an I/O error is raised, unless this is the last attempt."""
+    pieces, done, failures = batch.pieces(), [], {}
     with batch.file("position").open("wb", buffering=0) as position:
-        for index, piece in enumerate(scratch.load(batch.file("pieces"))):
+        for index, (unit, number, start, stop, _) in enumerate(pieces.tolist()):
             os.pwrite(position.fileno(), index.to_bytes(8), 0)  # outlives us, if this piece kills us
-            job = _job(batch, piece)
+            job, key = job_at(batch.folder, unit, number), (unit, number)
             try:
-                do(job, piece)
-                pieces.append(piece)
+                do(job, key, range(start, stop))
+                done.append(index)
             except UnreadableError as error:
-                failures.append((piece, str(error)))
+                failures[key] = str(error)
             except MemoryError:
-                failures.append((piece, f"{_files(job)}: its shape is too large for the memory, or is damaged"))
+                failures[key] = f"{_files(job)}: its shape is too large for the memory, or is damaged"
             except OSError as error:
                 if not last_attempt:
                     raise
-                failures.append((piece, f"{_files(job)}: every attempt to read it failed: {error}"))
-    return Measured(pieces, failures)
+                failures[key] = f"{_files(job)}: every attempt to read it failed: {error}"
+    return Measured(pieces[done], failures)
 
 
 def _isolate(batch: Batch, error: WorkerLostError) -> list[Batch]:
@@ -134,12 +135,13 @@ def _isolate(batch: Batch, error: WorkerLostError) -> list[Batch]:
     position = batch.file("position")
     if not position.exists():
         raise _machine_trouble(error) from error
-    pieces = scratch.load(batch.file("pieces"))
-    suspect = pieces.pop(int.from_bytes(position.read_bytes()))
-    if pieces:
-        return [Batch.of(batch.folder, f"{batch.name}a", [suspect]), Batch.of(batch.folder, f"{batch.name}b", pieces)]
-    reason = f"{_files(_job(batch, suspect))}: on every attempt to read it, {error}"
-    scratch.save(batch.file("measured"), Measured([], [(suspect, reason)]))
+    pieces, index = batch.pieces(), int.from_bytes(position.read_bytes())
+    suspect, rest = pieces[index : index + 1], np.delete(pieces, index)
+    if len(rest):
+        return [Batch.of(batch.folder, f"{batch.name}a", suspect), Batch.of(batch.folder, f"{batch.name}b", rest)]
+    key = suspect[["unit", "job"]].item()
+    reason = f"{_files(job_at(batch.folder, *key))}: on every attempt to read it, {error}"
+    scratch.save(batch.file("measured"), Measured(rest, {key: reason}))
     return []
 
 
@@ -148,16 +150,6 @@ def _machine_trouble(error: WorkerLostError) -> InputError:
         f"Workers keep being lost, whatever they read: {error}. If memory is short, lower resources.workers "
         "in --config; if the disk is slow, raise resources.timeout_seconds."
     )
-
-
-def _job(batch: Batch, piece: Piece) -> Job:
-    return _jobs(batch.folder, piece.unit)[piece.job]
-
-
-@lru_cache(maxsize=1)  # batches come in unit order
-def _jobs(folder: Path, unit: int) -> list[Job]:
-    jobs: list[Job] = scratch.load(UnitPlan(folder, unit).jobs)
-    return jobs
 
 
 def _files(job: Job) -> str:

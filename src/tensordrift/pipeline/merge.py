@@ -1,5 +1,6 @@
 """Stage 5: merge the steps and ranks into one table, with the sums of each tensor's chunks folded into its metrics."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -15,9 +16,10 @@ from tensordrift.metrics.extras import Found
 from tensordrift.pipeline import scratch
 from tensordrift.pipeline.measure import Measured
 from tensordrift.pipeline.noise import with_noise
-from tensordrift.pipeline.pair import Planned, UnitPlan
+from tensordrift.pipeline.pair import Planned
+from tensordrift.pipeline.plans import UnitPlan
 from tensordrift.pipeline.run import Run
-from tensordrift.pipeline.split import Batch, Piece
+from tensordrift.pipeline.split import Batch, Pieces
 from tensordrift.store import arrow, schema
 from tensordrift.vocabulary import Evidence, Status
 
@@ -26,52 +28,57 @@ Rows = NDArray[np.int64]
 
 def merge(run: Run, plans: Sequence[UnitPlan], batches: Sequence[Batch]) -> Path:
     """The file of the run's tables, by name. `tensors` is complete but for the statuses that judging gives."""
-    planned: list[Planned] = [scratch.load(plan.rows) for plan in plans]
-    run.notes += [note for unit in planned for note in unit.notes]
-    run.problems += [problem for unit in planned for problem in unit.problems]
-    tables = {name: _stacked(name, planned) for name in {name for unit in planned for name in unit.tables}}
+    tables, first_rows = _stacked(run, plans)
+    compared = first_rows[sum(plan.place is not None for plan in plans)]  # a noise run's rows come after these
     if batches:
-        first_rows = np.cumsum([0, *(len(unit.tables["tensors"]) for unit in planned)])
-        job_rows = [(scratch.load(plan.sizes)["row"] + first_rows[plan.number]).tolist() for plan in plans]
         results: list[Measured] = [scratch.load(batch.file("measured")) for batch in batches]
         if resumed := sum(found.resumed for found in results):
             run.notes.append(f"{resumed:,} of {len(results):,} batches were taken from a run that was interrupted.")
-        tables["tensors"] = _with_results(tables["tensors"], job_rows, results)
-        compared = sum(len(unit.tables["tensors"]) for unit in planned if not unit.is_noise)
-        extras = {
-            job_rows[p.unit][p.job]: e for found in results for p, e in zip(found.pieces, found.extras, strict=False)
-        }
-        tables |= _extra_tables(tables["tensors"], {row: extras[row] for row in sorted(extras) if row < compared})
-    if noise_rows := sum(len(unit.tables["tensors"]) for unit in planned if unit.is_noise):  # they come last
-        rows = tables["tensors"]
-        tables["tensors"] = with_noise(run, rows[:-noise_rows], rows[-noise_rows:])
+        job_rows = [plan.sizes()["row"] + first_rows[plan.number] for plan in plans]
+        tables |= _with_results(tables["tensors"], job_rows, results, compared)
+    if compared < first_rows[-1]:
+        tables["tensors"] = with_noise(run, tables["tensors"][:compared], tables["tensors"][compared:])
     run.request.amend(tables, run.notes, run.problems)
     path = run.scratch / "merged"
     scratch.save(path, tables)
     return path
 
 
-def _stacked(name: str, planned: Sequence[Planned]) -> pa.Table:
-    rows = pa.concat_tables([unit.tables[name] for unit in planned if name in unit.tables], promote_options="default")
-    return arrow.table(schema.TABLES[name], dict(zip(rows.column_names, rows.columns, strict=True)))
+def _stacked(run: Run, plans: Sequence[UnitPlan]) -> tuple[dict[str, pa.Table], list[int]]:
+    """The units' tables as one each, and the row of `tensors` at which each unit begins, then that of the end."""
+    stacks, first_rows = defaultdict[str, arrow.Stack](arrow.Stack), [0]
+    for plan in plans:
+        planned: Planned = plan.rows()
+        run.notes += planned.notes
+        run.problems += planned.problems
+        first_rows.append(first_rows[-1] + len(planned.tables["tensors"]))
+        for name, rows in planned.tables.items():
+            stacks[name].add(rows)
+    return {name: arrow.completed(schema.TABLES[name], stack.whole()) for name, stack in stacks.items()}, first_rows
 
 
-def _with_results(rows: pa.Table, job_rows: list[list[int]], results: Sequence[Measured]) -> pa.Table:
-    failures = {job_rows[piece.unit][piece.job]: reason for found in results for piece, reason in found.failures}
-    measured, merged = _fold(results, job_rows, failures)
-    assert len(measured) + len(failures) == sum(map(len, job_rows)), "a tensor was neither measured nor reported"
-    return _with_failures(_with_metrics(rows, measured, merged), failures)
+def _with_results(
+    rows: pa.Table, job_rows: Sequence[Rows], results: Sequence[Measured], compared: int
+) -> dict[str, pa.Table]:
+    """`job_rows` gives, for each unit, the row of each job."""
+    failures = {int(job_rows[unit][job]): why for found in results for (unit, job), why in found.failures.items()}
+    pieces, first_jobs = np.concatenate([found.pieces for found in results]), np.cumsum([0, *map(len, job_rows)])
+    owners = np.concatenate(job_rows)[first_jobs[pieces["unit"]] + pieces["job"]]
+    measured, merged = _fold(pieces, owners, np.concatenate([found.sums for found in results]), list(failures))
+    assert len(measured) + len(failures) == first_jobs[-1], "a tensor was neither measured nor reported"
+    rows = _with_failures(_with_metrics(rows, measured, merged), failures)
+    extras = dict(zip(owners.tolist(), (each for found in results for each in found.extras), strict=False))
+    return {"tensors": rows} | _extra_tables(rows, {row: extras[row] for row in sorted(extras) if row < compared})
 
 
-def _fold(results: Sequence[Measured], job_rows: list[list[int]], failures: dict[int, str]) -> tuple[Rows, sums.Sums]:
+def _fold(pieces: Pieces, owners: Rows, chunks: sums.Sums, failed: Sequence[int]) -> tuple[Rows, sums.Sums]:
     """The measured rows and a record for each. Chunks merge in their own order, whichever worker had them."""
-    pieces: list[Piece] = [piece for found in results for piece in found.pieces]
-    counts = [piece.stop - piece.start for piece in pieces]
-    owners = np.repeat(np.array([job_rows[piece.unit][piece.job] for piece in pieces], np.int64), counts)
-    order = np.lexsort((np.repeat([piece.start for piece in pieces], counts), owners))
-    order = order[~np.isin(owners[order], list(failures))]
+    counts = pieces["stop"] - pieces["start"]
+    owners = np.repeat(owners, counts)
+    order = np.lexsort((np.repeat(pieces["start"], counts), owners))
+    order = order[~np.isin(owners[order], failed)]
     measured, starts = np.unique(owners[order], return_index=True)
-    return measured, sums.merge(np.concatenate([found.sums for found in results])[order], starts)
+    return measured, sums.merge(chunks[order], starts)
 
 
 def _with_metrics(rows: pa.Table, measured: Rows, merged: sums.Sums) -> pa.Table:

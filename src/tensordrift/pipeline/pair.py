@@ -3,11 +3,9 @@
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
 import pyarrow as pa
 
 from tensordrift.errors import UnreadableError, WorkerLostError
@@ -17,13 +15,13 @@ from tensordrift.pairing.parts import Unit
 from tensordrift.pairing.shards.pinning import InferredPairs, as_yaml
 from tensordrift.pairing.traces import Paired, pair_ops, pair_traces, with_checks
 from tensordrift.pipeline import scratch
+from tensordrift.pipeline.plans import UnitPlan, fill
 from tensordrift.pipeline.rows import tabulate
 from tensordrift.pipeline.run import Run
 from tensordrift.store import arrow, folders, parquet, schema
 from tensordrift.tensors.boxes import Chunks
 from tensordrift.vocabulary import Role, Side
 
-SIZES = np.dtype([("row", np.int64), ("bytes", np.int64), ("chunks", np.int64)])
 _PINNED = "shards.yaml"
 
 
@@ -33,59 +31,25 @@ class Planned(NamedTuple):
     tables: dict[str, pa.Table]
     notes: Sequence[str]
     problems: Sequence[str]
-    is_noise: bool
-
-
-@dataclass(frozen=True)
-class UnitPlan:
-    """Where the plan of one unit lies."""
-
-    folder: Path
-    number: int
-
-    @property
-    def rows(self) -> Path:
-        """A Planned."""
-        return self.folder / f"rows-{self.number}"
-
-    @property
-    def jobs(self) -> Path:
-        """A list of jobs."""
-        return self.folder / f"jobs-{self.number}"
-
-    @property
-    def inferred(self) -> Path:
-        """The placements that were inferred, if any were."""
-        return self.folder / f"inferred-{self.number}"
-
-    @property
-    def sizes(self) -> Path:
-        """An array of SIZES, an item a job. It is written last."""
-        return self.folder / f"sizes-{self.number}"
 
 
 def pair(run: Run, units: Sequence[Unit], last_attempt: bool) -> list[UnitPlan]:
     """Units that an earlier attempt finished are kept. On the last attempt, one that still fails becomes a row."""
-    plans = [UnitPlan(run.scratch, number) for number in range(len(units))]
+    places = [None if unit.is_noise else (unit.step, unit.rank, unit.model) for unit in units]
+    plans = [UnitPlan(run.scratch, number, place) for number, place in enumerate(places)]
 
-    def attempt(unit: Unit, plan: UnitPlan) -> None:
+    def attempt(plan: UnitPlan) -> None:
+        unit = units[plan.number]
         try:
             run.workers.call(plan_unit, unit, plan, last_attempt)
         except WorkerLostError as error:
             if not last_attempt:
                 raise
             paths = " and ".join(part.path for part in (unit.target, unit.golden) if part)
-            _save(
-                unit,
-                plan,
-                Paired([pair_ops(_damaged(paths, f"{paths}: on every attempt to read it, {error}"), None)], False),
-            )
+            lost = _damaged(paths, f"{paths}: on every attempt to read it, {error}")
+            _save(unit, plan, Paired([pair_ops(lost, None)], ordered=False))
 
-    with run.workers.threads() as start:
-        attempts = [start(attempt, *both) for both in zip(units, plans, strict=True) if not both[1].sizes.exists()]
-        failures = [error for future in attempts if (error := future.exception())]
-    if failures:
-        raise failures[0]
+    fill(run.workers, plans, attempt)
     _pin(run, plans)
     return plans
 
@@ -94,7 +58,7 @@ def plan_unit(unit: Unit, plan: UnitPlan, last_attempt: bool) -> None:
     target, target_absence = _read(unit.target, Side.TARGET, unit, last_attempt)
     golden, golden_absence = _read(unit.golden, Side.GOLDEN, unit, last_attempt)
     absence = target_absence or golden_absence
-    paired = (pair_traces if absence else unit.pairing)(target, golden)
+    paired = (pair_traces if absence else unit.pair)(target, golden)
     if target.checks:
         paired = replace(paired, ops=[with_checks(op, target.checks) for op in paired.ops])
     notes = [*target.notes, *golden.notes, *paired.notes]
@@ -124,7 +88,7 @@ def _looks_sharded(paired: Paired) -> bool:
 
 
 def _pin(run: Run, plans: Sequence[UnitPlan]) -> None:
-    if found := [scratch.load(plan.inferred) for plan in plans if plan.inferred.exists()]:
+    if found := [scratch.load(path) for plan in plans if (path := plan.file("inferred")).exists()]:
         (parquet.staged(run.scratch) / _PINNED).write_text(as_yaml(found), "utf-8")
         path = folders.run_folder(run.request.store, run.id) / _PINNED
         run.notes.append(f"Placements were inferred. To pin them, copy {path} and give it to --shards.")
@@ -142,9 +106,7 @@ def _save(unit: Unit, plan: UnitPlan, paired: Paired, absence: str | None = None
     place = {"step": unit.step, "rank": unit.rank, "model": unit.model}
     for name, records in paired.tables.items():
         tables[name] = arrow.from_records(schema.TABLES[name], [{**place, **record} for record in records])
-    sizes = [(job.row, job.target.nbytes + job.golden.nbytes, Chunks.of(job.target.shape).count) for job in jobs]
-    scratch.save(plan.rows, Planned(tables, paired.notes, paired.problems, unit.is_noise))
-    scratch.save(plan.jobs, jobs)
     if isinstance(paired, InferredPairs):
-        scratch.save(plan.inferred, paired.inferred)
-    scratch.save(plan.sizes, np.array(sizes, SIZES))
+        scratch.save(plan.file("inferred"), paired.inferred)
+    sizes = [(row, target.nbytes + golden.nbytes, Chunks.of(target.shape).count) for row, target, golden in jobs]
+    plan.save(Planned(tables, paired.notes, paired.problems), jobs, sizes)

@@ -6,18 +6,17 @@ A batch is taken up only if its plan is the same byte for byte, and none of its 
 import hashlib
 import json
 import os
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 
 from tensordrift.metrics import native
 from tensordrift.metrics.sums import SUMS, Sums
-from tensordrift.pipeline.pair import UnitPlan
-from tensordrift.pipeline.split import Batch, Piece
+from tensordrift.pipeline.plans import PAGE, UnitPlan
+from tensordrift.pipeline.split import Batch
 
 Stamp = list[int]  # a file's size, times and inode; empty if it is gone
 
@@ -39,9 +38,11 @@ class Kept:
     path: Path
 
     @classmethod
-    def of(cls, folder: Path, batch: Batch, pieces: Sequence[Piece]) -> "Kept":
-        plans = [_digest_of(UnitPlan(batch.folder, unit).jobs) for unit in sorted({piece.unit for piece in pieces})]
-        key = hashlib.sha256(b"".join([_code(), *plans, batch.file("pieces").read_bytes()]))
+    def of(cls, folder: Path, batch: Batch) -> "Kept":
+        pieces = batch.pieces()
+        key = hashlib.sha256(_code() + pieces.tobytes())
+        for unit, page in dict.fromkeys(zip(pieces["unit"].tolist(), (pieces["job"] // PAGE).tolist(), strict=True)):
+            key.update(UnitPlan(batch.folder, unit).page(page).read_bytes())
         return cls(folder / key.hexdigest()[:32])
 
     def load(self) -> Sums | None:
@@ -58,11 +59,6 @@ class Kept:
         with suppress(OSError):  # the run does not depend on it
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self.path.write_bytes(hashlib.sha256(content).digest() + content)
-
-
-@lru_cache(maxsize=16)
-def _digest_of(path: Path) -> bytes:
-    return hashlib.sha256(path.read_bytes()).digest()
 
 
 @cache

@@ -17,7 +17,8 @@ from tensordrift.pipeline.discover import discover
 from tensordrift.pipeline.judge import judge
 from tensordrift.pipeline.measure import measure, measure_all
 from tensordrift.pipeline.merge import merge
-from tensordrift.pipeline.pair import UnitPlan, pair
+from tensordrift.pipeline.pair import pair
+from tensordrift.pipeline.plans import UnitPlan
 from tensordrift.pipeline.publish import publish
 from tensordrift.pipeline.request import Request
 from tensordrift.pipeline.retries import retrying

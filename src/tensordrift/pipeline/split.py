@@ -1,13 +1,15 @@
 """Stage 3: split the work by size. Small tensors are packed into batches; big ones are spread over several."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tensordrift.pipeline import scratch
 from tensordrift.pipeline.budget import Budget
-from tensordrift.pipeline.pair import UnitPlan
+from tensordrift.pipeline.plans import UnitPlan
 from tensordrift.pipeline.run import Run
 
 _OPENING = 1 << 20  # opening a pair of files takes about as long as reading this many bytes
@@ -15,15 +17,9 @@ _SMALLEST = 64 << 20  # a smaller batch costs more to hand out than it gains
 _ROUNDS = 4  # batches a worker, so that all finish at about the same time
 _MOST_BATCHES = 1000  # Prefect's server records some twenty tasks a second
 
-
-class Piece(NamedTuple):
-    """A run of chunks of one job."""
-
-    unit: int
-    job: int
-    start: int
-    stop: int
-    bytes: int
+# A piece is the chunks from `start` to `stop` of one job.
+_PIECE = np.dtype([(name, np.int64) for name in ("unit", "job", "start", "stop", "bytes")])
+Pieces = NDArray[np.void]
 
 
 @dataclass(frozen=True)
@@ -35,26 +31,24 @@ class Batch:
     bytes: int
 
     @classmethod
-    def of(cls, folder: Path, name: str, pieces: Sequence[Piece]) -> "Batch":
-        batch = cls(folder, name, sum(piece.bytes for piece in pieces))
+    def of(cls, folder: Path, name: str, pieces: Pieces) -> "Batch":
+        batch = cls(folder, name, sum(pieces["bytes"].tolist()))
         scratch.save(batch.file("pieces"), pieces)
         return batch
 
     def file(self, kind: str) -> Path:
         return self.folder / f"{kind}-{self.name}"
 
+    def pieces(self) -> Pieces:
+        pieces: Pieces = scratch.load(self.file("pieces"))
+        return pieces
+
 
 def split(run: Run, plans: Sequence[UnitPlan]) -> list[Batch]:
     """The KL divergence and plug-ins need all of a tensor in one worker, so with them none is cut."""
-    whole = [
-        Piece(plan.number, job, 0, chunks, size)
-        for plan in plans
-        for job, (_, size, chunks) in enumerate(scratch.load(plan.sizes).tolist())
-    ]
-    limit = batch_limit(sum(piece.bytes + _OPENING for piece in whole), run.budget)
-    pieces = (
-        whole if run.request.kl or run.request.plugins else (part for piece in whole for part in _cut(piece, limit))
-    )
+    whole = np.concatenate([np.zeros(0, _PIECE), *map(_whole, plans)])
+    limit = batch_limit(sum(whole["bytes"].tolist()) + len(whole) * _OPENING, run.budget)
+    pieces = whole if run.request.kl or run.request.plugins else _with_big_ones_cut(whole, limit)
     return [Batch.of(plans[0].folder, str(number), packed) for number, packed in enumerate(_pack(pieces, limit), 1)]
 
 
@@ -69,25 +63,33 @@ def batch_limit(total: int, budget: Budget) -> int:
     return max(min(balanced, share), total // _MOST_BATCHES, 1)
 
 
-def _cut(piece: Piece, limit: int) -> Iterator[Piece]:
-    if piece.bytes <= limit:
-        yield piece
-        return
-    step = max(limit * piece.stop // piece.bytes, 1)
-    for start in range(0, piece.stop, step):
-        stop = min(start + step, piece.stop)
-        size = piece.bytes * stop // piece.stop - piece.bytes * start // piece.stop
-        yield Piece(piece.unit, piece.job, start, stop, size)
+def _whole(plan: UnitPlan) -> Pieces:
+    sizes = plan.sizes()
+    pieces = np.zeros(len(sizes), _PIECE)
+    pieces["unit"], pieces["job"] = plan.number, np.arange(len(sizes))
+    pieces["stop"], pieces["bytes"] = sizes["chunks"], sizes["bytes"]
+    return pieces
 
 
-def _pack(pieces: Iterable[Piece], limit: int) -> Iterator[list[Piece]]:
-    packed: list[Piece] = []
-    weight = 0
-    for piece in pieces:
-        if packed and weight + piece.bytes > limit:
-            yield packed
-            packed, weight = [], 0
-        packed.append(piece)
-        weight += piece.bytes + _OPENING
-    if packed:
-        yield packed
+def _with_big_ones_cut(whole: Pieces, limit: int) -> Pieces:
+    is_big = whole["bytes"] > limit
+    parts = [part for piece in whole[is_big].tolist() for part in _cut(piece, limit)]
+    pieces: Pieces = np.concatenate([whole[~is_big], np.array(parts, _PIECE)])
+    return pieces[np.lexsort((pieces["job"], pieces["unit"]))]
+
+
+def _cut(piece: tuple[int, ...], limit: int) -> Iterator[tuple[int, ...]]:
+    unit, job, _, chunks, size = piece
+    step = max(limit * chunks // size, 1)
+    for start in range(0, chunks, step):
+        stop = min(start + step, chunks)
+        yield unit, job, start, stop, size * stop // chunks - size * start // chunks
+
+
+def _pack(pieces: Pieces, limit: int) -> Iterator[Pieces]:
+    before = np.cumsum(np.append(0.0, pieces["bytes"] + _OPENING))
+    start = 0
+    while start < len(pieces):
+        stop = max(int(np.searchsorted(before, before[start] + limit + _OPENING, "right")) - 1, start + 1)
+        yield pieces[start:stop]
+        start = stop

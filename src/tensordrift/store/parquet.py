@@ -10,6 +10,8 @@ import pyarrow.parquet as pq
 from tensordrift.errors import InputError
 from tensordrift.store import arrow, folders, schema
 
+_GROUP_ROWS = 1 << 17
+
 
 def staged(scratch: Path) -> Path:
     """The folder that becomes the run's own. A file put there is published with the tables."""
@@ -40,14 +42,17 @@ def read(store: Path, run_id: str, name: str) -> pa.Table:
             table = pq.ParquetFile(file).read()
     except (OSError, pa.ArrowException) as error:
         raise InputError(f"{path} cannot be read ({error}). Restore it, or remove that run's folder.") from error
-    return arrow.table(schema.TABLES[name], {column: table[column] for column in table.column_names})
+    return arrow.completed(schema.TABLES[name], table)
 
 
 def write(table: pa.Table, path: Path) -> None:
+    fields = arrow.decoded(table[:0]).schema
     # Parquet's minimum and maximum leave NaN out, and a reader that trusts them would hide it.
-    summarised = [field.name for field in table.schema if field.type in (pa.string(), pa.int64())]
+    summarised = [field.name for field in fields if field.type in (pa.string(), pa.int64())]
+    dictionaries = {"use_dictionary": summarised, "dictionary_pagesize_limit": 1 << 23}  # all of a rank's names
     with path.open("wb") as file:
-        dictionaries = {"use_dictionary": summarised, "dictionary_pagesize_limit": 1 << 23}  # all of a rank's names
-        pq.write_table(table, file, write_statistics=summarised, row_group_size=1 << 17, **dictionaries)
+        with pq.ParquetWriter(file, fields, write_statistics=summarised, **dictionaries) as writer:
+            for start in range(0, len(table) or 1, _GROUP_ROWS):
+                writer.write_table(arrow.decoded(table[start : start + _GROUP_ROWS]))
         file.flush()
         os.fsync(file.fileno())

@@ -20,6 +20,8 @@ def assemble(record: Mapping[str, Any], measured: Mapping[str, pa.Table], judgem
     )
     verdict = Verdict.FAIL if judgement.faults else Verdict.INCOMPLETE if problems else Verdict.PASS
     run = {**record, "verdict": verdict, "problems": problems, "notes": notes, "format_version": schema.FORMAT_VERSION}
+    own = {*record["problems"], *record["notes"]}
+    run["judged_remarks"] = [remark for remark in (*problems, *notes) if remark not in own]
     faults = [{"position": position, **vars(fault)} for position, fault in enumerate(judgement.faults, 1)]
     tables = {
         **measured,
@@ -27,5 +29,5 @@ def assemble(record: Mapping[str, Any], measured: Mapping[str, pa.Table], judgem
         "tensors": arrow.with_columns(measured["tensors"], judgement.columns()),
         "faults": arrow.from_records(schema.FAULTS, faults),
     }
-    run_id = pa.scalar(record["run_id"], pa.string())
+    run_id = pa.array([record["run_id"]], pa.string()).dictionary_encode()[0]
     return {name: arrow.with_columns(rows, {"run_id": pa.repeat(run_id, len(rows))}) for name, rows in tables.items()}

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 
 Shape = tuple[int, ...]
 Box = tuple[slice, ...]  # a start and a stop for each axis
@@ -46,6 +47,7 @@ class Chunks:
     count: int
 
     @classmethod
+    @lru_cache(maxsize=1024)  # many tensors have few shapes
     def of(cls, shape: Shape, limit: int = CHUNK_ELEMENTS) -> "Chunks":
         if math.prod(shape) <= limit:
             return cls(shape, 0, 0, 1)

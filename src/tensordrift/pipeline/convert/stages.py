@@ -10,19 +10,17 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from tensordrift.errors import InputError, UnreadableError, WorkerLostError
 from tensordrift.formats.writing import Encoding, encoding, write_chunks
 from tensordrift.pipeline import scratch
 from tensordrift.pipeline.convert import journal
 from tensordrift.pipeline.convert.conversion import Source, writable
 from tensordrift.pipeline.convert.items import Item
-from tensordrift.pipeline.measure import Measured, measure_all, work_through
-from tensordrift.pipeline.pair import SIZES, UnitPlan
+from tensordrift.pipeline.measure import JobKey, Measured, measure_all, work_through
+from tensordrift.pipeline.plans import UnitPlan, fill
 from tensordrift.pipeline.retries import retrying
 from tensordrift.pipeline.run import Run
-from tensordrift.pipeline.split import Batch, Piece, split
+from tensordrift.pipeline.split import Batch, split
 from tensordrift.reports import conversion as report
 from tensordrift.reports.conversion import Converted, Outcome
 from tensordrift.reports.progress import terminal_progress
@@ -72,7 +70,8 @@ def plan(run: Run, to: Destination, sources: Sequence[Source], last_attempt: boo
     """In the workers, list each source's tensors, and find those that are done already."""
     plans = [UnitPlan(to.staging, number) for number in range(len(sources))]
 
-    def attempt(source: Source, unit: UnitPlan) -> None:
+    def attempt(unit: UnitPlan) -> None:
+        source = sources[unit.number]
         try:
             run.workers.call(_plan_source, source, to, unit)
         except (UnreadableError, OSError, WorkerLostError) as error:
@@ -81,11 +80,7 @@ def plan(run: Run, to: Destination, sources: Sequence[Source], last_attempt: boo
             cause = str(error) if isinstance(error, UnreadableError) else f"{source.path}: {error}"
             _save([Item("", source.path, failure=cause)], to, unit)
 
-    with run.workers.threads() as start:
-        attempts = [start(attempt, *both) for both in zip(sources, plans, strict=True) if not both[1].sizes.exists()]
-        failures = [error for future in attempts if (error := future.exception())]
-    if failures:
-        raise failures[0]
+    fill(run.workers, plans, attempt)
     return plans
 
 
@@ -102,12 +97,12 @@ def write_manifest(
 def finish(to: Destination, plans: Sequence[UnitPlan], batches: Sequence[Batch]) -> list[Converted]:
     """Put in place the files that several workers wrote. Gives a row for every tensor."""
     results: list[Measured] = [scratch.load(batch.file("measured")) for batch in batches]
-    failures = {piece[:2]: reason for found in results for piece, reason in found.failures}
-    pieces = Counter(piece[:2] for found in results for piece in found.pieces)
+    failures = {key: reason for found in results for key, reason in found.failures.items()}
+    pieces = Counter(key for found in results for key in found.pieces[["unit", "job"]].tolist())
     rows = []
     for unit in plans:
-        found: list[Converted] = scratch.load(unit.rows)
-        for number, job in enumerate(scratch.load(unit.jobs)):
+        found: list[Converted] = unit.rows()
+        for number, job in enumerate(unit.jobs()):
             failure = failures.get((unit.number, number))
             if failure is None and pieces[unit.number, number] > 1:
                 try:
@@ -142,11 +137,7 @@ def _save(items: Sequence[Item], to: Destination, unit: UnitPlan) -> None:
         rows.append(
             row._replace(status=status, file=job.file, dtype=job.encoded.dtype, shape=shape, layout=item.layout)
         )
-    scratch.save(unit.rows, rows)
-    scratch.save(unit.jobs, jobs)
-    scratch.save(
-        unit.sizes, np.array([(job.row, job.view.nbytes, Chunks.of(job.view.shape).count) for job in jobs], SIZES)
-    )
+    unit.save(rows, jobs, [(job.row, job.view.nbytes, Chunks.of(job.view.shape).count) for job in jobs])
 
 
 def _job(row: int, item: Item, view: View, to: Destination) -> _Job:
@@ -157,15 +148,15 @@ def _job(row: int, item: Item, view: View, to: Destination) -> _Job:
 
 
 def _convert_batch(to: Destination, batch: Batch, last_attempt: bool) -> None:
-    def write(job: _Job, piece: Piece) -> None:
+    def write(job: _Job, key: JobKey, chunks: range) -> None:
         try:
-            write_chunks(to.partial(piece.unit, piece.job), job.view, job.encoded, range(piece.start, piece.stop))
+            write_chunks(to.partial(*key), job.view, job.encoded, chunks)
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise InputError(f"{to.out} is full. Free some space, and run again: what is done is kept.") from error
             raise
-        if piece.stop - piece.start == Chunks.of(job.view.shape).count:
-            _place(to, to.partial(piece.unit, piece.job), job)
+        if len(chunks) == Chunks.of(job.view.shape).count:
+            _place(to, to.partial(*key), job)
 
     scratch.save(batch.file("measured"), work_through(batch, last_attempt, write))
 
