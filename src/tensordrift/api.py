@@ -1,12 +1,13 @@
 """The Python interface."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from tensordrift.diagnosis.faults import Fault
 from tensordrift.files import StrPath
-from tensordrift.pipeline import direct
+from tensordrift.pipeline import sequences
 from tensordrift.pipeline.request import Request
 from tensordrift.reports.summary import Summary
 from tensordrift.store import parquet
@@ -14,17 +15,35 @@ from tensordrift.store import parquet
 if TYPE_CHECKING:
     import pandas as pd
 
+_QUIET = replace(sequences.DIRECT, progress=lambda _total: nullcontext(lambda _size: None))
+
+
+@dataclass(frozen=True, kw_only=True)
+class FirstFault:
+    """The columns of `faults` that have these names."""
+
+    step: int
+    rank: int | None
+    op: str | None
+    tensor: str
+    kind: str
+    detail: str
+    module: str | None
+    source: str | None
+
 
 class Result:
-    """A stored run. `verdict` is "pass", "fail" or "incomplete"; only a pass is true in a condition."""
+    """A stored run, as `compare` gives it. `verdict` is "pass", "fail" or "incomplete"; only a pass is true."""
 
     def __init__(self, summary: Summary) -> None:
         self.run_id: str = summary.run_id
         self.verdict: str = summary.verdict.value
         self.counts: dict[str, int] = summary.counts
-        self.first_fault: Fault | None = summary.first_fault
+        self.first_fault: FirstFault | None = None
         self.problems: list[str] = summary.problems
         self._store = summary.store
+        if fault := summary.first_fault:
+            self.first_fault = FirstFault(**{field.name: getattr(fault, field.name) for field in fields(FirstFault)})
 
     @cached_property
     def tensors(self) -> "pd.DataFrame":
@@ -40,9 +59,10 @@ class Result:
         return self.verdict == "pass"
 
     def __repr__(self) -> str:
-        fault = self.first_fault
-        why = f": {fault.op} (step {fault.step}, rank {fault.rank}): {fault.detail}" if fault else ""
-        return f"<Result {self.run_id} {self.verdict}{why or ''.join(f': {text}' for text in self.problems[:1])}>"
+        why = self.problems[:1]
+        if fault := self.first_fault:
+            why = [f"{fault.op or fault.tensor} (step {fault.step}, rank {fault.rank})", fault.detail]
+        return f"<Result {self.run_id} {': '.join([self.verdict, *why])}>"
 
     def _frame(self, table: str) -> "pd.DataFrame":
         frame: pd.DataFrame = parquet.read(self._store, self.run_id, table).to_pandas()
@@ -53,17 +73,27 @@ def compare(
     target: StrPath,
     golden: StrPath,
     *,
+    steps: int | Iterable[int] | None = None,
+    ranks: int | Iterable[int] | None = None,
+    mapping: StrPath | Iterable[StrPath] | None = None,
+    noise_run: StrPath | None = None,
+    shards: StrPath | None = None,
+    fusion_rules: StrPath | None = None,
+    quant_rules: StrPath | None = None,
+    unfused_rules: StrPath | None = None,
+    ops: str | int | Iterable[str | int] | None = None,
+    pairs_only: bool = False,
+    kl: bool = False,
+    plugins: StrPath | Iterable[StrPath] | None = None,
+    save_converted: StrPath | None = None,
     config: StrPath | Mapping[str, Any] | None = None,
-    store: StrPath | None = None,
     name: str | None = None,
     labels: Mapping[str, str] | None = None,
-    **options: Any,
+    store: StrPath | None = None,
 ) -> Result:
     """Compare two dumps as `tensordrift compare --direct` does, and store the run.
 
-    `config` is a YAML file of settings, or a mapping of the same shape. `options` are the command's other flags, such
-    as `noise_run`, `fusion_rules` and `kl`; `steps`, `ranks`, `ops`, `mapping` and `plugins` take one value or several.
+    The keywords are that command's flags. `config` is a YAML file of settings, or a mapping of the same shape.
     Raises InputError if it cannot run.
     """
-    request = Request.of(target, golden, config=config, store=store, name=name, labels=labels, **options)
-    return Result(direct.compare(request))
+    return Result(sequences.compare(Request.of(**locals()), _QUIET))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tensordrift.formats import discovery, safetensors
-from tensordrift.pipeline.convert import direct
+from tensordrift.pipeline import sequences
 from tensordrift.pipeline.convert.conversion import ConvertRequest
 from tests.ascend.graphs import TIME, Dumped, laid, overflow_record, pack, write_op
 from tests.ascend.networks import IMAGE, compiled, framework
@@ -172,7 +172,7 @@ def test_an_io_error_is_retried_and_a_file_that_kills_its_worker_is_listed(scrip
     (source / "a").write_text(script)
     (source / "b").write_text("fine")
     resources = {"workers": int(script == "kill"), "retry_delays_seconds": [] if script == "kill" else [0]}
-    assert direct.convert(ConvertRequest.checked(source, out, config={"resources": resources})).counts == counts
+    assert sequences.convert(ConvertRequest.checked(source, out, config={"resources": resources})).counts == counts
     assert len(list(out.rglob("*.npy"))) == counts["converted"]
 
 

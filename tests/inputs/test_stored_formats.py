@@ -43,7 +43,7 @@ def test_the_runs_and_their_history_are_as_they_were(cli, sql, runs):
     ]
     assert [run["first_fault"] for run in cli("runs", "--json").json] == [None, FAULTY, None, FAULTY]
     assert cli("runs", "scaled", "--json").json["first_fault"]["kind"] == "scaled"
-    [baseline] = cli("baseline", "list", "--format", "json").json
+    [baseline] = cli("baseline", "list", "--json").json
     assert (baseline["job"], baseline["run_id"]) == ("gpt", runs[2]["run_id"])
     views = [row["name"] for row in sql("SHOW TABLES")]
     [counts] = sql("SELECT " + ", ".join(f"(SELECT count(*) FROM {view}) AS {view}" for view in views))

@@ -52,7 +52,7 @@ def test_revoking_goes_back_and_every_decision_is_kept(site, accepted, cli):
     assert cli("baseline", "revoke", "gpt", "--why", "a mistake").code == 0
     assert site.night(BAD)["code"] == 1
     assert cli("baseline", "revoke", "gpt", "--why", "twice").code == 2
-    decisions = cli("baseline", "list", "--format", "json").json
+    decisions = cli("baseline", "list", "--json").json
     assert [(row["why"], row["path"]) for row in decisions] == [("a mistake", None), ("it's meant", str(accepted))]
 
 

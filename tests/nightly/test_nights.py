@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import pytest
 
 from tensordrift.errors import InputError
-from tensordrift.pipeline import direct
+from tensordrift.pipeline import sequences
 from tensordrift.pipeline.nightly import dumps
 from tensordrift.pipeline.nightly.request import prepare
 from tensordrift.pipeline.nightly.suite import Suite
@@ -88,7 +88,7 @@ def test_a_dump_that_changes_while_it_is_read_does_not_pass(site, store):
     folder = site.dump()
     request = prepare(Suite(site.suite), "gpt", store, again=False, dask=None)
     (folder / "late.log").touch()
-    summary = direct.compare(request)
+    summary = sequences.compare(request)
     assert (summary.verdict, "changed while it was read" in summary.problems[0]) == ("incomplete", True)
 
 

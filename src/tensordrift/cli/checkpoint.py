@@ -1,14 +1,11 @@
 """`tensordrift checkpoint`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from tensordrift import startup
 from tensordrift.cli import options
 from tensordrift.cli.exits import Exit
-
-if TYPE_CHECKING:
-    from tensordrift.reports.summary import Summary
+from tensordrift.cli.presenting import present
+from tensordrift.cli.running import running
 
 
 def checkpoint(
@@ -21,7 +18,7 @@ def checkpoint(
     keys_only: bool = False,
     config: options.Config = None,
     name: options.Name = None,
-    label: options.Labels = None,
+    labels: options.Labels = None,
     store: options.Store = None,
     direct: options.Direct = False,
     dask: options.Dask = None,
@@ -42,26 +39,12 @@ def checkpoint(
     keys_only
         Check keys, shapes and dtypes, and read no values.
     """
-    from tensordrift.pipeline.checkpoint import CheckpointRequest, check
+    from tensordrift.pipeline import sequences
+    from tensordrift.pipeline.checkpoint import CheckpointRequest
+    from tensordrift.reports.keys import print_keys
     from tensordrift.settings import with_dask
 
-    shared = {"store": store, "config": with_dask(config, dask), "name": name, "labels": options.parse_labels(label)}
+    shared = {"store": store, "config": with_dask(config, dask), "name": name, "labels": options.parse_labels(labels)}
     request = CheckpointRequest.checked(target, golden, aoa=aoa, aoa_reverse=aoa_reverse, keys_only=keys_only, **shared)
-    startup.spare_pandas()
-    if direct:
-        return _present(check(request, show_progress=True), as_json)
-    from tensordrift.flows.server import prefect_server
-
-    with prefect_server():
-        from tensordrift.flows.checkpoint import run_request
-
-        return _present(run_request(request), as_json)
-
-
-def _present(summary: "Summary", as_json: bool) -> Exit:
-    if as_json:
-        return options.present(summary, as_json)
-    from tensordrift.reports.keys import print_keys
-
-    print_keys(summary)
-    return Exit.of(summary.verdict)
+    with running("checkpoint", sequences.check, request, direct=direct) as summary:
+        return present(summary, as_json, print_keys)

@@ -1,16 +1,16 @@
 """`tensordrift compare` and `tensordrift demo`."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
-from tensordrift import startup
 from tensordrift.cli import options
 from tensordrift.cli.exits import Exit
+from tensordrift.cli.presenting import present
+from tensordrift.cli.running import running
 
 if TYPE_CHECKING:
     from tensordrift.pipeline.request import Request
@@ -27,8 +27,8 @@ def compare(
     golden: str,
     /,
     *,
-    steps: Annotated[options.Steps, Parameter(name="--step")] = None,
-    ranks: Annotated[options.Ranks, Parameter(name="--rank")] = None,
+    steps: options.Steps = None,
+    ranks: options.Ranks = None,
     mapping: list[Path] | None = None,
     noise_run: Path | None = None,
     shards: str | None = None,
@@ -38,11 +38,11 @@ def compare(
     ops: Annotated[list[str] | None, Parameter(name="--op", consume_multiple=True)] = None,
     pairs_only: bool = False,
     kl: bool = False,
-    plugins: Annotated[list[Path] | None, Parameter(name="--plugin")] = None,
+    plugins: options.Plugins = None,
     save_converted: Path | None = None,
     config: options.Config = None,
     name: options.Name = None,
-    label: options.Labels = None,
+    labels: options.Labels = None,
     store: options.Store = None,
     direct: options.Direct = False,
     dask: options.Dask = None,
@@ -79,13 +79,32 @@ def compare(
     save_converted
         Also write both sides' tensors into this folder, as `convert` does.
     """
-    given = {key: value for key, value in locals().items() if key not in ("label", "direct", "dask", "as_json")}
     from tensordrift.pipeline.request import Request
     from tensordrift.settings import with_dask
 
-    given |= {"config": with_dask(config, dask), "labels": options.parse_labels(label)}
-    with comparison(Request.of(**given), direct) as summary:
-        return options.present(summary, as_json)
+    request = Request.of(
+        target,
+        golden,
+        steps=steps,
+        ranks=ranks,
+        mapping=mapping,
+        noise_run=noise_run,
+        shards=shards,
+        fusion_rules=fusion_rules,
+        quant_rules=quant_rules,
+        unfused_rules=unfused_rules,
+        ops=ops,
+        pairs_only=pairs_only,
+        kl=kl,
+        plugins=plugins,
+        save_converted=save_converted,
+        config=with_dask(config, dask),
+        name=name,
+        labels=options.parse_labels(labels),
+        store=store,
+    )
+    with comparison(request, direct) as summary:
+        return present(summary, as_json)
 
 
 def demo(*, store: options.Store = None, direct: options.Direct = False, as_json: options.Json = False) -> Exit:
@@ -96,23 +115,16 @@ def demo(*, store: options.Store = None, direct: options.Direct = False, as_json
     folder = Path(sample.__file__).resolve().parent
     print(_DEMO, file=sys.stderr)
     with comparison(Request.of(folder / "target", folder / "golden", store=store, name="demo"), direct) as summary:
-        options.present(summary, as_json)
+        present(summary, as_json)
     fault = summary.first_fault
     return Exit.PASS if fault and (fault.rank, fault.op) == sample.PLANTED_FAULT else Exit.BUG
 
 
-@contextmanager
-def comparison(request: "Request", direct: bool) -> Iterator["Summary"]:
-    """The summary is handed over first; a private server then takes a moment to record the last states."""
-    startup.spare_pandas()
-    if direct:
-        from tensordrift.pipeline.direct import compare as compare_directly
+def comparison(request: "Request", direct: bool) -> AbstractContextManager["Summary"]:
+    return running("compare", _directly, request, direct=direct)
 
-        yield compare_directly(request, show_progress=True)
-    else:
-        from tensordrift.flows.server import prefect_server
 
-        with prefect_server():
-            from tensordrift.flows.compare import run_request
+def _directly(request: "Request") -> "Summary":
+    from tensordrift.pipeline import sequences  # a flow's server starts first, and loads while we import
 
-            yield run_request(request)
+    return sequences.compare(request)

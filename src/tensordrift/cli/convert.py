@@ -1,16 +1,12 @@
 """`tensordrift convert`."""
 
-import json
-import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
-from tensordrift import startup
 from tensordrift.cli import options
 from tensordrift.cli.exits import Exit
-
-if TYPE_CHECKING:
-    from tensordrift.reports.conversion import ConversionSummary
+from tensordrift.cli.presenting import present_conversion
+from tensordrift.cli.running import running
 
 
 def convert(
@@ -20,7 +16,7 @@ def convert(
     out: Path,
     layout: str | None = None,
     to: Literal["npy", "bin", "safetensors"] = "npy",
-    plugin: list[Path] | None = None,
+    plugins: options.Plugins = None,
     config: options.Config = None,
     direct: options.Direct = False,
     as_json: options.Json = False,
@@ -37,32 +33,12 @@ def convert(
         For a device's tensors: NCHW, NHWC, FRACTAL_NZ and so on, or stored. Default: the framework's own shape.
     to
         The format of the files. Default: npy.
-    plugin
+    plugins
         A script, convert_<FROM>_to_<TO>.py, that converts a layout. May be repeated.
     """
+    from tensordrift.pipeline import sequences
     from tensordrift.pipeline.convert.conversion import ConvertRequest
 
-    request = ConvertRequest.checked(source, out, layout, to, plugin, config)
-    startup.spare_pandas()
-    if direct:
-        from tensordrift.pipeline.convert.direct import convert as convert_directly
-
-        return present(convert_directly(request, show_progress=True), as_json)
-    from tensordrift.flows.server import prefect_server
-
-    with prefect_server():
-        from tensordrift.flows.convert import run_request
-
-        return present(run_request(request), as_json)
-
-
-def present(summary: "ConversionSummary", as_json: bool = False) -> Exit:
-    from tensordrift.reports.console import printable
-
-    if as_json:
-        print(json.dumps(summary.as_json()), flush=True)
-        for failure in summary.failures:
-            print(printable(failure), file=sys.stderr)
-    else:
-        summary.print()
-    return Exit.PASS if summary.is_complete else Exit.INCOMPLETE
+    request = ConvertRequest.checked(source, out, layout, to, plugins, config)
+    with running("convert", sequences.convert, request, direct=direct) as summary:
+        return present_conversion(summary, as_json)

@@ -1,18 +1,14 @@
 """`tensordrift judge` and `tensordrift inspect`."""
 
 from pathlib import Path
-from typing import Annotated
-
-from cyclopts import Parameter
 
 from tensordrift.cli import options
 from tensordrift.cli.exits import Exit
-
-Run = Annotated[str | None, Parameter(help="An id, the start of one, or a name. Default: the latest run.")]
+from tensordrift.cli.presenting import present
 
 
 def judge(
-    run: Run = None,
+    run: options.Run = None,
     /,
     *,
     config: options.Config = None,
@@ -22,17 +18,15 @@ def judge(
 ) -> Exit:
     """Judge a stored run again, with --config laid over its settings. It needs no dumps, and writes a new run."""
     from tensordrift.pipeline.rejudge import rejudge
-    from tensordrift.store import folders, sql
 
-    folder = folders.locate(store)
-    return options.present(rejudge(folder, sql.resolve_run(folder, run), config, name), as_json)
+    return present(rejudge(*options.stored_run(store, run), config, name), as_json)
 
 
 def inspect(
     name: str,
     /,
     *,
-    run: Run = None,
+    run: options.Run = None,
     step: int | None = None,
     rank: int | None = None,
     save: Path | None = None,
@@ -55,10 +49,8 @@ def inspect(
     from tensordrift.pipeline.inspection import inspect as inspect_pair
     from tensordrift.reports.inspection import print_inspection
     from tensordrift.reports.rows import strict_json
-    from tensordrift.store import folders, sql
 
-    folder = folders.locate(store)
-    inspection = inspect_pair(folder, sql.resolve_run(folder, run), name, {"step": step, "rank": rank}, save)
+    inspection = inspect_pair(*options.stored_run(store, run), name, {"step": step, "rank": rank}, save)
     if as_json:
         print(strict_json(inspection.as_json()))
     else:

@@ -11,10 +11,22 @@ from typing import NoReturn
 from cyclopts import App, CycloptsError, Parameter
 
 from tensordrift import startup
-from tensordrift.cli import checkpoint, compare, convert, diagnose, history, msaccucmp, msprobe, nightly, queries, ranks
+from tensordrift.cli import (
+    checkpoint,
+    compare,
+    convert,
+    diagnose,
+    history,
+    merge,
+    msaccucmp,
+    msprobe,
+    nightly,
+    queries,
+    writing,
+)
 from tensordrift.cli.exits import Exit
 from tensordrift.errors import InputError
-from tensordrift.reports.console import printable
+from tensordrift.reports.console import warn
 
 
 def _version() -> str:
@@ -36,14 +48,14 @@ _COMMANDS: list[App | Callable[..., Exit | None]] = [
     compare.compare,
     checkpoint.checkpoint,
     convert.convert,
-    ranks.merge,
+    merge.merge,
     diagnose.judge,
     diagnose.inspect,
     nightly.nightly,
     nightly.serve,
     history.baseline,
-    history.report,
-    ranks.export,
+    writing.report,
+    writing.export,
     history.prune,
     queries.runs,
     queries.sql,
@@ -89,5 +101,5 @@ def main() -> NoReturn:
 
 
 def _complain(message: str, code: Exit) -> Exit:
-    print("tensordrift: " + "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+    warn(message)
     return code

@@ -8,12 +8,13 @@ from typing import Annotated
 
 from cyclopts import App, Parameter
 
-from tensordrift.cli import options
 from tensordrift.cli.compare import comparison
-from tensordrift.cli.convert import present
 from tensordrift.cli.exits import Exit
 from tensordrift.cli.older_flags import Command, Parser, dispatch
+from tensordrift.cli.presenting import present, present_conversion
 from tensordrift.errors import InputError
+from tensordrift.paths import existing, make_folder
+from tensordrift.reports.console import printable, show
 from tensordrift.vocabulary import Status
 
 _ABOUT = "Take msaccucmp's flags and write its files: compare, convert or overflow."
@@ -27,16 +28,15 @@ def msaccucmp(*arguments: Annotated[str, Parameter(allow_leading_hyphen=True)]) 
 
 
 def _compare(flags: argparse.Namespace, out: Path) -> Exit:
-    from tensordrift.pipeline.convert.conversion import writable
     from tensordrift.pipeline.msaccucmp.comparing import request_for, write_results
 
     request, columns = request_for(flags)
-    writable(out)
+    make_folder(out)
     with comparison(request, flags.direct) as summary:
         write_results(flags, request, columns, summary, out)
         if not flags.mapping:
-            return options.present(summary, flags.json)
-    print(f"Wrote the mapping to {out}")
+            return present(summary, flags.json)
+    show(f"Wrote the mapping to {out}")
     lacking = summary.counts.keys() & {Status.UNREADABLE, Status.ONLY_GOLDEN}
     return Exit.FAIL if summary.first_fault else Exit.INCOMPLETE if lacking else Exit.PASS
 
@@ -53,18 +53,15 @@ def _convert(flags: argparse.Namespace, out: Path) -> Exit:
         raise InputError("-s, -i and -o are for one tensor. Give -f, and one file as -d.")
     scripts = [str(path) for path in custom_scripts(flags, "format_convert/convert_*_to_*.py")]
     recipe = Recipe(flags.type, flags.format, flags.shape, next(iter(slots), None), scripts)
-    return present(replace(convert(files, out, recipe, flags.config), notes=notes), flags.json)
+    return present_conversion(replace(convert(files, out, recipe, flags.config), notes=notes), flags.json)
 
 
 def _overflow(flags: argparse.Namespace, out: Path) -> Exit:
-    from tensordrift.pipeline.convert.conversion import writable
     from tensordrift.pipeline.msaccucmp.converting import Recipe, convert
     from tensordrift.pipeline.msaccucmp.overflows import earliest_overflows
-    from tensordrift.pipeline.request import existing
-    from tensordrift.reports.console import printable
 
     found = earliest_overflows(existing(flags.dump_path, "dump", "a folder"), flags.top_n)
-    writable(out)
+    make_folder(out)
     if found.files:
         convert(found.files, out, Recipe("npy", None, None, None, ()), flags.config)
     report = "".join(f"{printable(line)}\n" for line in found.lines)

@@ -6,13 +6,15 @@ from typing import Annotated
 
 from cyclopts import App, Parameter
 
-from tensordrift.cli import options
 from tensordrift.cli.compare import comparison
 from tensordrift.cli.exits import Exit
 from tensordrift.cli.msaccucmp import msaccucmp
 from tensordrift.cli.older_flags import Command, Parser, dispatch
-from tensordrift.cli.ranks import show_outcome, warn_idle
+from tensordrift.cli.presenting import present, warn_idle
 from tensordrift.errors import InputError
+from tensordrift.files import read_json
+from tensordrift.paths import existing, make_folder
+from tensordrift.reports.console import counted, show
 
 _ABOUT = "Take msprobe's flags and write its files, with our verdicts: compare or merge_result."
 _RULE_FLAGS = {"fusion_rule_file": "-f", "quant_fusion_rule_file": "-q", "close_fusion_rule_file": "-cf"}
@@ -28,7 +30,6 @@ def msprobe(*arguments: Annotated[str, Parameter(allow_leading_hyphen=True)]) ->
 def _compare(flags: argparse.Namespace, out: Path) -> Exit:
     from tensordrift.formats.discovery import discover
     from tensordrift.pairing.parts import pair_parts
-    from tensordrift.pipeline.convert.conversion import writable
     from tensordrift.pipeline.request import Request
     from tensordrift.reports.msprobe.comparing import write_results
     from tensordrift.vocabulary import Side
@@ -49,21 +50,19 @@ def _compare(flags: argparse.Namespace, out: Path) -> Exit:
                 f"{dump.path} is no dump.json of msprobe's. Give -m offline_data, or use `tensordrift compare`."
             )
     units = pair_parts(target, golden, request.steps, request.ranks)
-    writable(out)
+    make_folder(out)
     with comparison(request, flags.direct) as summary:
         written = write_results(
             summary, units, out, ".json" if flags.diff_analyze else ".xlsx" if flags.xlsx else ".csv"
         )
-        code = options.present(summary, flags.json)
+        code = present(summary, flags.json)
     if not flags.json:
-        print(f"Wrote {len(written)} file{'s' * (len(written) != 1)} to {out}")
+        show(f"Wrote {counted(len(written), 'file')} to {out}")
     return code
 
 
 def _paths(flags: argparse.Namespace) -> tuple[str, str]:
     """Releases before 26 take them from a JSON file."""
-    from tensordrift.files import read_json
-
     if flags.target_path and flags.golden_path:
         return flags.target_path, flags.golden_path
     if not flags.input_path:
@@ -83,24 +82,23 @@ def _compare_offline(flags: argparse.Namespace, target: str, golden: str, out: P
 
 
 def _merge_result(flags: argparse.Namespace, out: Path) -> Exit:
-    from tensordrift.pipeline.convert.conversion import writable
     from tensordrift.pipeline.ranks.hosts import StoredRun
     from tensordrift.pipeline.ranks.importing import import_results
-    from tensordrift.pipeline.ranks.merging import brief_summary
     from tensordrift.pipeline.ranks.selection import read_merge_file
-    from tensordrift.pipeline.request import existing
     from tensordrift.reports.msprobe.merging import write_merged
+    from tensordrift.reports.stored import brief_summary
+    from tensordrift.reports.terminal import print_briefly
     from tensordrift.settings import load_settings
     from tensordrift.store import folders, parquet
 
     chosen, store = read_merge_file(flags.config_path), folders.locate(flags.store)
     results = existing(flags.input_dir, "folder of -i", "the folder that `msprobe compare` wrote to")
-    writable(out)
+    make_folder(out)
     run = StoredRun(store, import_results(results, store, load_settings()))
     rows = parquet.read(*run, "msprobe_rows")
     warn_idle(chosen.idle(rows["name"].unique().to_pylist()))
-    written, summary = write_merged(rows, chosen.selects, chosen.compare_index, out), brief_summary(run)
-    return options.present(summary, flags.json) if flags.json else show_outcome(summary, [written])
+    written = write_merged(rows, chosen.selects, chosen.compare_index, out)
+    return present(brief_summary(*run), flags.json, lambda summary: print_briefly(summary, written))
 
 
 def _parser() -> argparse.ArgumentParser:

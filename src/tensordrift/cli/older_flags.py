@@ -1,7 +1,6 @@
 """Commands with the older tools' flags. Those have one dash before a word, which only argparse reads."""
 
 import argparse
-import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
@@ -9,6 +8,7 @@ from typing import NoReturn
 from tensordrift import startup
 from tensordrift.cli.exits import Exit
 from tensordrift.errors import InputError
+from tensordrift.paths import absolute
 
 Command = Callable[[argparse.Namespace, Path], Exit]  # of the flags, and the folder to write to
 
@@ -26,4 +26,4 @@ def dispatch(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> Exit:
         return Exit.PASS
     startup.spare_pandas()
     command: Command = flags.command
-    return command(flags, Path(os.path.abspath(os.path.expanduser(flags.out))))
+    return command(flags, Path(absolute(flags.out)))

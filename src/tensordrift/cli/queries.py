@@ -3,12 +3,11 @@
 import sys
 from typing import Annotated, Literal
 
-from cyclopts import Parameter
+from cyclopts import Parameter, validators
 
 from tensordrift import startup
 from tensordrift.cli import options
-
-Format = Annotated[Literal["table", "csv", "json"], Parameter(name="--format", help="How to print the rows.")]
+from tensordrift.cli.presenting import present
 
 _RUNS = """
 SELECT run_id, kind, name, date_trunc('second', started_at) AS started_at, round(seconds, 1) AS seconds, verdict,
@@ -22,7 +21,7 @@ def sql(
     query: Annotated[str, Parameter(allow_leading_hyphen=True)],
     /,
     *,
-    form: Format = "table",
+    form: Annotated[Literal["table", "csv", "json"], Parameter(name="--format")] = "table",
     store: options.Store = None,
 ) -> None:
     """Query the store, read-only. The main views are runs, tensors and faults; SHOW TABLES lists all.
@@ -31,6 +30,8 @@ def sql(
     ----------
     query
         One query in DuckDB's SQL, or - to read it from standard input.
+    form
+        Default: table.
     """
     from tensordrift.reports.rows import WRITERS
     from tensordrift.store import folders
@@ -44,9 +45,8 @@ def runs(
     run: str | None = None,
     /,
     *,
-    limit: Annotated[int, Parameter(help="How many to show.")] = 20,
-    form: Format = "table",
-    as_json: Annotated[bool, Parameter(name="--json", help="The same as --format json.")] = False,
+    limit: Annotated[int, Parameter(validator=validators.Number(gte=0, lte=1 << 62))] = 20,
+    as_json: options.Json = False,
     store: options.Store = None,
 ) -> None:
     """List the stored runs, the latest first, or show the summary of one.
@@ -55,14 +55,13 @@ def runs(
     ----------
     run
         An id, the start of one, a name, or "latest".
+    limit
+        How many to list. Default: 20.
     """
     if run is None:
-        sql(_RUNS.format(limit=max(limit, 0)), form="json" if as_json else form, store=store)
+        sql(_RUNS.format(limit=limit), form="json" if as_json else "table", store=store)
         return
     from tensordrift.reports.stored import stored_summary
-    from tensordrift.store import folders
-    from tensordrift.store.sql import resolve_run
 
     startup.spare_pandas()
-    folder = folders.locate(store)
-    options.present(stored_summary(folder, resolve_run(folder, run)), as_json or form == "json")
+    present(stored_summary(*options.stored_run(store, run)), as_json)

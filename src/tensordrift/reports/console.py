@@ -1,6 +1,7 @@
 """Writing to a terminal. Users' text is never read as markup or as control codes."""
 
 import re
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -9,6 +10,16 @@ _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udff
 
 def printable(text: str) -> str:
     return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def warn(*messages: str) -> None:
+    """On standard error. A message's own line breaks are kept."""
+    for message in messages:
+        print("tensordrift: " + "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
 
 
 def cell(value: Any) -> str:

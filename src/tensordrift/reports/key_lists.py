@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from tensordrift.formats.folders import natural
+from tensordrift.reports.console import counted
 
 _MOST_KEYS, _MOST_GROUPS, _OF_GROUP = 50, 50, 3
 _NUMBERED_SEGMENT = re.compile(r"(?<=\.)[0-9]+(?=\.|$)")
@@ -52,10 +53,6 @@ def capped(shown: Sequence[str], total: int) -> list[str]:
 
 def indented(lines: Sequence[str]) -> list[str]:
     return [f"  {line}" for line in lines]
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _short_first(key: str) -> tuple[int, str]:

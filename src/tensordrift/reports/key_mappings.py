@@ -9,7 +9,8 @@ import pyarrow.compute as pc
 
 from tensordrift.columns import text
 from tensordrift.pairing.keys import KeyClass, blanked
-from tensordrift.reports.key_lists import counted, folded, indented
+from tensordrift.reports.console import counted
+from tensordrift.reports.key_lists import folded, indented
 from tensordrift.tensors.assembled import spelled
 
 _MOST_PATTERNS, _MOST_PIECES = 30, 5

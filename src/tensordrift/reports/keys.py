@@ -11,15 +11,16 @@ import pyarrow.compute as pc
 from tensordrift.columns import among, flags
 from tensordrift.diagnosis.faults import Kind
 from tensordrift.pairing.keys import KeyClass
-from tensordrift.reports.console import printable, show
-from tensordrift.reports.key_lists import capped, counted, grouped, indented
+from tensordrift.reports.console import counted, printable, show
+from tensordrift.reports.key_lists import capped, grouped, indented
 from tensordrift.reports.key_mappings import mapping_lines
 from tensordrift.reports.summary import Summary
-from tensordrift.reports.terminal import show_facts, show_verdict, sql_command
-from tensordrift.store import folders, parquet
+from tensordrift.reports.terminal import show_facts, show_results, show_verdict, sql_command
+from tensordrift.store import parquet
 from tensordrift.vocabulary import JUDGED, Evidence, Status, Verdict
 
 _MOST_LINES, _MOST_DETAILED, _MOST_SKIPPED = 500, 20, 5
+_LISTED_APART = (Kind.MISSING, Kind.UNEXPECTED, Kind.SHAPE, Kind.REPLICA_DRIFT)  # all other kinds are "differing"
 
 
 class _Report(NamedTuple):
@@ -49,9 +50,7 @@ def print_keys(summary: Summary) -> None:
     for line in report.lines:
         show((line, "" if line.startswith(" ") else "bold"))
     query = f"SELECT name, status, reason FROM tensors WHERE run_id = '{summary.run_id}' AND status != 'identical'"
-    show()
-    show_facts([("Results", f"{folders.run_folder(summary.store, summary.run_id)}  ({summary.seconds:.1f} s)")])
-    show_facts([("Next", sql_command(summary, query))])
+    show_results(summary, [sql_command(summary, query)])
 
 
 def keys_as_markdown(summary: Summary) -> str:
@@ -67,9 +66,7 @@ def _report(summary: Summary) -> _Report:
     keys = list(map(_Key, *(tensors[name].filter(~plain).to_pylist() for name in _Key._fields)))
     kinds = defaultdict(list)
     for fault in map(_Fault, *(faults[name].to_pylist() for name in _Fault._fields)):
-        kinds[
-            fault.kind if fault.kind in (Kind.MISSING, Kind.UNEXPECTED, Kind.SHAPE, Kind.REPLICA_DRIFT) else ""
-        ].append(fault)
+        kinds[fault.kind if fault.kind in _LISTED_APART else ""].append(fault)
     sections = [section for section in _sections(keys, kinds) if section[1]]
     lines = [line for title, count, body in sections for line in ("", f"{title} ({count:,})", *indented(body))]
     if mapping := _mapping(summary, tensors):
@@ -119,7 +116,7 @@ def _first(names: Sequence[str]) -> list[str]:
 
 
 def _mapping(summary: Summary, tensors: pa.Table) -> list[str]:
-    if not (folders.run_folder(summary.store, summary.run_id) / "key_pieces.parquet").exists():
+    if "key_pieces" not in parquet.stored_tables(summary.store, summary.run_id):
         return []
     return mapping_lines(tensors, parquet.read(summary.store, summary.run_id, "key_pieces"))
 

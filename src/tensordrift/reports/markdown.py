@@ -12,8 +12,7 @@ from tensordrift.store import folders
 
 def as_markdown(summary: Summary) -> str:
     facts = [
-        *(text.fault_facts(summary.first_fault) if summary.first_fault else []),
-        *(("Incomplete", problem) for problem in summary.problems),
+        *text.findings(summary),
         *text.run_facts(summary),
         *(("Note", note) for note in summary.notes),
         ("Target", summary.target),

@@ -77,8 +77,7 @@ class Night:
         summary = self.summary
         if not summary:
             return [("Cause", line) for line in self.cause.splitlines()] if self.outcome is Outcome.BUG else []
-        fault = text.fault_facts(summary.first_fault) if summary.first_fault else []
-        return [*fault, *(("Incomplete", problem) for problem in summary.problems), *self.history]
+        return [*text.findings(summary), *self.history]
 
     @property
     def facts(self) -> list[tuple[str, str]]:

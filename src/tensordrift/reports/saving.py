@@ -6,14 +6,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tensordrift.errors import InputError
+from tensordrift.paths import output_file
 
 
 def writable_as(path: Path, suffixes: Collection[str]) -> Path:
-    """The absolute path, checked before any work is done."""
-    path = Path(os.path.abspath(path.expanduser()))
-    if path.suffix.lower() not in suffixes or path.is_dir():
-        raise InputError(f"Cannot write {path}. Give a file whose name ends in {', '.join(suffixes)}.")
-    return path
+    return output_file(path, suffixes)
 
 
 @contextmanager
@@ -22,8 +19,6 @@ def replacing(path: Path) -> Iterator[Path]:
     partial = path.with_name(f".tensordrift-{os.getpid()}{path.suffix}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial.touch()
-        partial.unlink()  # DuckDB wants to make its own
         yield partial
         partial.replace(path)
     except OSError as error:

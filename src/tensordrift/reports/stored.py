@@ -1,15 +1,27 @@
 """The summary of a run that is in the store."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from tensordrift.reports.summary import Summary, summarise
-from tensordrift.store import parquet, sql
+from tensordrift.store import arrow, parquet, schema, sql
+from tensordrift.vocabulary import Status
 
 # Only what a summary looks at: a large run has most of a gigabyte in its other columns.
 _TENSORS = "SELECT step, rank, name, status, evidence, rel_l2, cosine, max_abs_err FROM tensors"
+_COUNTS = "SELECT status, count(*) FROM tensors GROUP BY status"
 
 
 def stored_summary(store: Path, run_id: str) -> Summary:
     tables = {name: parquet.read(store, run_id, name) for name in ("runs", "faults")}
     with sql.connect(store, _TENSORS, [run_id]) as database:
         return summarise(store, tables | {"tensors": database.sql(_TENSORS).to_arrow_table()})
+
+
+def brief_summary(store: Path, run_id: str) -> Summary:
+    """With no list of worst tensors, which would take reading every row of every rank."""
+    tables = {name: parquet.read(store, run_id, name) for name in ("runs", "faults")}
+    summary = summarise(store, tables | {"tensors": arrow.table(schema.TENSORS, {})})
+    with sql.connect(store, _COUNTS, [run_id]) as database:
+        counts = dict(database.execute(_COUNTS).fetchall())
+    return replace(summary, counts={status.value: counts[status] for status in Status if status in counts})

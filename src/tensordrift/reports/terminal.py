@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from tensordrift.reports import text
@@ -16,16 +17,22 @@ _MOST_NOTES = 3
 
 def print_summary(summary: Summary) -> None:
     show_verdict(summary, text.headline(summary))
-    show_facts(text.fault_facts(summary.first_fault) if summary.first_fault else [])
-    show_facts([("Incomplete", problem) for problem in summary.problems])
-    show_facts(text.run_facts(summary))
-    show_facts([("Note", note) for note in summary.notes[:_MOST_NOTES]])
-    if len(summary.notes) > _MOST_NOTES:
-        show_facts([("Note", f"{len(summary.notes) - _MOST_NOTES} more are in the column runs.notes.")])
+    show_facts([*text.findings(summary), *text.run_facts(summary), *_notes(summary)])
     show_table("Worst tensors", text.WORST_HEADER, text.worst_rows(summary))
+    show_results(summary, _next_commands(summary))
+
+
+def print_briefly(summary: Summary, written: Path | None) -> None:
+    """Beneath a table of its own."""
+    show_verdict(summary, text.headline(summary))
+    show_facts([*text.findings(summary), *_notes(summary), ("Run", summary.run_id)])
+    show_facts([("Wrote", str(written))] if written else [])
+
+
+def show_results(summary: Summary, next_commands: Sequence[str]) -> None:
     show()
     show_facts([("Results", f"{folders.run_folder(summary.store, summary.run_id)}  ({summary.seconds:.1f} s)")])
-    show_facts([("Next", command) for command in _next_commands(summary)])
+    show_facts([("Next", command) for command in next_commands])
 
 
 def show_verdict(summary: Summary, headline: str) -> None:
@@ -34,10 +41,6 @@ def show_verdict(summary: Summary, headline: str) -> None:
 
 def sql_command(summary: Summary, query: str) -> str:
     return f'tensordrift sql "{query}"{_store_flag(summary)}'
-
-
-def _store_flag(summary: Summary) -> str:
-    return "" if summary.store == folders.locate(None) else f" --store {shlex.quote(str(summary.store))}"
 
 
 def show_facts(facts: list[tuple[str, str]]) -> None:
@@ -54,6 +57,15 @@ def show_table(title: str, header: Sequence[str], rows: Sequence[Sequence[Any]])
         show((first, "dim"))
         for line in lines:
             show(line)
+
+
+def _notes(summary: Summary) -> list[tuple[str, str]]:
+    notes, more = summary.notes[:_MOST_NOTES], len(summary.notes) - _MOST_NOTES
+    return [("Note", note) for note in (*notes, *[f"{more} more in the column runs.notes."] * (more > 0))]
+
+
+def _store_flag(summary: Summary) -> str:
+    return "" if summary.store == folders.locate(None) else f" --store {shlex.quote(str(summary.store))}"
 
 
 def _next_commands(summary: Summary) -> list[str]:

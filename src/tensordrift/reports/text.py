@@ -3,6 +3,7 @@
 from typing import Any
 
 from tensordrift.diagnosis.faults import Fault
+from tensordrift.reports.console import counted
 from tensordrift.reports.summary import Summary
 
 WORST_HEADER = ("step", "rank", "status", "rel_l2", "cosine", "max_abs_err", "name")
@@ -10,20 +11,26 @@ WORST_HEADER = ("step", "rank", "status", "rel_l2", "cosine", "max_abs_err", "na
 
 def headline(summary: Summary) -> str:
     if summary.fault_count:
-        return f"{summary.fault_count:,} fault{'s' * (summary.fault_count > 1)}"
-    return (
-        "no fault found, but not everything was compared" if summary.problems else "the target agrees with the golden"
-    )
+        return counted(summary.fault_count, "fault")
+    if summary.problems:
+        return "no fault found, but not everything was compared"
+    return "the target agrees with the golden"
 
 
-def place(fault: Fault) -> str:
+def findings(summary: Summary) -> list[tuple[str, str]]:
+    """The first fault, and what else keeps the run from passing."""
+    fault = _fault_facts(summary.first_fault) if summary.first_fault else []
+    return [*fault, *(("Incomplete", problem) for problem in summary.problems)]
+
+
+def _place(fault: Fault) -> str:
     rank = "" if fault.rank is None else f", rank {fault.rank}"
     return f"step {fault.step}{rank}" + (f", model {fault.model}" if fault.model else "")
 
 
-def fault_facts(fault: Fault) -> list[tuple[str, str]]:
+def _fault_facts(fault: Fault) -> list[tuple[str, str]]:
     facts = {
-        "First fault": f"{fault.op or 'no op is to blame'}  ({place(fault)})",
+        "First fault": f"{fault.op or 'no op is to blame'}  ({_place(fault)})",
         "Kind": fault.kind,
         "Evidence": fault.detail,
         "Tensor": fault.tensor if fault.tensor != fault.op else None,

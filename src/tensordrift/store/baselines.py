@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 
 from tensordrift.errors import InputError
 from tensordrift.files import open_binary, read_json
-from tensordrift.store import arrow, folders, history, listings, sql
+from tensordrift.store import arrow, folders, listings, schema, sql
 
 
 class Baseline(NamedTuple):
@@ -107,7 +107,7 @@ def _record(store: Path, decision: dict[str, Any], manifest: dict[str, list[Any]
         (final := folders.decision_file(store, decision_id, "parquet")).parent.mkdir(exist_ok=True)
         if manifest:
             final.with_suffix(".json").write_text(json.dumps(manifest))
-        pq.write_table(arrow.from_records(history.BASELINES, [row]), scratch / final.name)
+        pq.write_table(arrow.from_records(schema.BASELINES, [row]), scratch / final.name)
         (scratch / final.name).rename(final)
     return decision_id
 

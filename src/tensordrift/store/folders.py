@@ -23,15 +23,16 @@ from pathlib import Path
 
 from tensordrift.errors import InputError
 from tensordrift.files import StrPath, storable
+from tensordrift.paths import absolute
 
-DEFAULT = "data/store"
+_DEFAULT = "data/store"
 _UNFINISHED_SECONDS = 7 * 24 * 3600
 _RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}")
 
 
 def locate(store: StrPath | None) -> Path:
     """The absolute path of the store that was given, or else named by TENSORDRIFT_STORE, or else the default."""
-    return Path(os.path.abspath(os.path.expanduser(store or os.environ.get("TENSORDRIFT_STORE") or DEFAULT)))
+    return Path(absolute(store or os.environ.get("TENSORDRIFT_STORE") or _DEFAULT))
 
 
 def require_queryable(store: Path) -> None:

@@ -1,4 +1,4 @@
-"""The views of `history.sql`, and the two tables beneath them that are not part of every run."""
+"""The views of `history.sql`, and the table `op_errors` beneath them."""
 
 import re
 from importlib.resources import files
@@ -6,20 +6,9 @@ from typing import TYPE_CHECKING
 
 import duckdb
 
-from tensordrift.store.schema import BOOL, FLOAT, TEXT, TIME
-
 if TYPE_CHECKING:
     import pyarrow as pa
 
-# A row a decision. `run_id` is NULL where a baseline was revoked.
-BASELINES = {
-    "job": TEXT,
-    "decided_at": TIME,
-    **dict.fromkeys(["decided_by", "why", "run_id", "path", "suite_golden", "decision_id"], TEXT),
-}
-
-# A night's tensors, summed up by op when it is stored, so that history never reads the tensors of every night.
-OP_ERRORS = {"run_id": TEXT, "op": TEXT, "rel_l2": FLOAT, "limit_rel_l2": FLOAT, "faulty": BOOL, "agrees": BOOL}
 _OP_ERRORS = """
 SELECT run_id, op,
        max(rel_l2) FILTER (role <> 'input') AS rel_l2,

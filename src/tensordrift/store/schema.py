@@ -1,4 +1,4 @@
-"""The tables, in DuckDB's types. Users' queries depend on them: columns may be added, and never changed."""
+"""The tables, in DuckDB's types. Old stores must keep opening: columns may be added, and never changed."""
 
 FORMAT_VERSION = 1
 
@@ -108,6 +108,11 @@ OP_MAPPING = {
 CUSTOM_METRICS = {**_OF_TENSOR, **_columns(TEXT, "name metric"), "value": FLOAT, **_columns(TEXT, "text note")}
 # Of imported results: the metrics and verdict of each row, as msprobe wrote them.
 MSPROBE_ROWS = {**_OF_TENSOR, **_columns(TEXT, "name mode"), "cells": LABELS}
+
+# A night's tensors, summed up by op when it is stored, so that history never reads the tensors of every night.
+OP_ERRORS = {**_columns(TEXT, "run_id op"), **_columns(FLOAT, "rel_l2 limit_rel_l2"), **_columns(BOOL, "faulty agrees")}
+# A row a decision, and a file each. `run_id` is NULL where a baseline was revoked.
+BASELINES = {"job": TEXT, "decided_at": TIME, **_columns(TEXT, "decided_by why run_id path suite_golden decision_id")}
 
 TABLES = {
     "runs": RUNS,

@@ -13,7 +13,7 @@ from tensordrift.errors import InputError
 from tensordrift.files import storable
 from tensordrift.store import folders, history, schema
 
-_TABLES = schema.TABLES | {"op_errors": history.OP_ERRORS, "baselines": history.BASELINES}
+_TABLES = schema.TABLES | {"op_errors": schema.OP_ERRORS, "baselines": schema.BASELINES}
 _CATALOGUE = re.compile(r"\b(show|information_schema|duckdb_\w+|pg_\w+|sqlite_\w+|query|query_table)\b", re.IGNORECASE)
 
 

@@ -16,8 +16,9 @@ from tensordrift.formats.checkpoints import finding as checkpoints
 from tensordrift.formats.records import Part
 from tensordrift.formats.writing import FORMATS
 from tensordrift.pairing.parts import Unit
+from tensordrift.paths import existing
 from tensordrift.pipeline.convert.items import STORED, Item, folder_for, items_of
-from tensordrift.pipeline.request import Request, existing
+from tensordrift.pipeline.request import Request
 from tensordrift.pipeline.run import Run, open_run
 from tensordrift.plugins import Plugins
 from tensordrift.settings import Config

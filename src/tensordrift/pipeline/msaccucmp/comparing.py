@@ -13,8 +13,9 @@ from tensordrift.metrics import kernel
 from tensordrift.metrics.derived import at_float16_limit
 from tensordrift.pairing.fusion.rule_files import read_rules
 from tensordrift.pairing.traces import TensorPair
+from tensordrift.paths import existing
 from tensordrift.pipeline.discover import discover
-from tensordrift.pipeline.request import Request, existing
+from tensordrift.pipeline.request import Request
 from tensordrift.pipeline.rules import parse_rules
 from tensordrift.pipeline.run import open_run
 from tensordrift.reports.msaccucmp.advice import advice

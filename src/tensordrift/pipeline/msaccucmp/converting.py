@@ -15,10 +15,12 @@ from tensordrift.formats.ascend.container import Container, Payload, read_contai
 from tensordrift.formats.ascend.converters import scripted
 from tensordrift.formats.ascend.names import MAPPING, list_files
 from tensordrift.formats.folders import natural
-from tensordrift.pipeline.convert.conversion import Source, writable
+from tensordrift.paths import existing, make_folder
+from tensordrift.pipeline import sequences
+from tensordrift.pipeline.convert.conversion import Source
 from tensordrift.pipeline.convert.items import Item, record_items
-from tensordrift.pipeline.convert.stages import convert_directly, destination
-from tensordrift.pipeline.request import Request, existing
+from tensordrift.pipeline.convert.stages import destination, finish
+from tensordrift.pipeline.request import Request
 from tensordrift.pipeline.run import open_run
 from tensordrift.plugins import Plugins
 from tensordrift.reports.conversion import ConversionSummary, Converted, Outcome
@@ -108,13 +110,13 @@ def dump_files(given: str) -> tuple[list[str], list[str]]:
 def convert(files: Sequence[str], out: Path, recipe: Recipe, config: Config = None) -> ConversionSummary:
     batches = [files[start : start + _FILES_A_SOURCE] for start in range(0, len(files), _FILES_A_SOURCE)]
     sources = [Source(batch[0], partial(recipe.items, batch)) for batch in batches]
-    writable(out)
+    make_folder(out)
     with (
         tempfile.TemporaryDirectory(prefix=".", dir=out) as state,
         open_run(Request.of(files[0], files[0], store=state, config=config)) as run,
         destination(run, out, Path(state), []) as to,
     ):
-        rows = convert_directly(run, to, sources, show_progress=True)
+        rows = finish(to, *sequences.write(run, sequences.DIRECT, to, sources))
     _list_failures(out / FAILED, [row for row in rows if row.status is Outcome.FAILED])
     if long := [(row.file, row.name) for row in rows if row.file and row.file == _shortened(row.name) != row.name]:
         earlier = (out / MAPPING).read_text("utf-8").splitlines() if (out / MAPPING).exists() else []

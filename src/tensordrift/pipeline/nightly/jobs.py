@@ -4,11 +4,10 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from tensordrift.errors import InputError
-from tensordrift.pipeline import direct
+from tensordrift.pipeline import sequences
 from tensordrift.pipeline.nightly.dumps import NoNewDumpError
 from tensordrift.pipeline.nightly.notify import notify
 from tensordrift.pipeline.nightly.request import prepare
@@ -25,7 +24,7 @@ class Steps:
     """The library's own functions. The flow puts its tasks in their place."""
 
     prepare: Callable[[Suite, str, Path, bool, str | None], Request] = prepare
-    compare: Callable[[Request], Summary] = partial(direct.compare, show_progress=True)  # noqa: RUF009
+    compare: Callable[[Request], Summary] = sequences.compare
     report: Callable[[Night], Path] = write_page
     notify: Callable[[Suite, Path, Night], list[str]] = notify
 

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from tensordrift.errors import InputError
 from tensordrift.files import StrPath
-from tensordrift.pipeline.request import existing
+from tensordrift.paths import existing
 from tensordrift.yaml_files import OneOrMore, Strict, read_yaml, validate
 
 _JOB_NAME = re.compile(r"\w[\w.+-]{0,59}")  # it names a folder, and stands in commands

@@ -2,23 +2,21 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from tensordrift.errors import InputError
 from tensordrift.files import StrPath
+from tensordrift.paths import absolute, existing, output_file
 from tensordrift.pipeline.ranks import hosts, importing
 from tensordrift.pipeline.ranks.hosts import StoredRun
 from tensordrift.pipeline.ranks.selection import Selection, is_merge_file, read_merge_file
-from tensordrift.pipeline.request import existing
 from tensordrift.reports import ranks
-from tensordrift.reports.saving import writable_as
-from tensordrift.reports.summary import Summary, summarise
+from tensordrift.reports.stored import brief_summary
+from tensordrift.reports.summary import Summary
 from tensordrift.settings import load_settings
-from tensordrift.store import arrow, folders, parquet, schema, sql
+from tensordrift.store import folders, sql
 from tensordrift.store.side_by_side import SideBySide, side_by_side
-from tensordrift.vocabulary import Status
 from tensordrift.yaml_files import read_yaml
 
 
@@ -49,7 +47,7 @@ class MergeRequest:
             folder,
             Selection(ops or (), metrics or (), steps or (), file),
             path or None,
-            None if out is None else writable_as(Path(out), ranks.SUFFIXES),
+            None if out is None else output_file(out, ranks.SUFFIXES),
         )
         load_settings(request.settings)
         return request
@@ -82,7 +80,7 @@ def arrange(request: MergeRequest, run: StoredRun) -> Merged:
         raise InputError(f"No tensor of run {run.run_id} is selected. Change --op, --step or the file's `api`.")
     if request.out:
         ranks.write_ranks(view, request.out)
-    return Merged(brief_summary(run), view, selection.idle([key.name for key in view.keys]))
+    return Merged(brief_summary(*run), view, selection.idle([key.name for key in view.keys]))
 
 
 def merge(
@@ -96,18 +94,9 @@ def merge(
     return arrange(request, join(request, runs) if len(runs) > 1 else runs[0])
 
 
-def brief_summary(run: StoredRun) -> Summary:
-    """With no list of worst tensors, which would take reading every row of every rank."""
-    tables = {name: parquet.read(*run, name) for name in ("runs", "faults")}
-    summary = summarise(run.store, tables | {"tensors": arrow.table(schema.TENSORS, {})})
-    query = f"SELECT status, count(*) AS n FROM tensors WHERE run_id = '{run.run_id}' GROUP BY ALL"
-    counts: dict[Any, int] = {row["status"]: row["n"] for row in sql.records(run.store, query)}
-    return replace(summary, counts={status.value: counts[status] for status in Status if status in counts})
-
-
 def _source(given: str, store: Path) -> StoredRun | str:
     """A run of the store; or the path of another store, of a run's folder in one, or of msprobe's results."""
-    path = Path(os.path.abspath(os.path.expanduser(given)))
+    path = Path(absolute(given))
     if (path / "runs.parquet").is_file():
         if path.parent.name != "runs":
             raise InputError(f"{path} is a run outside of a store. Move it into a store's folder `runs`.")
@@ -118,4 +107,4 @@ def _source(given: str, store: Path) -> StoredRun | str:
         return str(path)
     if os.sep in given or not given:
         return existing(given, "folder", "a run, or a folder of msprobe's results")
-    return StoredRun(store, sql.resolve_run(store, None if given == "latest" else given))
+    return StoredRun(store, sql.resolve_run(store, given))

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tensordrift.pairing.fusion.table import TABLE, Exclusion
-from tensordrift.store import folders, parquet
+from tensordrift.store import parquet
 from tensordrift.vocabulary import Status
 
 Row = dict[str, Any]  # of `tensors` and `op_mapping` together, with the plug-ins' results under "custom"
@@ -23,8 +23,7 @@ class Line(NamedTuple):
 
 def stored_rows(store: Path, run_id: str) -> dict[Place, list[Row]]:
     def records(table: str) -> list[Row]:
-        exists = (folders.run_folder(store, run_id) / f"{table}.parquet").exists()
-        return parquet.read(store, run_id, table).to_pylist() if exists else []
+        return parquet.read(store, run_id, table).to_pylist() if table in parquet.stored_tables(store, run_id) else []
 
     def key(row: Row) -> tuple[Any, ...]:
         return row["step"], row["rank"], row["model"], row["seq"]
