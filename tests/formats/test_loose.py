@@ -77,7 +77,7 @@ def test_untyped_items_say_what_to_declare(tmp_path, compare, dtype):
     [problem] = compare(target, golden).problems
     assert f"{np.dtype(dtype).itemsize}-byte items but no type" in problem
     assert "raw_files" in problem
-    declared = {"raw_files": [{"match": "*.np[yz]", "dtype": np.dtype(dtype).name}]}
+    declared = {"raw_files": [{"match": "*.npy", "dtype": np.dtype(dtype).name}]}
     assert compare(target, golden, declared).counts == {"identical": 1}
 
 

@@ -4,12 +4,12 @@ import os
 from collections.abc import Callable
 
 from tensordrift.errors import InputError
-from tensordrift.formats import capture, loose
+from tensordrift.formats import capture, folders, loose
 from tensordrift.formats.ascend import finding as ascend
 from tensordrift.formats.atb import finding as atb
 from tensordrift.formats.msprobe import layout as msprobe
 from tensordrift.formats.polygraphy import results as polygraphy
-from tensordrift.formats.records import Dump
+from tensordrift.formats.records import Dump, Part
 from tensordrift.formats.sglang import finding as sglang
 from tensordrift.settings import Settings
 from tensordrift.vocabulary import Side
@@ -30,6 +30,7 @@ def discover(path: str, side: Side, settings: Settings) -> Dump:
     """The parts of the dump at an absolute path. No tensor is read."""
     for find in FINDERS:
         if dump := find(path, side, settings):
+            _refuse_rivals(dump)
             return dump
     if os.path.isdir(path) and not os.listdir(path):
         raise InputError(f"The {side} {path} is an empty folder. Check that the run dumped into it.")
@@ -37,3 +38,11 @@ def discover(path: str, side: Side, settings: Settings) -> Dump:
         f"The {side} {path} holds no dumps. Expected msprobe's dump.json or debug.json, a capture, Ascend dumps, "
         f"those of ATB, SGLang or Polygraphy, or files ending in {', '.join(loose.READERS)}."
     )
+
+
+def _refuse_rivals(dump: Dump) -> None:
+    """No number stands for 0, so a folder without one can be the rival of a numbered folder too."""
+    seen: dict[object, Part] = {}
+    for part in dump.parts:
+        if (other := seen.setdefault((part.step or 0, part.rank or 0, part.model), part)) is not part:
+            raise folders.several_runs(dump.path, other.path, part.path, "step and rank")

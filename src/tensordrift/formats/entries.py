@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tensordrift.formats.records import Tensor
+from tensordrift.formats.records import Op, Tensor
 from tensordrift.tensors.views import View
 from tensordrift.vocabulary import Role
 
@@ -20,3 +20,8 @@ class Entry(NamedTuple):
         if self.scalar is not None:
             return Tensor(name, slot, role, type(self.scalar).__name__, scalar=str(self.scalar))
         return Tensor(name, slot, role, skip=self.skip, damage=self.damage)
+
+
+def damaged_op(name: str, cause: str) -> Op:
+    """A row for damage that belongs to no one tensor."""
+    return Op(name, cause, [Tensor(name, "", Role.OUTPUT, damage=cause)])

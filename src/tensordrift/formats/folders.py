@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from tensordrift.errors import InputError
@@ -63,6 +63,22 @@ def position(folder: str) -> tuple[int | None, int | None]:
         return None, None
     numbers = dict([numbered(os.path.basename(parent)), own])
     return numbers.get("step"), numbers.get("rank")
+
+
+def several_runs(root: str, first: str, second: str, shared: str) -> InputError:
+    return InputError(
+        f"{root} holds more than one run: {first} and {second} are the same {shared}. "
+        "Give the folder of one, or remove the older."
+    )
+
+
+def one_process_each(root: str, processes: Iterable[tuple[int, str]]) -> set[str]:
+    """The folders of processes, given with their ranks. A run that is repeated leaves new ones beside the old."""
+    seen: dict[int, str] = {}
+    for rank, folder in processes:
+        if (other := seen.setdefault(rank, folder)) != folder:
+            raise several_runs(root, other, folder, "rank")
+    return set(seen.values())
 
 
 def numbered(name: str) -> tuple[str | None, int | None]:

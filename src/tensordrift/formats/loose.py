@@ -3,9 +3,9 @@
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from fnmatch import fnmatchcase
 from functools import partial
 
+from tensordrift import patterns
 from tensordrift.errors import UnreadableError
 from tensordrift.files import open_binary
 from tensordrift.formats import archives, folders, npy, safetensors, torch_save
@@ -58,7 +58,7 @@ def find(path: str, side: Side, settings: Settings) -> Dump | None:
 def _read_file(path: str, declarations: Sequence[RawFiles]) -> Trace:
     """A file given by itself. Its tensors go by their keys alone, so the two sides' files may be named differently."""
     name = os.path.basename(path)
-    entries = list(READERS[_suffix(name)](path, _declared(path, name, declarations)))
+    entries = list(READERS[_suffix(name)](path, _declared(path, declarations)))
     ops = [_op(entry.key or _stem(name), entry) for entry in entries]
     return Trace(sorted(ops, key=_by_name), _are_numbered(ops), lone=[entry.key for entry in entries] == [""])
 
@@ -68,7 +68,7 @@ def _read_files(files: Sequence[_File], declarations: Sequence[RawFiles]) -> Tra
     for path, name in sorted(files):
         stem = _stem(name) if stems[_stem(name)] == 1 else name
         try:
-            entries = list(READERS[_suffix(name)](path, _declared(path, name, declarations)))
+            entries = list(READERS[_suffix(name)](path, _declared(path, declarations)))
         except UnreadableError as error:
             entries = [Entry("", damage=str(error))]
         ops += [_op(f"{stem}/{entry.key}" if entry.key else stem, entry) for entry in entries]
@@ -79,12 +79,9 @@ def _op(name: str, entry: Entry) -> Op:
     return Op(name, name, [entry.as_tensor(name, "", Role.OUTPUT)])
 
 
-def _declared(path: str, name: str, declarations: Sequence[RawFiles]) -> RawFiles | None:
-    def matches(pattern: str) -> bool:
-        spellings = pattern, pattern.replace("[", "[[]")  # a bracket may be part of the name
-        return any(fnmatchcase(name, each) or fnmatchcase(path.lower(), f"*/{each.lower()}") for each in spellings)
-
-    return next((entry for entry in declarations if matches(entry.match)), None)
+def _declared(path: str, declarations: Sequence[RawFiles]) -> RawFiles | None:
+    """A pattern stands for the end of a path, from any slash on."""
+    return next((each for each in declarations if patterns.matches_any([each.match, f"*/{each.match}"], path)), None)
 
 
 def _are_numbered(ops: Sequence[Op]) -> bool:

@@ -1,11 +1,9 @@
 """Dumps in which each process writes a folder with a JSON manifest: `step<N>/rank<N>/<manifest>`."""
 
 import os
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from tensordrift.errors import InputError
 from tensordrift.formats import folders
 from tensordrift.formats.folders import Folder
 from tensordrift.formats.records import Dump, Part, Trace
@@ -34,7 +32,10 @@ def find_manifests(
     written = [folder for folder in walked if present(folder) or data in folder.folders]
     if not written:
         return None
-    chosen, notes = _one_a_rank(path, written)
+    ranked = {folder.step for folder in written if folder.rank is not None}
+    strays = [folder for folder in written if folder.rank is None and folder.step in ranked]
+    chosen = [folder for folder in written if folder not in strays]
+    notes = [f"{folder.path} was left out: its step has numbered ranks, and it has no number." for folder in strays]
     parts = [
         Part(folder.path, folder.step, folder.rank, partial(read, [f"{folder.path}/{name}" for name in names]))
         for folder in [*chosen, *_unwritten(walked, chosen)]
@@ -42,24 +43,6 @@ def find_manifests(
     ]
     one_rank = walked[0].rank is not None or written[0] is walked[0]
     return Dump(path, format_name, parts, walked[0].step is not None, one_rank, notes)
-
-
-def _one_a_rank(root: str, written: Sequence[Folder]) -> tuple[list[Folder], list[str]]:
-    """The folders to read, and notes on those left out. Two for one step and rank are refused."""
-    ranked = {folder.step for folder in written if folder.rank is not None}
-    strays = [folder for folder in written if folder.rank is None and folder.step in ranked]
-    places = defaultdict(list)
-    for folder in written:
-        if folder not in strays:
-            places[folder.step, folder.rank].append(folder)
-    for rivals in places.values():
-        if len(rivals) > 1:
-            raise InputError(
-                f"{root} holds more than one run: {rivals[0].path} and {rivals[1].path} are the same step and rank. "
-                "Give the folder of one, or remove the older."
-            )
-    notes = [f"{folder.path} was left out: its step has numbered ranks, and it has no number." for folder in strays]
-    return [rivals[0] for rivals in places.values()], notes
 
 
 def _unwritten(walked: Sequence[Folder], chosen: Sequence[Folder]) -> list[Folder]:

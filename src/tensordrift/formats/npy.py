@@ -1,6 +1,7 @@
 """NumPy's .npy and .npz files, and raw .bin files."""
 
 import io
+import os
 import warnings
 from collections.abc import Iterator
 from functools import lru_cache
@@ -44,6 +45,8 @@ def open_raw(path: str, declared: RawFiles | None) -> View:
             'as in raw_files: [{match: "*.bin", dtype: float32, shape: [2, 3]}]'
         )
     region = whole_file(path)
+    if not region.size and 0 not in (declared.shape or ()):
+        raise UnreadableError(f"{path}: the file is empty. Dump or copy it again.")
     elements, rest = divmod(region.size, dtypes.itemsize(declared.dtype))
     shape = (-1,) if declared.shape is None else declared.shape
     try:
@@ -70,7 +73,10 @@ def npy_view(region: Region, declared: RawFiles | None = None) -> View:
     except Exception as error:  # NumPy's parser raises many kinds
         raise UnreadableError(f"{region.path}: the .npy header is damaged ({error!s:.120})") from error
     big_endian = dtype.byteorder == ">" or (dtype.kind == "V" and declared is not None and declared.byte_order == "big")
-    return array_view(region, offset, _element_type(region.path, dtype, declared), shape, fortran, big_endian)
+    view = array_view(region, offset, _element_type(region.path, dtype, declared), shape, fortran, big_endian)
+    if (end := offset + view.nbytes) + len(_MAGIC) <= region.size and region.read(end, len(_MAGIC)).tobytes() == _MAGIC:
+        raise UnreadableError(f"{region.path}: it holds more than one array. Save each to a file of its own.")
+    return view
 
 
 def array_view(region: Region, offset: int, dtype: str, shape: Any, fortran: bool, big_endian: bool) -> View:
@@ -101,7 +107,7 @@ def _element_type(path: str, dtype: np.dtype[Any], declared: RawFiles | None) ->
         likely = "bfloat16" if dtype.itemsize == 2 else "float8_e4m3fn"
         raise UnreadableError(
             f"{path}: the header gives {dtype.itemsize}-byte items but no type. If they are {likely}, "
-            f'declare it in --config: raw_files: [{{match: "*.np[yz]", dtype: {likely}}}]'
+            f'declare it in --config: raw_files: [{{match: "*{os.path.splitext(path)[1]}", dtype: {likely}}}]'
         )
     if dtype.kind not in "biufc":
         raise UnreadableError(f"{path}: refused: it holds {dtype} items, not numbers")

@@ -1,10 +1,11 @@
 """Pairing the parts of two dumps by their step and rank numbers."""
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tensordrift.errors import InputError
 from tensordrift.formats.records import Dump, Part, Trace
+from tensordrift.pairing.losses import losses
 from tensordrift.pairing.traces import Paired, Pairing, pair_traces
 
 _Place = tuple[int, int, str]  # step, rank, model
@@ -24,7 +25,8 @@ class Unit:
     whole_golden: bool = False  # its golden is rebuilt from several ranks
 
     def pair(self, target: Trace, golden: Trace) -> Paired:
-        return self.pairing(target, golden)
+        paired = self.pairing(target, golden)
+        return replace(paired, problems=[*paired.problems, *losses(target, golden, paired)])
 
 
 def pair_parts(target: Dump, golden: Dump, steps: Collection[int] = (), ranks: Collection[int] = ()) -> list[Unit]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,18 +18,13 @@ from tensordrift.formats.checkpoints.finding import find, is_sharded
 from tensordrift.pairing.aoa import syntax
 from tensordrift.pairing.keys import KeyPairing
 from tensordrift.pairing.parts import Unit
+from tensordrift.paths import existing
 from tensordrift.pipeline import scratch
+from tensordrift.pipeline.discover import note_same_path
 from tensordrift.pipeline.explain import explain
-from tensordrift.pipeline.measure import measure, measure_all
-from tensordrift.pipeline.merge import merge
-from tensordrift.pipeline.pair import UnitPlan, pair
-from tensordrift.pipeline.publish import publish
-from tensordrift.pipeline.request import Request, existing
-from tensordrift.pipeline.retries import retrying
-from tensordrift.pipeline.run import Run, open_run
-from tensordrift.pipeline.split import split
-from tensordrift.reports.progress import terminal_progress
-from tensordrift.reports.summary import Summary
+from tensordrift.pipeline.plans import UnitPlan
+from tensordrift.pipeline.request import Request
+from tensordrift.pipeline.run import Run
 from tensordrift.store import arrow, schema
 from tensordrift.vocabulary import Evidence, Side, Status
 
@@ -68,24 +62,12 @@ class CheckpointRequest(Request):
         return {"aoa": self.aoa, "aoa_reverse": self.aoa_reverse, "keys_only": self.keys_only}
 
 
-def check(request: CheckpointRequest, *, show_progress: bool = False) -> Summary:
-    """The flow's stages, with no orchestrator."""
-    with open_run(request) as run:
-        retry = partial(retrying, run.settings.resources.retry_delays_seconds)
-        plans = retry(pair, run, retry(lambda _: discover(run)))
-        batches = split(run, plans)
-        with terminal_progress(sum(batch.bytes for batch in batches), show=show_progress) as advance:
-            finished = measure_all(run, batches, partial(retry, measure, run), advance)
-        return publish(run, *judge(run, plans, merge(run, plans, finished)))
-
-
 def discover(run: Run) -> list[Unit]:
     """A checkpoint is one unit, however many ranks saved it."""
     request = run.request
     assert isinstance(request, CheckpointRequest)
     pairing = KeyPairing(syntax.load(request.aoa) if request.aoa else (), request.aoa_reverse, request.keys_only)
-    if request.target == request.golden:
-        run.notes.append("The target and the golden are the same path.")
+    note_same_path(run)
     target, golden = find(request.target, Side.TARGET), find(request.golden, Side.GOLDEN)
     rank = None if is_sharded(target.path) else 0
     return [Unit(0, rank, None, target, golden, pairing, whole_golden=is_sharded(golden.path))]

@@ -1,31 +1,45 @@
 """A noise run: the golden's code in the target's precision. It goes through the same stages, as extra units."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
 import pyarrow as pa
 
 from tensordrift.errors import InputError
-from tensordrift.formats import discovery
-from tensordrift.formats.records import Dump
+from tensordrift.formats.records import Dump, Part
+from tensordrift.pairing.mapping.mapped import NameMapping
 from tensordrift.pairing.parts import Unit, pair_parts
 from tensordrift.pipeline.run import Run
 from tensordrift.store import arrow, schema
-from tensordrift.vocabulary import Side, Status
+from tensordrift.vocabulary import Status
 
 _KEY = ("golden_step", "golden_rank", "model", "golden_name")
 
 
-def noise_units(run: Run, golden: Dump, units: Sequence[Unit]) -> list[Unit]:
-    """The noise run's units, for the parts of the golden that are compared."""
-    if run.request.noise_run is None:
-        return []
-    noise = discovery.discover(run.request.noise_run, Side.TARGET, run.settings)
-    compared = {id(unit.golden) for unit in units if unit.golden}
-    found = [replace(u, is_noise=True) for u in pair_parts(noise, golden) if u.target and id(u.golden) in compared]
+def noise_units(noise: Dump, golden: Dump, units: Sequence[Unit], mapping: NameMapping) -> list[Unit]:
+    """The noise run's units, for the parts of the golden that are compared. Each has the key of the rows it serves."""
+    pairs = defaultdict(list)
+    for pair in pair_parts(noise, golden):
+        if pair.target and pair.golden:
+            pairs[_place(pair.golden, whole=False)].append(pair)
+            pairs[_place(pair.golden, whole=True)].append(pair)
+    # It has the golden's names, and so needs of a mapping only what says which positions count.
+    pairing = NameMapping(padding=mapping.padding)
+    served = dict.fromkeys((_place(u.golden, u.whole_golden), u.model, u.whole_golden) for u in units if u.golden)
+    found = [
+        replace(pair, model=model, whole_golden=whole, pairing=pairing, is_noise=True)
+        for place, model, whole in served
+        for pair in pairs[place]
+    ]
     if not found:
         raise InputError(f"The noise run {noise.path} has none of the golden's steps and ranks. Check its path.")
     return found
+
+
+def _place(part: Part, whole: bool) -> tuple[object, ...]:
+    """A golden that is rebuilt from its ranks has the noise of the noisiest."""
+    return (part.step,) if whole else (part.step, part.rank or 0, part.path)
 
 
 def with_noise(run: Run, rows: pa.Table, noise: pa.Table) -> pa.Table:

@@ -31,6 +31,7 @@ class _Place(NamedTuple):
     rank: int | None
     model: str | None
     model_id: str | None = None
+    time: str | None = None
 
 
 def find(path: str, side: Side, _settings: Settings) -> Dump | None:
@@ -45,15 +46,16 @@ def find(path: str, side: Side, _settings: Settings) -> Dump | None:
         raise InputError(f"The {side} {path} holds both a device's dumps and a framework's. Give a folder of one kind.")
     read = read_framework if kinds[True] else read_device
     found = [(_place(folder), folder.path, listing) for folder, listing in listed if listing.files or _is_lost(folder)]
-    newest = {place: (folder, listing) for place, folder, listing in found}  # time folders are walked in order
-    ids = Counter(place[:3] for place in newest)
+    # A run is passed over whole, so that none of its steps stands in for one that the newest run lacks.
+    newest = {(place.rank, place.model): place.time for place, _, _ in found}  # time folders are walked in order
+    kept = [each for each in found if each[0].time == newest[each[0].rank, each[0].model]]
+    ids = Counter(place[:3] for place in {place for place, _, _ in kept})
     parts = [
         Part(folder, place.step, place.rank, partial(read, folder, listing), _model(place, ids[place[:3]] > 1))
-        for place, (folder, listing) in newest.items()
+        for place, folder, listing in kept
     ]
-    notes = [
-        f"{folder} was passed over for the newer {newest[at][0]}." for at, folder, _ in found if newest[at][0] != folder
-    ]
+    older = sorted({place.time or "" for place, _, _ in found if place.time != newest[place.rank, place.model]})
+    notes = [f"The {side}'s dumps of {', '.join(older)} were passed over for newer ones."] if older else []
     own = _place(listed[0][0])
     return Dump(path, FRAMEWORK if kinds[True] else DEVICE, parts, own.step is not None, own.rank is not None, notes)
 
@@ -75,7 +77,8 @@ def _place(folder: folders.Folder) -> _Place:
     for tree in _TREES:
         if found := tree.fullmatch(folder.path):
             step = None if found["step"] is None else int(found["step"])
-            return _Place(step, int(found["device"]), found.groupdict().get("model"), found["id"])
+            named = found.groupdict()
+            return _Place(step, int(found["device"]), named.get("model"), found["id"], named.get("time"))
     return _Place(folder.step, folder.rank, folder.prefix.rstrip("/") or None)
 
 

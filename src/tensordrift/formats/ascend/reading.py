@@ -57,7 +57,7 @@ def read_device(folder: str, listing: Listing, lone: bool = False) -> DeviceTrac
         notes.append(f"{folder} holds {older:,} older dumps of the same ops. The newest of each was read.")
     records = sorted((file for file in listing.files if file.kind is Kind.OVERFLOW), key=lambda file: file.time)
     notes[:0] = [note for record in records[:_MOST_NOTED] for note in _overflow_notes(record, listing.files)]
-    return DeviceTrace([*ops, *_unnamed(listing)], True, lone, notes, placed=placed, overflows=records)
+    return DeviceTrace([*ops, *_unnamed(listing)], True, lone, notes, placed, records, gap=_gap(folder, listing))
 
 
 def read_framework(folder: str, listing: Listing) -> Trace:
@@ -67,7 +67,7 @@ def read_framework(folder: str, listing: Listing) -> Trace:
         name = files[-1].op
         tensors = [_framework_tensor(name, file) for file in _newest(files, lambda f: f.output)]
         ops.append(Op(name, file_key(name), tensors))
-    return Trace([*ops, *_unnamed(listing)], ordered=False, notes=_notes(folder, listing))
+    return Trace([*ops, *_unnamed(listing)], ordered=False, notes=_notes(folder, listing), gap=_gap(folder, listing))
 
 
 def _by_op(files: Iterable[DumpFile]) -> list[list[DumpFile]]:
@@ -129,6 +129,10 @@ def _framework_tensor(op: str, file: DumpFile) -> Tensor:
 def _unnamed(listing: Listing) -> list[Op]:
     reason = f"a shortened file name that {MAPPING} does not restore"
     return [Op(name, name, [Tensor(name, "", Role.OUTPUT, skip=reason)]) for name in listing.unnamed]
+
+
+def _gap(folder: str, listing: Listing) -> str | None:
+    return f"no row of {folder}/{MAPPING} names the file {min(listing.unnamed)}" if listing.unnamed else None
 
 
 def _notes(folder: str, listing: Listing) -> list[str]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 
-from tensordrift.errors import InputError, UnreadableError
+from tensordrift.errors import UnreadableError
 from tensordrift.files import open_binary
 from tensordrift.formats import folders
 from tensordrift.formats.atb import statistics
@@ -28,15 +28,9 @@ def find(path: str, _side: Side, _settings: Settings) -> Dump | None:
     rounds = [found for folder in _below(path, _DEEPEST) if (found := _ROUND.fullmatch(folder))]
     if not any(_is_round(found[0]) for found in rounds):
         return None
-    processes: dict[int, str] = {}
-    for found in rounds:
-        if (other := processes.setdefault(int(found[2]), found[1])) != found[1]:
-            raise InputError(
-                f"{path} holds more than one run: {other} and {found[1]} are the same device. "
-                "Give the folder of one, or remove the older."
-            )
+    processes = folders.one_process_each(path, ((int(found[2]), found[1]) for found in rounds))
     parts = [Part(found[0], *_numbers(found[0]), partial(read_round, found[0])) for found in rounds]
-    return Dump(path, _FORMAT, parts, one_rank=path in processes.values())
+    return Dump(path, _FORMAT, parts, one_rank=path in processes)
 
 
 def _in_one_round(path: str) -> Part | None:
@@ -78,9 +72,8 @@ def _below(path: str, depth: int) -> Iterator[str]:
 
 def _is_round(folder: str) -> bool:
     with suppress(UnreadableError), open_binary(f"{folder}/{statistics.NAME}") as file:
-        if _ROUND.fullmatch(folder) or statistics.HEADING.lower().encode() in file.read(4096).lower().replace(
-            b"\0", b""
-        ):
+        start = file.read(4096).replace(b"\0", b"").lower()  # in any encoding
+        if _ROUND.fullmatch(folder) or statistics.HEADING.lower().encode() in start:
             return True
     return any(_holds_tensors(op, _DEEPEST) for op in _inner(folder, OP_FOLDER))
 

@@ -4,13 +4,14 @@ import math
 import os
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from tensordrift.errors import UnreadableError
 from tensordrift.formats import folders
 from tensordrift.formats.atb import statistics
 from tensordrift.formats.atb.places import OP_FOLDER, SIDES, TENSOR_FILE, Place, ids
 from tensordrift.formats.atb.tensor_files import read_file, view_of
+from tensordrift.formats.entries import damaged_op
 from tensordrift.formats.records import Op, Tensor, Trace
 from tensordrift.vocabulary import Role
 
@@ -31,10 +32,14 @@ def read_round(folder: str, within: tuple[str, ...] = ()) -> Trace:
     if not held and not damage:
         raise UnreadableError(f"{folder}: it holds no tensor. The run ended early, or its filters match nothing.")
     ops = [_op(op, held[op]) for op in sorted(held, key=lambda op: (*ids(op), math.inf))]  # an op ends after its parts
-    ops += [
-        Op(statistics.NAME, cause, [Tensor(statistics.NAME, "", Role.OUTPUT, damage=cause)]) for cause in damage[:1]
-    ]
-    return Trace(ops, ordered=True)
+    last = _last(list(rows) or sorted(files.places), held)
+    return Trace([*ops, *(damaged_op(statistics.NAME, cause) for cause in damage[:1])], ordered=True, last=last)
+
+
+def _last(written: Sequence[Place], held: Collection[tuple[str, ...]]) -> str | None:
+    """Of the last layer, the tensor that was written last. A cut between two rows leaves no other trace."""
+    kept = [place for place in reversed(written) if place.op in held]
+    return max(kept, key=lambda place: ids(place.op)[0]).name if kept else None
 
 
 def read_lone(folder: str, place: Place) -> Trace:

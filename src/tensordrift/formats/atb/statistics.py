@@ -35,7 +35,9 @@ def read_statistics(path: str, damage: list[str]) -> dict[Place, Row]:
     rows: dict[Place, Row] = {}
     for number, cells in enumerate(sheet.rows, 1):
         try:
-            rows.setdefault(*_row(dict(zip(header, cells, strict=False))))
+            place, row = _row(dict(zip(header, cells, strict=False)))
+            if (first := rows.setdefault(place, row)) is not row and repr(first) != repr(row):  # NaN is no NaN
+                raise ValueError(f"it gives {place.name} again, with other values")
         except KeyError:
             damage.append(f"{path}: row {number:,} is cut short. Dump or copy the file again.")
         except ValueError as error:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -16,6 +17,7 @@ _Reader = Callable[[], Checkpoint]
 
 _VERSIONED = re.compile(r"([0-9]+)\.metadata")
 _OF_RANK = re.compile(r"(?:__)?([0-9]+)_[0-9]+\.(?:distcp|safetensors)")
+_ONE_OF = re.compile(r"[0-9]-of-([0-9]{1,9})\.")
 _PICKLED = (".pdparams", ".pdopt", ".pt", ".pth", ".bin", ".ckpt")
 _USUAL_NAMES = ("model.safetensors", "pytorch_model.bin", "model_state.pdparams")  # beside a trainer's own files
 
@@ -72,14 +74,21 @@ def _of_folder(folder: str, side: Side) -> _Reader:
             f"The {side} {folder} has .distcp files but no .metadata or <version>.metadata. "
             "The save did not finish, or a copy left out hidden files."
         )
-    whole = ending(".safetensors.index.json")
-    if not whole and _USUAL_NAMES[0] not in names and len(shards := ending(".safetensors")) > 1:
-        return partial(single.read_files, [f"{folder}/{name}" for name in shards])
     usual = [name for name in _USUAL_NAMES if name in names][:1]
+    if chosen := ending(".safetensors.index.json") or usual:
+        return _of_file(_only(chosen, folder, side, names))
+    if shards := _all_there(ending(".safetensors"), folder, side):
+        return partial(single.read_files, [f"{folder}/{name}" for name in shards])
     indexes = ending(*(f"{suffix}.index.json" for suffix in _PICKLED))
-    return _of_file(
-        _only(whole or usual or ending(".safetensors") or indexes or ending(*_PICKLED), folder, side, names)
-    )
+    return _of_file(_only(indexes or _all_there(ending(*_PICKLED), folder, side), folder, side, names))
+
+
+def _all_there(names: list[str], folder: str, side: Side) -> list[str]:
+    """With no index, only names such as model-00001-of-00003 tell that a file is lost."""
+    for total, count in Counter(int(found[1]) for found in map(_ONE_OF.search, names) if found).items():
+        if count < total:
+            raise InputError(f"The {side} {folder} has {count} of the {total} files of its checkpoint. Copy it again.")
+    return names
 
 
 def _only(candidates: Sequence[str], folder: str, side: Side, names: Sequence[str]) -> str:

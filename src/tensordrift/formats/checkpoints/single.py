@@ -8,7 +8,7 @@ from tensordrift.errors import UnreadableError
 from tensordrift.files import inside, open_binary, read_json
 from tensordrift.formats import archives, safetensors, torch_save
 from tensordrift.formats.checkpoints import paddle_save
-from tensordrift.formats.checkpoints.keys import Checkpoint, Key, from_entries
+from tensordrift.formats.checkpoints.keys import Checkpoint, Key, Replica, from_entries
 
 _OLD_TORCH_MAGIC = pickle.dumps(torch_save.LEGACY_MAGIC, 2)[2:-1]
 _THROUGH_NUMPY = ("np", "pd", "paddle")  # these writers of safetensors may store bfloat16 as uint16
@@ -41,35 +41,43 @@ def read_files(paths: Sequence[str]) -> Checkpoint:
     """Files that each hold some of the keys."""
     keys: dict[str, Key] = {}
     for path in paths:
-        for name, key in read_file(path).keys.items():
-            twice = f"{path}: another file of the folder holds {name!r} too. Give one file, or add an index."
-            keys[name] = Key.damaged(twice) if name in keys else key
+        found = read_file(path).keys
+        twice = {
+            name: Key.damaged(f"{path}: another file of the folder holds {name!r} too. Give one file, or add an index.")
+            for name in found.keys() & keys.keys()
+        }
+        keys |= {**found, **twice}
     return Checkpoint.of(keys)
 
 
 def read_indexed(index: str) -> Checkpoint:
     """The files that an index names. A file that is lost damages its own keys only."""
-    places = _weight_map(index)
-    keys = dict.fromkeys(places, Key.damaged(""))  # in the order of the index
-    notes: list[str] = []
+    places, folder = _weight_map(index), os.path.dirname(index)
     stale = f"the index {os.path.basename(index)} is stale. Save again into an empty folder."
-    held: dict[str, Checkpoint | UnreadableError] = {}
+    files, lost = dict[str, Checkpoint](), dict[str, str]()
     for file in dict.fromkeys(places.values()):
         try:
-            held[file] = found = read_file(inside(os.path.dirname(index), file))
+            files[file] = read_file(inside(folder, file))
         except UnreadableError as error:
-            held[file] = error
-            continue
-        notes += found.notes
-        keys |= {
-            n: Key.damaged(f"{file} holds {n!r}, which is not listed: {stale}") for n in found.keys if n not in places
-        }
-    for name, file in places.items():
-        if isinstance(holder := held[file], UnreadableError):
-            keys[name] = Key.damaged(str(holder))
-        else:
-            keys[name] = holder.keys.get(name) or Key.damaged(f"{file} does not hold {name!r}: {stale}")
+            files[file], lost[file] = Checkpoint.of({}), str(error)
+    keys = {
+        name: files[file].keys.get(name) or Key.damaged(lost.get(file) or f"{file} does not hold {name!r}: {stale}")
+        for name, file in places.items()
+    }
+    for file, held in files.items():
+        for name in [name for name in held.keys if places.get(name) != file]:
+            keys[name] = _with_copy(keys.get(name), held.keys[name], f"{name} in {file}", stale)
+    notes = [note for held in files.values() for note in held.notes]
+    if unlisted := sorted(name for name in os.listdir(folder) if name.endswith(".safetensors") and name not in files):
+        notes.append(f"{folder}/{unlisted[0]} was left unread, as the index does not name it.")
     return Checkpoint.of(keys, notes)
+
+
+def _with_copy(key: Key | None, copy: Key, place: str, stale: str) -> Key:
+    """A loader takes all of each file, whatever the index says, so a second copy must equal the first."""
+    if key and key.view and (key.dtype, key.shape) == (copy.dtype, copy.shape):
+        return key._replace(replicas=[*key.replicas, Replica(f"copy of {place}", key.view, copy.view)])
+    return key if key and key.damage else Key.damaged(f"{place} is not listed: {stale}")
 
 
 def _weight_map(index: str) -> Mapping[str, str]:

@@ -18,7 +18,7 @@ _WORD = re.compile(r"(1|[A-Za-z_]\w*|\(\w+(?:\*\w+)+\))(?:\[([^\[\]]+)\])?")
 _QUALIFIERS = {"partial", "zigzag", "natural", "sharded"}
 _TOKENS, _BATCH = "t", "b"
 _LONGEST = 1000
-_MOST_RANKS = 1 << 16
+MOST_RANKS = 1 << 16
 
 
 class _Modifier(NamedTuple):
@@ -111,7 +111,7 @@ def _places(meta: Mapping[str, Any]) -> dict[str, tuple[int, int]]:
                 size, coordinate = info.get(f"{axis}_size"), info.get(f"{axis}_rank")
                 if type(size) is int and type(coordinate) is int and size > 1:
                     places[axis] = size, coordinate
-    if any(not 0 <= coordinate < size <= _MOST_RANKS for size, coordinate in places.values()):
+    if any(not 0 <= coordinate < size <= MOST_RANKS for size, coordinate in places.values()):
         raise ValueError("the rank's place in its parallel groups is damaged")
     return places
 

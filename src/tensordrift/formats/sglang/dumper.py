@@ -2,10 +2,12 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 
 from tensordrift.errors import UnreadableError
+from tensordrift.formats.entries import damaged_op
 from tensordrift.formats.records import Check, Op, Tensor, Trace
 from tensordrift.formats.sglang.calls import Calls, role_of
 from tensordrift.formats.sglang.dims import cuts_of
@@ -22,7 +24,7 @@ def read_lone(file: File) -> Trace:
     return Trace([Op(value.name, value.name, _tensors(value, value.name + value.tags))], ordered=False, lone=True)
 
 
-def read_files(files: Sequence[File], sharded: bool) -> Trace:
+def read_files(files: Sequence[File], sharded: bool, gap: str | None) -> Trace:
     values = [read_value(file) for file in sorted(files)]
     calls, seen, packing = Calls(), Counter[str](), _Packing(values)
     originals: dict[str, list[Sequence[Tensor]]] = defaultdict(list)  # those not recomputed yet
@@ -46,7 +48,16 @@ def read_files(files: Sequence[File], sharded: bool) -> Trace:
         if not value.recomputed:
             originals[identity].append(tensors)
         calls.add(value, tensors)
-    return Trace(calls.finish(), ordered=True, checks=checks)
+    return Trace([*calls.finish(), *_mixed(files)], ordered=True, checks=checks, gap=gap)
+
+
+def _mixed(files: Sequence[File]) -> list[Op]:
+    """A later run into the same folder overwrites only the files that it names alike."""
+    for first, second in pairwise(sorted(files)):
+        if first.order == second.order:
+            cause = f"{first.path} and {second.path} have one dump_index, so they are of two runs"
+            return [damaged_op(f"dump_index={first.order}", f"{cause}. Dump into an empty folder.")]
+    return []
 
 
 def _tensors(value: Value, name: str) -> list[Tensor]:

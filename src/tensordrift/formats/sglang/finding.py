@@ -2,13 +2,14 @@
 
 import os
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 
 from tensordrift.errors import InputError
 from tensordrift.formats import folders
 from tensordrift.formats.records import Dump, Part
+from tensordrift.formats.sglang.dims import MOST_RANKS
 from tensordrift.formats.sglang.dumper import read_files, read_lone
 from tensordrift.formats.sglang.passes import read_pass
 from tensordrift.formats.sglang.values import File, file_at, read_value
@@ -36,20 +37,27 @@ def _of_dumper(path: str, files: Sequence[File]) -> Dump:
     places = defaultdict(list)
     for file in files:
         places[file.step, file.rank].append(file)
-    ranks, notes = {rank for _, rank in places}, []
+    ranks = {rank for _, rank in places}
     world, annotated = _survey(sorted(file for file in files if file.rank == min(ranks)))
-    if world > len(ranks):
-        notes.append(f"{path} holds the files of {len(ranks)} of its run's {world} ranks.")
-    [((rank, order), count)] = Counter((file.rank, file.order) for file in files).most_common(1)
-    if count > 1:
-        notes.append(f"{path} may mix two runs: rank {rank} has {count} files with dump_index={order}.")
     alone = world == 1 and ranks == {0}
-    sharded = annotated and not alone
+    sharded, gaps = annotated and not alone, _gaps(files)
     parts = [
-        Part(runs[0], step, None if alone else rank, partial(read_files, own, sharded))
+        Part(runs[0], step, None if alone else rank, partial(read_files, own, sharded, gaps.get((step, rank))))
         for (step, rank), own in sorted(places.items())
     ]
-    return Dump(path, _FORMAT, parts, notes=notes, sharded=sharded)
+    missing = sorted(set(range(min(world, MOST_RANKS))) - ranks)
+    return Dump(path, _FORMAT, parts, sharded=sharded, missing_ranks=missing)
+
+
+def _gaps(files: Sequence[File]) -> dict[tuple[int, int], str]:
+    """By step and rank. A rank counts its values from 1, and a save that fails leaves no file."""
+    gaps: dict[tuple[int, int], str] = {}
+    ordered = sorted(files, key=lambda file: (file.rank, file.order))
+    for before, file in zip([None, *ordered], ordered, strict=False):
+        step, order = (before.step, before.order) if before and before.rank == file.rank else (file.step, 0)
+        for near in (step, file.step) if file.order > order + 1 else ():
+            gaps.setdefault((near, file.rank), f"rank {file.rank}'s file with dump_index={order + 1} is missing")
+    return gaps
 
 
 def _survey(files: Sequence[File]) -> tuple[int, bool]:
@@ -65,13 +73,7 @@ def _survey(files: Sequence[File]) -> tuple[int, bool]:
 
 def _of_passes(path: str, paths: Sequence[str]) -> Dump | None:
     passes = [found for each in paths if "/Pass" in each and (found := _PASS.fullmatch(each))]
-    processes: dict[int, str] = {}
-    for found in passes:
-        if (other := processes.setdefault(int(found[2]), found[1])) != found[1]:
-            raise InputError(
-                f"{path} holds more than one run: {other} and {found[1]} are the same rank. "
-                "Give the folder of one, or remove the older."
-            )
+    processes = folders.one_process_each(path, ((int(found[2]), found[1]) for found in passes))
     parts = [Part(found[0], int(found[3]), int(found[2]), partial(read_pass, found[0])) for found in passes]
     one_step = list(paths) == [path]
-    return Dump(path, _FORMAT, parts, one_step, one_step or path in processes.values()) if parts else None
+    return Dump(path, _FORMAT, parts, one_step, one_step or path in processes) if parts else None

@@ -15,6 +15,7 @@ from tensordrift.tensors import dtypes
 from tensordrift.tensors.boxes import Box, Shape
 from tensordrift.tensors.transforms import Derived, reshape
 from tensordrift.tensors.views import Array, View
+from tensordrift.vocabulary import Role
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class _Masked(Derived):
 
 
 def without_padding(ops: Sequence[OpPair], rule: Padding, problems: list[str]) -> Sequence[OpPair]:
-    """Applies to the tensors that the rule names, and whose shape the mask fits."""
+    """Applies to the activations that the rule names on either side, and whose shape the mask fits."""
     mask = npy.open_npy(rule.mask) if rule.mask.endswith(".npy") else _dumped(ops, rule.mask)
     if mask is None:
         problems.append(f"The padding mask {rule.mask} is not a tensor with values in either dump.")
@@ -48,13 +49,14 @@ def without_padding(ops: Sequence[OpPair], rule: Padding, problems: list[str]) -
         target, golden = pair
         if not (target and golden and target.view and golden.view) or target.view.shape != golden.view.shape:
             return pair
-        shape = _spread(mask.shape, target.view.shape, rule.axes)
-        is_the_mask = target.view is mask or golden.view is mask
-        if shape is None or is_the_mask or not any(patterns.matches(pattern, target.name) for pattern in rule.match):
+        # A weight has no axis of tokens, even where one is as long.
+        if target.role in (Role.PARAMETER, Role.GRADIENT) or target.view is mask or golden.view is mask:
             return pair
-        return _with_mask(target, target.view, reshape(mask, shape)), _with_mask(
-            golden, golden.view, reshape(mask, shape)
-        )
+        shape = _spread(mask.shape, target.view.shape, rule.axes)
+        if shape is None or not any(patterns.matches(p, side.name) for p in rule.match for side in (target, golden)):
+            return pair
+        spread = reshape(mask, shape)
+        return _with_mask(target, target.view, spread), _with_mask(golden, golden.view, spread)
 
     return [op._replace(tensors=[masked(pair) for pair in op.tensors]) for op in ops]
 

@@ -24,6 +24,7 @@ class Ranks(Trace):
 
     traces: Mapping[int, Trace] = field(default_factory=dict)
     damage: Mapping[int, str] = field(default_factory=dict)  # why a rank's folder cannot be read
+    count: int = 1  # of the ranks that any step has
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Gathered:
     problems: Sequence[str]
 
 
-def read_ranks(parts: Sequence[Part]) -> Ranks:
+def read_ranks(parts: Sequence[Part], count: int) -> Ranks:
     traces, damage = {}, {}
     for part in parts:
         try:
@@ -46,7 +47,8 @@ def read_ranks(parts: Sequence[Part]) -> Ranks:
     checks: dict[str, list[tuple[Tensor, Tensor]]] = {}
     for name, pairs in (item for trace in traces.values() for item in trace.checks.items()):
         checks.setdefault(name, []).extend(pairs)
-    return Ranks(first.ops, first.ordered, first.lone, notes, traces, damage, checks=checks)
+    gap, last = next((trace.gap for trace in traces.values() if trace.gap), None), traces[max(traces)].last
+    return Ranks(first.ops, first.ordered, first.lone, notes, traces, damage, count, checks=checks, gap=gap, last=last)
 
 
 def gather(ranks: Ranks, mesh: Mesh, side: str) -> Gathered:

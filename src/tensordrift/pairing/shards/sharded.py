@@ -79,8 +79,7 @@ def _as_ranks(trace: Trace) -> Ranks:
 
 
 def _mesh(given: Mesh | None, ranks: Ranks, names: str) -> Mesh:
-    count = max([*ranks.traces, *ranks.damage]) + 1
-    return guess_stages(ranks.traces, count, names[0]) if given is None else filled(given, count)
+    return guess_stages(ranks.traces, ranks.count, names[0]) if given is None else filled(given, ranks.count)
 
 
 def _whole_op(op: Op, cases: Sequence[Case], matched: Matched, checks: dict[str, list[TensorPair]]) -> Op:

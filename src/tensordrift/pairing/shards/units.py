@@ -34,11 +34,12 @@ def sharded_units(
 
 
 def _by_step(dump: Dump) -> Dump:
-    held = defaultdict(list)
+    held, count = defaultdict(list), max(part.rank or 0 for part in dump.parts) + 1
     for part in dump.parts:
         held[part.step, part.model].append(part)
     parts = [
-        Part(_folder(parts), step, None, partial(read_ranks, parts), model) for (step, model), parts in held.items()
+        Part(_folder(parts), step, None, partial(read_ranks, parts, count), model)
+        for (step, model), parts in held.items()
     ]
     return replace(dump, parts=parts, one_rank=False)
 
