@@ -27,8 +27,8 @@ _LASTING = {
 }
 
 
-def open_descriptor(path: StrPath) -> int:
-    """Open a regular file for reading. The caller closes it."""
+def open_descriptor(path: StrPath) -> tuple[int, int]:
+    """Open a regular file for reading. Gives its descriptor, which the caller closes, and its size."""
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     except OSError as error:
@@ -37,14 +37,14 @@ def open_descriptor(path: StrPath) -> int:
         raise
     except ValueError as error:
         raise UnreadableError(f"{path!r} is not a valid file name") from error
-    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+    if not stat.S_ISREG((found := os.fstat(descriptor)).st_mode):
         os.close(descriptor)
         raise UnreadableError(f"{path}: it is not a regular file")
-    return descriptor
+    return descriptor, found.st_size
 
 
 def open_binary(path: StrPath) -> BinaryIO:
-    return open(open_descriptor(path), "rb")
+    return open(open_descriptor(path)[0], "rb")
 
 
 def inside(folder: str, name: object) -> str:

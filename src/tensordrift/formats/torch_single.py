@@ -9,45 +9,54 @@ import os
 from tensordrift.errors import UnreadableError
 from tensordrift.files import open_descriptor
 from tensordrift.formats import torch_save
-from tensordrift.tensors.regions import FileRegion
+from tensordrift.tensors.deferred import SMALL_BYTES
+from tensordrift.tensors.regions import FileRegion, MemoryRegion
 from tensordrift.tensors.views import Stored, View
 
 _HEAD = 2048
 _NAME_AT = 30  # in a ZIP member's header
 _END, _END_LENGTH = b"PK\x05\x06", 22
 _MOST_LAYOUTS = 4096
-_LAYOUTS: dict[tuple[int, bytes], tuple[Stored, FileRegion]] = {}
+
+_Likeness = tuple[int, bytes]
+_LAYOUTS: dict[_Likeness | None, tuple[Stored, int]] = {}  # a view of one such file, and where its storage begins
 
 
 def open_tensor(path: str) -> View:
-    likeness = _likeness(path)
-    if likeness and likeness in _LAYOUTS:
-        view, region = _LAYOUTS[likeness]
-        own = FileRegion(path, region.start, region.size)
-        return Stored(view.dtype, view.shape, own, view.offset, view.strides, view.big_endian)
+    """A small file is read whole, here and now, which saves opening it again."""
+    size, head, end = _ends(path)
+    likeness = _likeness(size, head) if end.startswith(_END) else None
+    if known := _LAYOUTS.get(likeness):
+        view, start = known
+        region = MemoryRegion(path, head) if len(head) == size else FileRegion(path, 0, size)
+        return Stored(view.dtype, view.shape, region, start + view.offset, view.strides, view.big_endian)
     parsed = _parsed(path)
     if likeness and isinstance(parsed, Stored) and isinstance(parsed.region, FileRegion):
         # What was seen must be all that the layout rests on.
         seen = parsed.region.start <= _HEAD and b"/byteorder" in likeness[1]
         if seen and len(_LAYOUTS) < _MOST_LAYOUTS:
-            _LAYOUTS[likeness] = parsed, parsed.region
+            _LAYOUTS[likeness] = parsed, parsed.region.start
     return parsed
 
 
-def _likeness(path: str) -> tuple[int, bytes] | None:
-    """A whole archive's size, and all that comes before its first storage, less the archive's name."""
-    descriptor = open_descriptor(path)
+def _ends(path: str) -> tuple[int, bytes, bytes]:
+    """A file's size, its first bytes, which are all of a small one, and its last."""
+    descriptor, size = open_descriptor(path)
     try:
-        size = os.lseek(descriptor, 0, os.SEEK_END)
-        head, end = os.pread(descriptor, _HEAD, 0), os.pread(descriptor, len(_END), max(size - _END_LENGTH, 0))
+        if size <= SMALL_BYTES + _HEAD:
+            content = os.read(descriptor, size)
+            return len(content), content, content[-_END_LENGTH:]
+        return size, os.pread(descriptor, _HEAD, 0), os.pread(descriptor, _END_LENGTH, size - _END_LENGTH)
     finally:
         os.close(descriptor)
-    name = head[_NAME_AT : head.find(b"/data.pkl") + 1]
-    storage = head.find(name + b"data/0")
-    if end != _END or not name or storage < 0:
-        return None
+
+
+def _likeness(size: int, head: bytes) -> _Likeness | None:
+    """An archive's size, and all that comes before its first storage, less the archive's name."""
+    name = head[_NAME_AT : head.find(b"/data.pkl", 0, _HEAD) + 1]
+    storage = head.find(name + b"data/0", 0, _HEAD)
     # A local header may give the storage's checksum, and then no two files are alike. torch.save gives none.
-    return size, head[:storage].replace(name, b"/")
+    return (size, head[:storage].replace(name, b"/")) if name and storage >= 0 else None
 
 
 def _parsed(path: str) -> View:

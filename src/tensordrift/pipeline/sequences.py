@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tensordrift.pairing.parts import Unit
+from tensordrift.paths import make_folder, output_folder
 from tensordrift.pipeline import checkpoint
 from tensordrift.pipeline.convert import conversion
 from tensordrift.pipeline.convert import stages as writing
@@ -103,7 +104,7 @@ def check(request: checkpoint.CheckpointRequest, stages: Stages = DIRECT) -> Sum
 
 
 def convert(request: ConvertRequest, stages: Stages = DIRECT) -> ConversionSummary:
-    conversion.writable(request.store)
+    make_folder(request.store)
     with open_run(request) as run:
         return _convert_into(run, stages, request.out, stages.discover_sources(run))
 
@@ -116,7 +117,7 @@ def write(run: Run, stages: Stages, to: Destination, sources: Sequence[Source]) 
 
 def _convert_into(run: Run, stages: Stages, out: Path, sources: Sequence[Source]) -> ConversionSummary:
     inputs = run.request.target, run.request.golden
-    with writing.destination(run, Path(conversion.output_folder(out, inputs)), out / conversion.STATE, inputs) as to:
+    with writing.destination(run, output_folder(out, inputs), out / conversion.STATE, inputs) as to:
         return stages.write_manifest(run, to, *write(run, stages, to, sources))
 
 

@@ -9,6 +9,8 @@ from tensordrift.tensors.boxes import Box, squeezed
 from tensordrift.tensors.transforms import reshape
 from tensordrift.tensors.views import Array, View
 
+SMALL_BYTES = 64 << 10  # opening may read all of such a tensor, so it is not kept open
+
 
 @dataclass(frozen=True)
 class Deferred(View):
@@ -18,11 +20,16 @@ class Deferred(View):
     open: Callable[[str], View]
 
     def read(self, box: Box) -> Array:
-        return self._opened.read(box)
+        return (self._kept if self.nbytes > SMALL_BYTES else self._opened()).read(box)
 
     @cached_property
+    def _kept(self) -> View:
+        return self._opened()
+
     def _opened(self) -> View:
         view = self.open(self.path)
+        if view.shape == self.shape:
+            return view
         if squeezed(view.shape) != squeezed(self.shape):
             raise UnreadableError(
                 f"{self.path}: holds shape {list(view.shape)}, but the dump lists it as {list(self.shape)}. "

@@ -41,6 +41,7 @@ def to_numpy(dtype: str) -> np.dtype[Any]:
     return _NUMPY["float32" if dtype == HIFLOAT8 else dtype]
 
 
+@cache
 def itemsize(dtype: str) -> int:
     """Bytes an element. A dtype that only a dump's metadata names counts as 4, for planning."""
     return _NUMPY[dtype].itemsize if dtype in _NUMPY else 1 if dtype == HIFLOAT8 else 4

@@ -32,7 +32,7 @@ class FileRegion:
     size: int
 
     def read(self, offset: int, count: int, *, sparse: bool = False) -> Bytes:
-        descriptor = open_descriptor(self.path)
+        descriptor, _ = open_descriptor(self.path)
         try:
             return (self._map if sparse else self._copy)(descriptor, self.start + offset, count)
         finally:
