@@ -1,15 +1,16 @@
 """`tensordrift nightly` and `tensordrift serve`."""
 
 import json
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter, validators
 
-from tensordrift import startup
 from tensordrift.cli import options
 from tensordrift.cli.exits import Exit
+from tensordrift.cli.running import running
+from tensordrift.paths import output_file
+from tensordrift.reports.console import show, warn
 
 if TYPE_CHECKING:
     from tensordrift.reports.nights import Night
@@ -42,24 +43,16 @@ def nightly(
     junit
         Also write the outcomes to this file, as JUnit XML.
     """
+    from tensordrift.pipeline.nightly.jobs import run_suite
     from tensordrift.pipeline.nightly.suite import Suite
-    from tensordrift.reports.saving import writable_as
     from tensordrift.store import folders
 
-    junit = junit and writable_as(junit, [".xml"])
-    loaded, folder = Suite(suite), folders.locate(store)
-    names = [chosen.name for chosen in loaded.chosen(job)]
-    startup.spare_pandas()
-    if direct:
-        from tensordrift.pipeline.nightly.jobs import Steps, run_job
-
-        return _present([run_job(Steps(), loaded, name, folder, again, dask) for name in names], junit, as_json)
-    from tensordrift.flows.server import prefect_server
-
-    with prefect_server():
-        from tensordrift.flows.nightly import run_request
-
-        return _present(run_request(str(loaded.path), str(folder), job, again, dask), junit, as_json)
+    junit = junit and output_file(junit, [".xml"])
+    loaded = Suite(suite)
+    loaded.chosen(job)  # an unknown job is refused before a server starts
+    request = str(loaded.path), str(folders.locate(store)), job, again, dask
+    with running("nightly", run_suite, *request, direct=direct) as nights:
+        return _present(nights, junit, as_json)
 
 
 def serve(
@@ -98,7 +91,6 @@ def serve(
 
 def _present(nights: list["Night"], junit: Path | None, as_json: bool) -> Exit:
     from tensordrift.reports import nights as words
-    from tensordrift.reports.console import printable, show
     from tensordrift.reports.junit import as_junit
     from tensordrift.reports.saving import save
 
@@ -109,9 +101,7 @@ def _present(nights: list["Night"], junit: Path | None, as_json: bool) -> Exit:
         for night in nights:
             words.print_night(night)
         show(words.tally(nights))
-    for night in nights:
-        for warning in night.warnings:
-            print(printable(f"tensordrift: {night.job}: {warning}"), file=sys.stderr)
+    warn(*(f"{night.job}: {warning}" for night in nights for warning in night.warnings))
     if junit:
         save(junit, as_junit(nights))
     return _EXITS.get(outcome, Exit.INCOMPLETE)

@@ -15,7 +15,7 @@ from tensordrift.diagnosis.judge import judge
 from tensordrift.diagnosis.keys import judge_keys
 from tensordrift.reports.summary import Summary, summarise
 from tensordrift.settings import Config, Settings, load_settings
-from tensordrift.store import folders, parquet, runs, schema
+from tensordrift.store import folders, parquet, runs
 
 _FROM_VALUES = (Kind.TRANSPOSED, Kind.REORDERED, Kind.LOCALISED, Kind.SCALED, Kind.OFFSET, Kind.CONSTANT)
 
@@ -32,12 +32,11 @@ def rejudge(store: Path, run_id: str, config: Config, name: str | None) -> Summa
 
 def unjudged(store: Path, run_id: str) -> tuple[Record, dict[str, pa.Table]]:
     """A stored run, less what its judgement remarked. What the dumps and the pairing gave stays."""
-    stored = [table for table in schema.TABLES if (folders.run_folder(store, run_id) / f"{table}.parquet").exists()]
-    tables = {table: parquet.read(store, run_id, table) for table in {*stored, *schema.OF_EVERY_RUN} - {"night_inputs"}}
+    names = [name for name in parquet.stored_tables(store, run_id) if name != "night_inputs"]
+    tables = {name: parquet.read(store, run_id, name) for name in names}
     [record] = tables.pop("runs").drop_columns("started_at").to_pylist()
-    first = _judge(record, tables, load_settings(None, json.loads(record["settings"] or "{}")))
-    kept = {key: [text for text in record[key] if text not in getattr(first, key)] for key in ("problems", "notes")}
-    return record | kept, tables
+    judged = record["judged_remarks"] or []
+    return record | {key: [text for text in record[key] if text not in judged] for key in ("problems", "notes")}, tables
 
 
 def judge_anew(store: Path, record: Record, tables: Mapping[str, pa.Table], config: Config) -> Summary:

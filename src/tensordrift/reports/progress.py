@@ -11,8 +11,8 @@ _LINE_SECONDS = 5.0
 
 
 @contextmanager
-def terminal_progress(total: int, *, show: bool = True) -> Iterator[Advance]:
-    if not (show and total):
+def terminal_progress(total: int) -> Iterator[Advance]:
+    if not total:
         yield lambda _: None
     elif sys.stderr.isatty():
         with _bar(total) as advance:

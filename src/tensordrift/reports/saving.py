@@ -1,16 +1,11 @@
 """Writing a file where the user asked for it."""
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tensordrift.errors import InputError
-from tensordrift.paths import output_file
-
-
-def writable_as(path: Path, suffixes: Collection[str]) -> Path:
-    return output_file(path, suffixes)
 
 
 @contextmanager

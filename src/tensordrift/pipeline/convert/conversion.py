@@ -1,8 +1,6 @@
 """What is to be converted, and where to."""
 
-import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -16,15 +14,17 @@ from tensordrift.formats.checkpoints import finding as checkpoints
 from tensordrift.formats.records import Part
 from tensordrift.formats.writing import FORMATS
 from tensordrift.pairing.parts import Unit
-from tensordrift.paths import existing
+from tensordrift.paths import existing, make_folder
+from tensordrift.paths import output_folder as output_folder
 from tensordrift.pipeline.convert.items import STORED, Item, folder_for, items_of
 from tensordrift.pipeline.request import Request
-from tensordrift.pipeline.run import Run, open_run
+from tensordrift.pipeline.run import Run
 from tensordrift.plugins import Plugins
 from tensordrift.settings import Config
 from tensordrift.tensors import layouts
 from tensordrift.vocabulary import Side
 
+writable = make_folder
 STATE = ".tensordrift"  # inside the output folder: the journal, and the files that are being written
 
 
@@ -52,7 +52,7 @@ class ConvertRequest(Request):
         config: Config = None,
     ) -> "ConvertRequest":
         path = existing(source, "source")
-        request = cls.of(path, path, store=Path(output_folder(out, [path]), STATE), config=config, plugins=plugins)
+        request = cls.of(path, path, store=output_folder(out, [path]) / STATE, config=config, plugins=plugins)
         known = [*layouts.KNOWN, STORED, *(to for _, to in Plugins.of(request.plugins).layouts)]
         spelled = layout and {name.lower(): name for name in known}.get(layout.lower())
         if layout and not spelled:
@@ -64,28 +64,6 @@ class ConvertRequest(Request):
     @property
     def out(self) -> Path:
         return self.store.parent
-
-
-def output_folder(out: StrPath, inputs: Sequence[str]) -> str:
-    folder = os.path.abspath(os.path.expanduser(out))
-    for path in inputs:
-        if Path(os.path.realpath(folder)).is_relative_to(os.path.realpath(path)):
-            raise InputError(f"The output folder {folder} lies inside the dump {path}. Choose one outside it.")
-    return folder
-
-
-def writable(folder: StrPath) -> None:
-    try:
-        os.makedirs(folder, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another output folder.") from error
-
-
-@contextmanager
-def open_conversion(request: ConvertRequest) -> Iterator[Run]:
-    writable(request.store)
-    with open_run(request) as run:
-        yield run
 
 
 def discover(run: Run) -> list[Source]:

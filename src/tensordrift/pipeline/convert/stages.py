@@ -6,24 +6,22 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from tensordrift.errors import InputError, UnreadableError, WorkerLostError
 from tensordrift.formats.writing import Encoding, encoding, write_chunks
+from tensordrift.paths import make_folder
 from tensordrift.pipeline import scratch
 from tensordrift.pipeline.convert import journal
-from tensordrift.pipeline.convert.conversion import Source, writable
+from tensordrift.pipeline.convert.conversion import Source
 from tensordrift.pipeline.convert.items import Item
-from tensordrift.pipeline.measure import JobKey, Measured, measure_all, work_through
+from tensordrift.pipeline.measure import JobKey, Measured, work_through
 from tensordrift.pipeline.plans import UnitPlan, fill
-from tensordrift.pipeline.retries import retrying
 from tensordrift.pipeline.run import Run
-from tensordrift.pipeline.split import Batch, split
+from tensordrift.pipeline.split import Batch
 from tensordrift.reports import conversion as report
 from tensordrift.reports.conversion import Converted, Outcome
-from tensordrift.reports.progress import terminal_progress
 from tensordrift.store import folders
 from tensordrift.tensors.boxes import Chunks
 from tensordrift.tensors.views import View
@@ -52,18 +50,9 @@ class _Job(NamedTuple):
 
 @contextmanager
 def destination(run: Run, out: Path, state: Path, inputs: Sequence[str]) -> Iterator[Destination]:
-    writable(state)
+    make_folder(state)
     with folders.staging(state, folders.new_run_id(run.started_at)) as staging:
         yield Destination(out, staging, state / "journal", tuple(map(os.path.realpath, inputs)))
-
-
-def convert_directly(run: Run, to: Destination, sources: Sequence[Source], show_progress: bool) -> list[Converted]:
-    retry = partial(retrying, run.settings.resources.retry_delays_seconds)
-    plans = retry(plan, run, to, sources)
-    batches = split(run, plans)
-    with terminal_progress(sum(batch.bytes for batch in batches), show=show_progress) as advance:
-        finished = measure_all(run, batches, partial(retry, convert, run, to), advance)
-    return finish(to, plans, finished)
 
 
 def plan(run: Run, to: Destination, sources: Sequence[Source], last_attempt: bool) -> list[UnitPlan]:

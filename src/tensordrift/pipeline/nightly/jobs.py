@@ -29,6 +29,12 @@ class Steps:
     notify: Callable[[Suite, Path, Night], list[str]] = notify
 
 
+def run_suite(suite: str, store: str, jobs: list[str] | None, again: bool, dask: str | None) -> list[Night]:
+    """With no orchestrator."""
+    loaded = Suite(suite)
+    return [run_job(Steps(), loaded, job.name, Path(store), again, dask) for job in loaded.chosen(jobs)]
+
+
 def run_job(steps: Steps, suite: Suite, name: str, store: Path, again: bool, dask: str | None) -> Night:
     with ExitStack() as turn:
         try:
