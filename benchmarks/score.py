@@ -72,7 +72,7 @@ def outcome(pair: Pair, answer: Answer) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--split", choices=["held_out", "calibration"], default="held_out")
+    parser.add_argument("--split", choices=["blind", "held_out", "calibration"], default="blind")
     parser.add_argument("--no-peer", action="store_true", help="score only tensordrift")
     options = parser.parse_args()
     make = [peer_python(), "-m", "benchmarks.zoo.make", ZOO]

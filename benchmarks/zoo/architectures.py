@@ -1,4 +1,4 @@
-"""The zoo's models. Thresholds may be tuned on the calibration split; scores are reported on the held-out one."""
+"""The zoo's models, in three splits. docs/diagnosis.md says what the diagnosis had seen of each when it was scored."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -10,8 +10,8 @@ import transformers
 from torch import nn
 from torch.nn import functional
 
-from .samples import IGNORED, TEXT, Batch, image_batch, text_batch
-from .small_models import MixtureOfExperts, Recurrent
+from .samples import IGNORED, RATE, TEXT, Batch, image_batch, random_labels, text_batch, voices
+from .small_models import MixtureOfExperts, Recurrent, UNet
 
 KEPT_TOKENS = 1024  # besides those of the text; whole vocabularies would be most of every dump
 
@@ -58,8 +58,8 @@ def _image_model(auto_class: Any, name: str, side: int, **config: object) -> Sub
     return Subject(model, lambda step, _: image_batch(side, step))
 
 
-def _byte_model(model_class: type[nn.Module]) -> Subject:
-    return Subject(model_class().eval(), partial(text_batch, torch.tensor(list(TEXT.encode()))))
+def _byte_model(build: Callable[[], nn.Module]) -> Subject:
+    return Subject(build().eval(), partial(text_batch, torch.tensor(list(TEXT.encode()))))
 
 
 def _t5() -> Subject:
@@ -72,6 +72,42 @@ def _t5() -> Subject:
         return {**source, "decoder_input_ids": source["input_ids"]}
 
     return Subject(encoder.model, batch)
+
+
+def _whisper(frames: int = 64) -> Subject:
+    name = "openai/whisper-tiny"
+    text = _language_model(transformers.AutoModelForSpeechSeq2Seq, name, encoder_layers=2, decoder_layers=2)
+    encoder, decoder = text.model.model.encoder, text.model.model.decoder
+    encoder.config.max_source_positions = frames // 2
+    encoder.embed_positions = nn.Embedding.from_pretrained(encoder.embed_positions.weight[: frames // 2])
+    decoder.embed_tokens.padding_idx = None
+    extractor = transformers.AutoFeatureExtractor.from_pretrained(name)
+
+    def batch(step: int, padded: bool) -> Batch:
+        words, sound = text.batch(step, padded), voices(frames * extractor.hop_length, step)
+        heard = extractor(list(sound.numpy()), sampling_rate=RATE, max_length=sound.shape[1], return_tensors="pt")
+        return {**heard, "decoder_input_ids": words["input_ids"], "labels": words["labels"]}
+
+    return Subject(text.model, batch)
+
+
+def _wav2vec2() -> Subject:
+    model = transformers.AutoModelForCTC.from_pretrained(
+        "facebook/wav2vec2-base-960h", dtype=torch.float32, attn_implementation="eager", num_hidden_layers=2
+    )
+    return Subject(model, lambda step, _: {"input_values": voices(4000, step), "labels": random_labels(32, step, 12)})
+
+
+def _mamba() -> nn.Module:
+    config = transformers.MambaConfig(vocab_size=256, hidden_size=96, num_hidden_layers=3, use_cache=False)
+    return transformers.MambaForCausalLM(config)
+
+
+def _unet(side: int = 32, classes: int = 8) -> Subject:
+    def batch(step: int, _: bool) -> Batch:
+        return {**image_batch(side, step), "labels": random_labels(classes, step, side, side)}
+
+    return Subject(UNet(classes).eval(), batch)
 
 
 ARCHITECTURES = {
@@ -110,6 +146,10 @@ ARCHITECTURES = {
         lambda: _first_layers(_image_model(transformers.AutoModel, "facebook/dinov2-small", 56), 4),
     ),
     "t5": Architecture("held_out", "pretrained t5-small, first 2 + 2 layers, vocabulary cut", _t5),
+    "whisper": Architecture("blind", "pretrained whisper-tiny, first 2 + 2 layers, vocabulary cut", _whisper),
+    "wav2vec2": Architecture("blind", "pretrained wav2vec2-base, first 2 layers, a quarter of a second", _wav2vec2),
+    "mamba": Architecture("blind", "seeded 3-layer Mamba", partial(_byte_model, _mamba)),
+    "unet": Architecture("blind", "seeded U-Net of three levels, 32-pixel images", _unet),
 }
 
 

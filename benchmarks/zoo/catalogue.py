@@ -16,7 +16,8 @@ LAYER_NORM, SOFTMAX = "Functional.layer_norm", "Functional.softmax"
 
 def targets() -> list[Run]:
     """Calibration architectures first; a twin before its faults."""
-    runs = [run for each in (_moe, _lstm, _distilgpt2, _resnet50, _smollm2, _bert, _dinov2, _t5) for run in each()]
+    families = _moe, _lstm, _distilgpt2, _resnet50, _smollm2, _bert, _dinov2, _t5, _whisper, _wav2vec2, _mamba, _unet
+    runs = [run for family in families for run in family()]
     return list(dict.fromkeys(each for run in runs for each in (run.twin, run)))
 
 
@@ -151,3 +152,72 @@ def _t5() -> Iterator[Run]:
     )
     yield run("capture", "autocast", padded=True)
     yield run("L0", "fp32", split_sums=True)
+
+
+def _whisper() -> Iterator[Run]:
+    run = partial(Run, "whisper")
+    bf16, fp16, mix = run("capture", "bf16"), run("L0", "fp16"), run("mix", "bf16")
+    encoder, decoder = "model.encoder.layers", "model.decoder.layers"
+    yield _plant(bf16, f.SCALE, f"{encoder}.1.fc1", times_noise=3.5)
+    yield _plant(bf16, f.MASK_OFF_BY_ONE, f"{decoder}.1.self_attn", seen_at="out_proj")
+    yield _plant(bf16, f.NOISE, f"{decoder}.0.encoder_attn.v_proj", times_noise=8)
+    yield _plant(bf16, f.GRADIENT_SCALE, f"{decoder}.0.fc2", 0.5)
+    yield _plant(fp16, f.SWAPPED_CHANNELS, "model.encoder.conv2", 8)
+    yield _plant(fp16, f.STALE_WEIGHT, f"{decoder}.1.encoder_attn.k_proj", times_noise=5)
+    yield _plant(fp16, f.BAD_COLUMN, f"{encoder}.0.fc2", times_noise=5)
+    yield _plant(mix, f.DROPPED_BIAS, f"{encoder}.1.self_attn.q_proj", api=LINEAR)
+    yield _plant(run("capture", "fp32", split_sums=True), f.EPS, f"{decoder}.0.final_layer_norm", 1e-3)
+    yield run("capture", "autocast", sdpa=True)
+    yield run("capture", "bf16", optimizer="adam")
+    yield run("L1", "fp16", forward_only=True)
+    yield run("mix", "bf16", statistics=True)
+
+
+def _wav2vec2() -> Iterator[Run]:
+    run = partial(Run, "wav2vec2")
+    bf16, fp16, apis = run("capture", "bf16"), run("L0", "fp16"), run("L1", "bf16", forward_only=True)
+    convolutions, layers = "wav2vec2.feature_extractor.conv_layers", "wav2vec2.encoder.layers"
+    yield _plant(bf16, f.OFFSET, f"{convolutions}.2.conv", times_noise=4)
+    yield _plant(bf16, f.DROPOUT_ON, "wav2vec2.feature_projection.dropout")
+    yield _plant(bf16, f.TRANSPOSED_WEIGHT, f"{layers}.1.attention.out_proj")
+    yield _plant(fp16, f.activation(functional.silu), f"{convolutions}.3.activation")
+    yield _plant(fp16, f.WEIGHT_GRADIENT_SCALE, f"{layers}.0.feed_forward.output_dense", 1.0)
+    yield _plant(fp16, f.BAD_ROW, f"{layers}.0.final_layer_norm", times_noise=5)
+    yield _plant(apis, f.SWAPPED_HEADS, f"{layers}.0.attention.k_proj", 64, api=LINEAR)
+    yield _plant(run("capture", "fp32", sdpa=True, split_sums=True), f.TRUNCATION, f"{layers}.1.attention.v_proj", 10)
+    yield run("capture", "autocast")
+    yield run("L0", "bf16", statistics=True)
+
+
+def _mamba() -> Iterator[Run]:
+    run = partial(Run, "mamba")
+    bf16, fp16, mix = run("capture", "bf16"), run("L0", "fp16", padded=True), run("mix", "bf16")
+    layers = "backbone.layers"
+    yield _plant(bf16, f.SCALE, f"{layers}.1.mixer.x_proj", times_noise=4)
+    yield _plant(bf16, f.RMS_EPS, f"{layers}.0.norm", 1e-2)
+    yield _plant(bf16, f.GRADIENT_ROW, f"{layers}.1.mixer.out_proj", times_noise=10)
+    yield _plant(bf16, f.OTHER_TOKENS, "backbone.embeddings")
+    yield _plant(fp16, f.OVERFLOW, f"{layers}.2.mixer.in_proj")
+    yield _plant(fp16, f.NOISE, f"{layers}.1.mixer.out_proj", times_noise=8)
+    yield _plant(mix, f.TAIL_TILE, f"{layers}.1.mixer.in_proj", 8, api=LINEAR)
+    yield _plant(run("capture", "bf16", optimizer="sgd"), f.OFFSET, f"{layers}.1.mixer.in_proj", 0.1, step=2)
+    yield run("capture", "autocast", optimizer="adam")
+    yield run("L1", "fp32", split_sums=True)
+    yield run("mix", "fp16", statistics=True)
+
+
+def _unet() -> Iterator[Run]:
+    run = partial(Run, "unet")
+    bf16, fp16, mix = run("capture", "bf16"), run("L0", "fp16"), run("mix", "bf16")
+    no_input = f.no_residual(lambda it, x: it.act2(it.norm2(it.conv2(it.act1(it.norm1(it.conv1(x)))))))
+    yield _plant(bf16, f.ALIGNED_CORNERS, "grow.1")
+    yield _plant(bf16, no_input, "middle", seen_at="act2")
+    yield _plant(bf16, f.SLOPE, "down.1.act2", 0.01)
+    yield _plant(bf16, f.GRADIENT_SCALE, "up.0.conv2", 0.5)
+    yield _plant(fp16, f.BAD_COLUMN, "down.1.conv2", times_noise=5)
+    yield _plant(fp16, f.STALE_WEIGHT, "grow.0", times_noise=4)
+    yield _plant(mix, f.SWAPPED_CHANNELS, "up.0.conv1", 2, api=CONV)
+    yield _plant(run("capture", "fp32", split_sums=True), f.EPS, "middle.norm1", 1e-3)
+    yield run("capture", "autocast", optimizer="adam")
+    yield run("L0", "bf16", optimizer="sgd")
+    yield run("L1", "fp16", statistics=True)

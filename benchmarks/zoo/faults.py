@@ -95,6 +95,13 @@ def _bad_row(x: Tensor, size: float) -> Tensor:
     return x
 
 
+def _bad_column(x: Tensor, size: float) -> Tensor:
+    """Only one place along the last axis is wrong: a channel of every token."""
+    x = x.clone()
+    x[..., 5] = _noisy(x[..., 5], size)
+    return x
+
+
 def _tail_unwritten(x: Tensor, columns: float) -> Tensor:
     return functional.pad(x[..., : -int(columns)], (0, int(columns)))
 
@@ -142,6 +149,7 @@ SCALE = _result("wrong_scale", _scaled)
 OFFSET = _result("offset", lambda x, size: x + size * _rms(x))
 NOISE = _result("noisy_kernel", _noisy)
 BAD_ROW = _result("bad_row", _bad_row)
+BAD_COLUMN = _result("bad_column", _bad_column)
 TAIL_TILE = _result("tail_tile", _tail_unwritten)
 SWAPPED_HEADS = _result("swapped_heads", lambda x, width: _swapped(x, width, -1))
 SWAPPED_CHANNELS = _result("swapped_channels", lambda x, width: _swapped(x, width, 1))
@@ -156,6 +164,8 @@ OTHER_TOKENS = Defect("inputs_differ")  # planted in the batch, not in the model
 EPS = setting("wrong_eps", "eps")
 RMS_EPS = setting("wrong_eps", "variance_epsilon")
 ATTENTION_SCALE = setting("attention_scale", "scaling")
+SLOPE = setting("wrong_slope", "negative_slope")
+ALIGNED_CORNERS = Defect("aligned_corners", state=lambda module, _: setattr(module, "align_corners", True))
 TOP_K = setting("wrong_top_k", "top_k")
 DROPOUT_ON = Defect("dropout_left_on", state=lambda module, _: module.train())
 BATCH_STATISTICS = Defect("batch_norm_mode", state=lambda module, _: module.train())

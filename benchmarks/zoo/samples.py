@@ -1,9 +1,10 @@
-"""What the zoo's models are fed: English text and smooth images, different in each step."""
+"""What the zoo's models are fed: English text, smooth images and voice-like sound, different in each step."""
 
 import torch
 from torch.nn import functional
 
 ROWS, LENGTH = 2, 16
+RATE = 16_000  # samples of sound a second
 IGNORED = -100  # the label of a padded position
 TEXT = (
     "The river had been rising since Tuesday, and by Friday morning the lower bridge was closed to traffic. "
@@ -35,3 +36,18 @@ def image_batch(side: int, step: int) -> Batch:
         brightness, colour = (torch.randn(ROWS, channels, cells, cells, generator=generator) for channels in (1, 3))
         pixels += functional.interpolate(brightness + colour / 2, size=side, mode="bicubic") / cells**0.7
     return {"pixel_values": pixels / pixels.std(), "labels": torch.randint(1000, (ROWS,), generator=generator)}
+
+
+def voices(samples: int, step: int) -> torch.Tensor:
+    """Vowel-like sound: the harmonics of a gliding pitch, swelling and fading, over a little hiss."""
+    generator = torch.Generator().manual_seed(step)
+    time, harmonics = torch.arange(samples) / RATE, torch.arange(1, 25)[:, None]
+    pitch = 100 + 120 * torch.rand(ROWS, 1, 1, generator=generator)
+    strengths = torch.rand(ROWS, len(harmonics), 1, generator=generator) / harmonics
+    tone = (strengths * torch.sin(2 * torch.pi * harmonics * pitch * (time + time**2 / 2))).sum(1)
+    sound = tone * torch.sin(12 * time) ** 2 + torch.randn(ROWS, samples, generator=generator) / 100
+    return sound / sound.std()
+
+
+def random_labels(classes: int, step: int, *shape: int) -> torch.Tensor:
+    return torch.randint(classes, (ROWS, *shape), generator=torch.Generator().manual_seed(step))

@@ -1,4 +1,4 @@
-"""Two small byte-level language models with seeded weights: a mixture of experts and an LSTM."""
+"""Small models with seeded weights: a mixture of experts and an LSTM, both over bytes, and a U-Net."""
 
 import torch
 from torch import Tensor, nn
@@ -100,3 +100,37 @@ class Recurrent(nn.Module):
         x, _ = self.upper(self.dropout(x))
         x = self.norm(x) * attention_mask[..., None]
         return {"logits": self.head(self.activation(self.mix(x)))}
+
+
+class Stage(nn.Module):
+    def __init__(self, channels: int, width: int) -> None:
+        super().__init__()
+        self.conv1, self.norm1, self.act1 = nn.Conv2d(channels, width, 3, padding=1), nn.GroupNorm(4, width), nn.SiLU()
+        self.conv2, self.norm2 = nn.Conv2d(width, width, 3, padding=1), nn.InstanceNorm2d(width, affine=True)
+        self.act2 = nn.LeakyReLU(0.1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.act1(self.norm1(self.conv1(x)))
+        return self.act2(x + self.norm2(self.conv2(x)))
+
+
+class UNet(nn.Module):
+    def __init__(self, classes: int, width: int = 16) -> None:
+        super().__init__()
+        self.down = nn.ModuleList([Stage(3, width), Stage(width, 2 * width)])
+        self.pool, self.middle = nn.MaxPool2d(2), Stage(2 * width, 4 * width)
+        self.grow = nn.ModuleList(
+            [nn.ConvTranspose2d(4 * width, 2 * width, 2, 2), nn.Upsample(scale_factor=2, mode="bilinear")]
+        )
+        self.up = nn.ModuleList([Stage(4 * width, 2 * width), Stage(3 * width, width)])
+        self.head = nn.Conv2d(width, classes, 1)
+
+    def forward(self, pixel_values: Tensor) -> dict[str, Tensor]:
+        x, skipped = pixel_values, []
+        for stage in self.down:
+            skipped.append(stage(x))
+            x = self.pool(skipped[-1])
+        x = self.middle(x)
+        for grow, stage in zip(self.grow, self.up, strict=True):
+            x = stage(torch.cat([grow(x), skipped.pop()], dim=1))
+        return {"logits": self.head(x).movedim(1, -1)}
