@@ -9,7 +9,10 @@ from tensordrift.files import StrPath
 
 
 def absolute(path: StrPath) -> str:
-    return os.path.abspath(os.path.expanduser(path))
+    try:
+        return os.path.abspath(os.path.expanduser(path))
+    except FileNotFoundError as error:
+        raise InputError(f"{path} lies in the current folder, which has been removed. Change to another.") from error
 
 
 def existing(path: StrPath, what: str, wanted: str = "a dump's folder, a step, a rank or one file") -> str:

@@ -35,7 +35,7 @@ def compare(
     fusion_rules: Path | None = None,
     quant_rules: Path | None = None,
     unfused_rules: Path | None = None,
-    ops: Annotated[list[str] | None, Parameter(name="--op", consume_multiple=True)] = None,
+    ops: Annotated[list[str] | None, Parameter(name="--op", consume_multiple=1)] = None,
     pairs_only: bool = False,
     kl: bool = False,
     plugins: options.Plugins = None,

@@ -12,6 +12,7 @@ class Exit(IntEnum):
     INCOMPLETE = 3
     BUG = 4
     INTERRUPTED = 130
+    BROKEN_PIPE = 141
 
     @classmethod
     def of(cls, verdict: Verdict) -> "Exit":

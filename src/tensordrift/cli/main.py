@@ -6,9 +6,10 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import NoReturn
 
-from cyclopts import App, CycloptsError, Parameter
+from cyclopts import App, Parameter
 
 from tensordrift import startup
 from tensordrift.cli import (
@@ -22,6 +23,8 @@ from tensordrift.cli import (
     msprobe,
     nightly,
     queries,
+    streams,
+    usage,
     writing,
 )
 from tensordrift.cli.exits import Exit
@@ -72,19 +75,21 @@ for order, command in enumerate(_COMMANDS):
 
 def run(arguments: Sequence[str]) -> int:
     try:
-        function, bound, _ = app.parse_args(arguments, print_error=False, exit_on_error=False)
-        code = function(*bound.args, **bound.kwargs) or Exit.PASS
+        code = _dispatch(arguments)
         sys.stdout.flush()
-        return int(code) if arguments else Exit.CANNOT_RUN
-    except CycloptsError as error:
-        return _complain(f"{error} See `tensordrift --help`.", Exit.CANNOT_RUN)
+        return int(code)
     except InputError as error:
         return _complain(str(error), Exit.CANNOT_RUN)
     except KeyboardInterrupt:
         return _complain("Interrupted.", Exit.INTERRUPTED)
     except BrokenPipeError:  # the reader has gone, as after `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
+        return Exit.BROKEN_PIPE
+    except SystemExit as error:
+        if isinstance(error.__context__, BrokenPipeError):  # rich would exit with 1, which here means a fault
+            return Exit.BROKEN_PIPE
+        raise
+    except OSError as error:
+        return _complain(f"Stopped by an I/O error: {error}. Check the disk and the paths.", Exit.CANNOT_RUN)
     except Exception:
         return _complain(f"{traceback.format_exc()}This is a bug in tensordrift. Please report it.", Exit.BUG)
 
@@ -92,14 +97,23 @@ def run(arguments: Sequence[str]) -> int:
 def main() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
     startup.claim_process()
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    streams.prepare()
     code = run(sys.argv[1:])
+    streams.finish()
     if startup.is_abandoned():
         os._exit(code)
     gc.freeze()  # a last collection is not worth waiting for
     sys.exit(code)
 
 
+def _dispatch(arguments: Sequence[str]) -> Exit:
+    function, bound = usage.parse(app, arguments)
+    code: Exit | None = function(*bound.args, **bound.kwargs)
+    lacks_command = function == app.help_print and set(arguments).isdisjoint(app.help_flags)
+    return Exit.CANNOT_RUN if lacks_command else code or Exit.PASS
+
+
 def _complain(message: str, code: Exit) -> Exit:
-    warn(message)
+    with suppress(OSError):
+        warn(message)
     return code

@@ -10,7 +10,7 @@ from tensordrift.cli.exits import Exit
 from tensordrift.cli.presenting import present, warn_idle
 from tensordrift.cli.running import running
 
-Several = Annotated[list[str] | None, Parameter(consume_multiple=True)]
+Several = Annotated[list[str] | None, Parameter(consume_multiple=1)]
 
 
 def merge(

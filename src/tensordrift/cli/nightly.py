@@ -94,6 +94,8 @@ def _present(nights: list["Night"], junit: Path | None, as_json: bool) -> Exit:
     from tensordrift.reports.junit import as_junit
     from tensordrift.reports.saving import save
 
+    if junit:
+        save(junit, as_junit(nights))
     outcome = words.gravest(nights)
     if as_json:
         print(json.dumps({"outcome": outcome, "jobs": [night.as_json() for night in nights]}), flush=True)
@@ -102,6 +104,4 @@ def _present(nights: list["Night"], junit: Path | None, as_json: bool) -> Exit:
             words.print_night(night)
         show(words.tally(nights))
     warn(*(f"{night.job}: {warning}" for night in nights for warning in night.warnings))
-    if junit:
-        save(junit, as_junit(nights))
     return _EXITS.get(outcome, Exit.INCOMPLETE)

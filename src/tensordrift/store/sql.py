@@ -70,10 +70,12 @@ def records(store: Path, text: str, parameters: Sequence[Any] = ()) -> list[dict
 def resolve_run(store: Path, run: str | None) -> str:
     """The id of the latest run, or of the latest that has this id, start of an id, or name."""
     found = records(store, "SELECT run_id, name FROM runs ORDER BY started_at DESC")
+    if not found:
+        raise InputError(f"The store {store} has no runs. Run `tensordrift compare` first, or give another --store.")
     named = [row["run_id"] for row in found if run in (None, "latest", row["run_id"], row["name"])]
-    begun = [row["run_id"] for row in found if row["run_id"].startswith(run or "")]
+    begun = [row["run_id"] for row in found if run and row["run_id"].startswith(run)]
     if not named and len(begun) != 1:
-        cause = f"{len(begun)} runs begin with {run!r}" if begun else f"There is no run {run!r}" if run else "No runs"
+        cause = f"{len(begun)} runs begin with {run!r}" if begun else f"There is no run {run!r}"
         raise InputError(f"{cause} in {store}. `tensordrift runs` lists them.")
     return str((named or begun)[0])
 

@@ -24,7 +24,6 @@ from tensordrift.settings import Config
 from tensordrift.tensors import layouts
 from tensordrift.vocabulary import Side
 
-writable = make_folder
 STATE = ".tensordrift"  # inside the output folder: the journal, and the files that are being written
 
 
