@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from tensordrift import InputError, patterns
 from tensordrift.files import MAX_TEXT, read_json
 from tensordrift.formats import archives, folders, npy, pickles, torch_save
-from tensordrift.formats.pickle_memo import has_sane_memo
+from tensordrift.formats.pickle_opcodes import has_sane_memo
 from tensordrift.formats.records import MAX_OPS, Trace
 from tensordrift.formats.sheets import read_sheets
 from tensordrift.yaml_files import MAX_BYTES, read_yaml

@@ -3,27 +3,21 @@
 import io
 import os
 import pickle
-import pickletools
-import re
-from collections import defaultdict
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from tensordrift.errors import UnreadableError
 from tensordrift.files import open_binary
+from tensordrift.formats.pickle_opcodes import OF_BYTES, OF_TEXT, WIDTHS, length_after, skip_short
 from tensordrift.formats.pickles import Sealed, StandIns, encode, unpickle
 from tensordrift.tensors.regions import Bytes, FileRegion, cut_short
 
 _WINDOW = 4096
 _LONG = 1024  # a shorter text may be a key
 _BLOCK = 1 << 18
-# The opcodes whose argument can be long, with the width of its length.
-_OF_TEXT = {pickle.BINUNICODE: 4, pickle.BINUNICODE8: 8}
-_OF_BYTES = {pickle.BINBYTES: 4, pickle.BINBYTES8: 8, pickle.BYTEARRAY8: 8, pickle.BINSTRING: 4}
-_WIDTHS = {**_OF_TEXT, **_OF_BYTES, pickle.LONG4: 4, pickle.FRAME: 8}
 
 
 @dataclass(slots=True, eq=False)
@@ -73,46 +67,29 @@ def unpickle_lazily(path: str, stand_ins: StandIns) -> Any:
 
 def _skim(file: BinaryIO, path: str) -> tuple[io.BytesIO, list[Blob]]:
     """A copy of the pickle with no frames, in which each blob is a persistent id."""
-    skeleton, descriptor, short_opcodes = io.BytesIO(), file.fileno(), _short_opcodes()
+    skeleton, descriptor = io.BytesIO(), file.fileno()
     blobs: list[Blob] = []
     at, end = 0, os.fstat(descriptor).st_size
     while True:
         window = os.pread(descriptor, _WINDOW + 9, at)  # with room for a last opcode and its length
-        plain = found.end() if (found := short_opcodes.match(window, 0, _WINDOW)) else 0
+        plain = skip_short(window, 0, _WINDOW)
         skeleton.write(window[:plain])
         opcode, at = window[plain : plain + 1], at + plain
-        if opcode not in _WIDTHS:
+        if opcode not in WIDTHS:
             if plain and opcode != pickle.STOP:  # the window may end inside an opcode
                 continue
             skeleton.write(window[plain:])  # the end; or damage, which the unpickler will name
             skeleton.seek(0)
             return skeleton, blobs
-        start, length = at + 1 + _WIDTHS[opcode], window[plain + 1 : plain + 1 + _WIDTHS[opcode]]
-        size = 0 if opcode == pickle.FRAME else int.from_bytes(length, "little")
+        start, size = at + 1 + WIDTHS[opcode], length_after(window, plain)
         if start + size > end:
             raise cut_short(path, end, start + size)
-        if opcode in _OF_BYTES or (opcode in _OF_TEXT and size >= _LONG):
+        if opcode in OF_BYTES or (opcode in OF_TEXT and size >= _LONG):
             skeleton.write(pickle.BININT + len(blobs).to_bytes(4, "little") + pickle.BINPERSID)
-            blobs.append(Blob(start, size, opcode in _OF_TEXT))
+            blobs.append(Blob(start, size, opcode in OF_TEXT))
         elif opcode != pickle.FRAME:
             skeleton.write(os.pread(descriptor, start + size - at, at))
         at = start + size
-
-
-@cache
-def _short_opcodes() -> re.Pattern[bytes]:
-    """Matches a run of whole opcodes with short arguments. A loop in Python would take ten times as long."""
-    counted = b"(?:%s)" % b"|".join(rb"\x%02x.{%d}" % (size, size) for size in range(256))
-    by_argument = defaultdict(list)
-    for opcode in pickletools.opcodes:
-        code, size = opcode.code.encode("latin1"), opcode.arg.n if opcode.arg else 0
-        if code in _WIDTHS or code == pickle.STOP:
-            continue
-        lines = rb"[^\n]*\n" * (2 if code in (pickle.GLOBAL, pickle.INST) else 1)
-        argument = b".{%d}" % size if size >= 0 else lines if size == pickletools.UP_TO_NEWLINE else counted
-        by_argument[argument].append(rb"\x%02x" % code[0])
-    choices = b"|".join(b"[%s]%s" % (b"".join(codes), argument) for argument, codes in sorted(by_argument.items()))
-    return re.compile(b"(?:%s)+" % choices, re.DOTALL)
 
 
 def _leading(text: Bytes) -> Any:

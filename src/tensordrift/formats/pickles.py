@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import IO, Any, ClassVar, Self
 
 from tensordrift.errors import UnreadableError
-from tensordrift.formats.pickle_memo import has_sane_memo
+from tensordrift.formats.pickle_opcodes import has_sane_memo
 
 StandIns = Mapping[str, object]  # by "module.name"
 

@@ -1,6 +1,6 @@
-"""Files of torch.save that hold one tensor, as dumpers write by the thousand.
+"""Archives of torch.save that hold one tensor, as dumpers and distributed checkpoints write by the thousand.
 
-Parsing an archive costs several times as much as measuring a small tensor. But two files that are equally long, and
+Parsing an archive costs several times as much as measuring a small tensor. But two that are equally long, and
 begin alike but for their own names, have the same layout.
 """
 
@@ -9,6 +9,8 @@ import os
 from tensordrift.errors import UnreadableError
 from tensordrift.files import open_descriptor
 from tensordrift.formats import torch_save
+from tensordrift.formats.archives import Archive
+from tensordrift.formats.region_files import as_file
 from tensordrift.tensors.deferred import SMALL_BYTES
 from tensordrift.tensors.regions import FileRegion, MemoryRegion
 from tensordrift.tensors.views import Stored, View
@@ -22,31 +24,32 @@ _Likeness = tuple[int, bytes]
 _LAYOUTS: dict[_Likeness | None, tuple[Stored, int]] = {}  # a view of one such file, and where its storage begins
 
 
-def open_tensor(path: str) -> View:
-    """A small file is read whole, here and now, which saves opening it again."""
-    size, head, end = _ends(path)
+def open_tensor(path: str, inner: FileRegion | None = None) -> View:
+    """Of a file, or of an archive inside it. A small one is read whole, here and now, which saves opening it again."""
+    size, head, end = _ends(path, inner)
     likeness = _likeness(size, head) if end.startswith(_END) else None
     if known := _LAYOUTS.get(likeness):
         view, start = known
-        region = MemoryRegion(path, head) if len(head) == size else FileRegion(path, 0, size)
+        region = MemoryRegion(path, head) if len(head) == size else inner or FileRegion(path, 0, size)
         return Stored(view.dtype, view.shape, region, start + view.offset, view.strides, view.big_endian)
-    parsed = _parsed(path)
+    parsed = _parsed(path, inner)
     if likeness and isinstance(parsed, Stored) and isinstance(parsed.region, FileRegion):
         # What was seen must be all that the layout rests on.
-        seen = parsed.region.start <= _HEAD and b"/byteorder" in likeness[1]
-        if seen and len(_LAYOUTS) < _MOST_LAYOUTS:
-            _LAYOUTS[likeness] = parsed, parsed.region.start
+        start = parsed.region.start - (inner.start if inner else 0)
+        if start <= _HEAD and b"/byteorder" in likeness[1] and len(_LAYOUTS) < _MOST_LAYOUTS:
+            _LAYOUTS[likeness] = parsed, start
     return parsed
 
 
-def _ends(path: str) -> tuple[int, bytes, bytes]:
-    """A file's size, its first bytes, which are all of a small one, and its last."""
+def _ends(path: str, inner: FileRegion | None) -> tuple[int, bytes, bytes]:
+    """An archive's size, its first bytes, which are all of a small one, and its last."""
     descriptor, size = open_descriptor(path)
+    start, size = (inner.start, inner.size) if inner else (0, size)
     try:
         if size <= SMALL_BYTES + _HEAD:
-            content = os.read(descriptor, size)
+            content = os.pread(descriptor, size, start)
             return len(content), content, content[-_END_LENGTH:]
-        return size, os.pread(descriptor, _HEAD, 0), os.pread(descriptor, _END_LENGTH, size - _END_LENGTH)
+        return size, os.pread(descriptor, _HEAD, start), os.pread(descriptor, _END_LENGTH, start + size - _END_LENGTH)
     finally:
         os.close(descriptor)
 
@@ -59,8 +62,9 @@ def _likeness(size: int, head: bytes) -> _Likeness | None:
     return (size, head[:storage].replace(name, b"/")) if name and storage >= 0 else None
 
 
-def _parsed(path: str) -> View:
-    entries = list(torch_save.load(path).entries())
+def _parsed(path: str, inner: FileRegion | None) -> View:
+    archive = inner and Archive(as_file(inner), path, inner.start)
+    entries = list((torch_save.load_archive(archive, path) if archive else torch_save.load(path)).entries())
     if len(entries) == 1 and entries[0].view:
         return entries[0].view
     reasons = [entry.damage or f"{path}: refused: {entry.skip}" for entry in entries if entry.damage or entry.skip]

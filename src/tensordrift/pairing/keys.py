@@ -4,12 +4,13 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import lru_cache
 from typing import Any
 
 from tensordrift.formats.checkpoints.keys import Checkpoint, Key, disguises
 from tensordrift.formats.records import Op, Tensor, Trace
 from tensordrift.pairing.aoa.mapping import KeyMap, Mapped
-from tensordrift.pairing.aoa.recipes import Outline, Recipe, outline
+from tensordrift.pairing.aoa.recipes import Portion, Recipe, outline
 from tensordrift.pairing.aoa.statements import Statement
 from tensordrift.pairing.key_checks import replica_checks, rounding_checks
 from tensordrift.pairing.traces import OpPair, Paired, TensorPair
@@ -81,7 +82,7 @@ class KeyPairing:
         return _op(name, KeyClass.UNEXPECTED, [(_tensor(name, key), None), *self._replicas(name, [key], [])])
 
     def _replicas(self, name: str, targets: Sequence[Key], goldens: Sequence[Key]) -> list[TensorPair]:
-        if self.keys_only or not any(key.replicas for key in (*targets, *goldens)):
+        if self.keys_only or not [key for key in (*targets, *goldens) if key.replicas]:
             return []
         sides = (Side.TARGET, targets), (Side.GOLDEN, goldens)
         return [check for side, keys in sides for key in keys for check in replica_checks(name, side, key)]
@@ -121,9 +122,16 @@ def _typed(key: Key, partner: Key) -> Key:
     return key
 
 
-def _piece_rows(name: str, recipe: Recipe) -> Iterator[Mapping[str, Any]]:
-    for position, (source, portion) in enumerate(recipe.pieces, 1):
-        yield dict(zip(Outline._fields, outline(portion), strict=True), name=name, position=position, source=source)
+def _piece_rows(name: str, recipe: Recipe) -> list[Mapping[str, Any]]:
+    return [
+        {**_columns(portion), "name": name, "position": position, "source": source}
+        for position, (source, portion) in enumerate(recipe.pieces, 1)
+    ]
+
+
+@lru_cache(maxsize=4096)
+def _columns(portion: Portion) -> dict[str, Any]:
+    return outline(portion)._asdict()
 
 
 def _contradictions(used: Sequence[str], key_map: KeyMap) -> Iterator[str]:

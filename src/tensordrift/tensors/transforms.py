@@ -6,6 +6,7 @@ The functions raise ValueError when the shapes do not allow the step.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -100,10 +101,16 @@ class _Summed(Combined):
 
 
 def permute(view: View, axes: Sequence[int]) -> View:
-    order = tuple([normal_axis(axis, view) for axis in axes])
-    if sorted(order) != list(range(len(view.shape))):
-        raise ValueError(f"{list(axes)} is not an order of the axes of shape {list(view.shape)}")
-    return _Permuted(view.dtype, tuple([view.shape[axis] for axis in order]), view, order)
+    order, shape = _permutation(view.shape, tuple(axes))
+    return _Permuted(view.dtype, shape, view, order)
+
+
+@lru_cache(maxsize=1024)  # many tensors have few shapes
+def _permutation(shape: Shape, axes: tuple[int, ...]) -> tuple[tuple[int, ...], Shape]:
+    order = tuple([normal_axis(axis, shape) for axis in axes])
+    if sorted(order) != list(range(len(shape))):
+        raise ValueError(f"{list(axes)} is not an order of the axes of shape {list(shape)}")
+    return order, tuple([shape[axis] for axis in order])
 
 
 def crop(view: View, box: Box) -> View:
@@ -124,7 +131,7 @@ def reshape(view: View, shape: Sequence[int]) -> View:
 
 
 def concatenate(parts: Sequence[View], axis: int) -> View:
-    axis = normal_axis(axis, parts[0])
+    axis = normal_axis(axis, parts[0].shape)
     shapes = [part.shape for part in parts]
     if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) > 1:
         raise ValueError(f"shapes {[list(shape) for shape in shapes]} cannot be joined along axis {axis}")
@@ -149,10 +156,10 @@ def settle(shape: Sequence[int], elements: int) -> Shape:
     return settled
 
 
-def normal_axis(axis: int, view: View) -> int:
-    if not -len(view.shape) <= axis < len(view.shape):
-        raise ValueError(f"shape {list(view.shape)} has no axis {axis}")
-    return axis % len(view.shape)
+def normal_axis(axis: int, shape: Shape) -> int:
+    if not -len(shape) <= axis < len(shape):
+        raise ValueError(f"shape {list(shape)} has no axis {axis}")
+    return axis % len(shape)
 
 
 def _groups(source: Shape, result: Shape) -> tuple[tuple[slice, slice], ...]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from tensordrift.tensors.boxes import Box, Shape, whole
 from tensordrift.tensors.placements import Partial, Shard
-from tensordrift.tensors.transforms import Combined, Derived, add, concatenate, crop, reshape
+from tensordrift.tensors.transforms import Combined, Derived, add, concatenate, crop, normal_axis, reshape
 from tensordrift.tensors.views import Array, View
 
 _FEW_GROUPS = 64  # are cropped one by one: through a reshape, a box that touches two groups reads both in full
@@ -56,7 +56,7 @@ def unshard(parts: Sequence[View], placement: Shard | Partial) -> View:
 def joined_shape(shapes: Sequence[Shape], placement: Shard | Partial) -> Shape:
     first = shapes[0]
     if isinstance(placement, Shard):
-        dim = _dim(placement, first)
+        dim = normal_axis(placement.dim, first)
         if all(len(s) == len(first) and s[:dim] == first[:dim] and s[dim + 1 :] == first[dim + 1 :] for s in shapes):
             for length in {shape[dim] for shape in shapes}:
                 _local_runs(placement, length)
@@ -74,7 +74,7 @@ def held(shape: Shape, cuts: Sequence[tuple[Shard | Partial, int, int]]) -> list
     indices = [[range(length)] for length in shape]
     for placement, size, coordinate in cuts:
         if isinstance(placement, Shard):
-            dim = _dim(placement, shape)
+            dim = normal_axis(placement.dim, shape)
             chunks = (coordinate, 2 * size - 1 - coordinate) if placement.zigzag else (coordinate,)
             runs = _spans(placement.runs(sum(map(len, indices[dim]))))
             wanted = [_chunk(run, chunk, size * len(chunks)) for run in runs for chunk in chunks]
@@ -105,12 +105,6 @@ def _local_runs(placement: Shard, length: int) -> list[int]:
     if any(run % 2 for run in runs):
         raise ValueError(f"a length of {length} does not hold the two equal chunks of '{placement}'")
     return [run // 2 for run in runs for _ in range(2)]
-
-
-def _dim(placement: Shard, shape: Shape) -> int:
-    if not -len(shape) <= placement.dim < len(shape):
-        raise ValueError(f"shape {list(shape)} has no dim {placement.dim}")
-    return placement.dim % len(shape)
 
 
 def _spans(lengths: Sequence[int]) -> list[range]:

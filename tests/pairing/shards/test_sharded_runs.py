@@ -189,7 +189,7 @@ def test_a_placement_that_cannot_fit_is_incomplete(tmp_path, compare, golden, de
     given = declare({"tp": 2}, {"*.table": "shard 5", "*.typo": "partial"} | RULES)
     result = compare(write_mlps(tmp_path / "target", {"tp": 2}), golden, shards=given)
     assert result.verdict == "incomplete"
-    assert "does not fit {tp: shard 5}: shape [9, 16] has no dim 5" in result.problems[0]
+    assert "does not fit {tp: shard 5}: shape [9, 16] has no axis 5" in result.problems[0]
 
 
 def test_a_mesh_too_small_and_a_choice_of_ranks_are_refused(tmp_path, compare, golden, declare):

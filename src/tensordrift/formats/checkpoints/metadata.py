@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 from tensordrift.errors import UnreadableError
@@ -35,6 +36,11 @@ def fields_of(record: Any) -> Mapping[str, Any]:
 
 
 def shape_of(numbers: Any) -> Shape:
+    return _checked(*numbers)
+
+
+@lru_cache(maxsize=4096, typed=True)  # many keys have few shapes
+def _checked(*numbers: int) -> Shape:
     if not is_shape(numbers):
         raise ValueError(f"{numbers!r:.60} is not a shape")
-    return tuple(numbers)
+    return numbers

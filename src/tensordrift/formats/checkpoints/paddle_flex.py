@@ -121,6 +121,8 @@ def _disagreement(name: str, found: Key | None, dtype: str, piece: _Piece) -> st
 
 
 def _key(path: str, name: str, listed: _Listed, files: _Files) -> Key:
+    if len(listed.pieces) == 1 and (key := _saved_whole(name, listed, files)):
+        return key
     primaries = [piece for piece in listed.pieces if not piece.replica]
     degree = len({piece.corner for piece in primaries if 0 not in piece.shape}) or 1
     try:
@@ -131,6 +133,15 @@ def _key(path: str, name: str, listed: _Listed, files: _Files) -> Key:
     except ValueError as error:
         return Key(listed.dtype, listed.shape, None, incomplete(path, name, error), degree)
     return Key(listed.dtype, listed.shape, view, None, degree, replicas)
+
+
+def _saved_whole(name: str, listed: _Listed, files: _Files) -> Key | None:
+    """The key as its one file has it, if nothing is to be done to it. A model of many keys has mostly such."""
+    [(file, corner, _, flat, replica)] = listed.pieces
+    if flat or replica or any(corner) or isinstance(held := files[file], UnreadableError):
+        return None
+    key = held[name]
+    return key if key.dtype == listed.dtype and key.shape == listed.shape and not key.untyped else None
 
 
 def _view(name: str, dtype: str, piece: _Piece, files: _Files) -> View:

@@ -3,17 +3,19 @@
 import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from tensordrift.errors import UnreadableError
 from tensordrift.files import inside
-from tensordrift.formats import torch_save
+from tensordrift.formats import torch_save, torch_single
 from tensordrift.formats.checkpoints.keys import Checkpoint, Key, incomplete
 from tensordrift.formats.checkpoints.metadata import damaged_metadata, fields_of, load_metadata, shape_of
-from tensordrift.formats.checkpoints.torch_items import Item
 from tensordrift.tensors.assembled import Corner, assemble
+from tensordrift.tensors.boxes import Shape
+from tensordrift.tensors.deferred import Deferred
 from tensordrift.tensors.regions import FileRegion, cut_short, whole_file
+from tensordrift.tensors.views import View
 
 _Places = Mapping[Corner, Mapping[str, Any]]  # where each box of a key is stored
 _FileOf = Callable[[str], FileRegion]
@@ -43,7 +45,7 @@ def _key(path: str, name: str, fields: Mapping[str, Any], places: _Places, file_
     chunks = [(corner, sizes) for corner, sizes in chunks if 0 not in sizes and corner in places]
     degree = len(chunks) or 1
     try:
-        items = [(corner, Item(tag.name, sizes, _archive(places[corner], file_of))) for corner, sizes in chunks]
+        items = [(corner, _item(tag.name, sizes, _archive(places[corner], file_of))) for corner, sizes in chunks]
         return Key(tag.name, shape, assemble(tag.name, shape, items), degree=degree)
     except UnreadableError as error:
         return Key(tag.name, shape, None, str(error), degree)
@@ -60,3 +62,18 @@ def _archive(place: Mapping[str, Any], file_of: _FileOf) -> FileRegion:
     if start + size > file.size:
         raise cut_short(file.path, file.size, start + size)
     return FileRegion(file.path, start, size)
+
+
+def _item(dtype: str, shape: Shape, archive: FileRegion) -> View:
+    return Deferred(dtype, shape, archive.path, partial(_open_item, archive, dtype, shape))
+
+
+def _open_item(archive: FileRegion, dtype: str, shape: Shape, path: str) -> View:
+    stale = "The metadata may be stale: save again into an empty folder."
+    try:
+        view = torch_single.open_tensor(path, archive)
+    except UnreadableError as error:
+        raise UnreadableError(f"{error} (at byte {archive.start:,}) {stale}") from error
+    if (view.dtype, view.shape) != (dtype, shape):
+        raise UnreadableError(f"{path}: byte {archive.start:,} is no {dtype} {list(shape)}. {stale}")
+    return view

@@ -1,7 +1,6 @@
 """The arrays in a Polygraphy file: whole .npy, .npz or torch.save files, as base64 or, long ago, as Latin-1 text."""
 
 import binascii
-import io
 import json
 from dataclasses import dataclass
 from functools import lru_cache
@@ -13,6 +12,7 @@ from tensordrift.errors import UnreadableError
 from tensordrift.formats import archives, npy, torch_save
 from tensordrift.formats.entries import Entry
 from tensordrift.formats.polygraphy.skimming import Text
+from tensordrift.formats.region_files import as_file
 from tensordrift.tensors.boxes import squeezed
 from tensordrift.tensors.regions import Bytes, FileRegion, Region
 from tensordrift.tensors.views import View, is_shape
@@ -133,7 +133,7 @@ class _Archive(archives.Archive):
     """An archive that is a region, and no file."""
 
     def __init__(self, content: Region) -> None:
-        super().__init__(io.BufferedReader(_Stream(content)), content.path)
+        super().__init__(as_file(content), content.path)
         self._content = content
 
     def region(self, name: str) -> Region:
@@ -141,24 +141,3 @@ class _Archive(archives.Archive):
         if not isinstance(found, FileRegion):
             raise UnreadableError(f"{found.path}: an array in it is compressed, which Polygraphy never does")
         return _Member(self._content, found.start, found.size)
-
-
-class _Stream(io.RawIOBase):
-    def __init__(self, content: Region) -> None:
-        self._content, self._at = content, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._at = max(offset + (0, self._at, self._content.size)[whence], 0)
-        return self._at
-
-    def readinto(self, buffer: Any) -> int:
-        count = max(min(len(buffer), self._content.size - self._at), 0)
-        buffer[:count] = self._content.read(self._at, count).data if count else b""
-        self._at += count
-        return count

@@ -41,10 +41,13 @@ class KeyMap:
         return _parameter(name) if self._knows_states else name
 
     def added_by(self, name: str) -> Line | None:
-        return self._result.added.get(name) or self._result.added.get(self.parameter(name))
+        return self._line(self._result.added, name)
 
     def removed_by(self, name: str) -> Line | None:
-        return self._result.removed.get(name) or self._result.removed.get(self.parameter(name))
+        return self._line(self._result.removed, name)
+
+    def _line(self, lines: Mapping[str, Line], name: str) -> Line | None:
+        return (lines.get(name) or lines.get(self.parameter(name))) if lines else None
 
     def value(self, name: str) -> Mapped | None:
         """None if the target has nothing for this golden key."""
@@ -56,17 +59,13 @@ class KeyMap:
         return Mapped(key, (name,)) if key and not self.added_by(name) else None
 
     def _made(self, recipe: Recipe, state: str) -> Mapped | None:
-        names = [source + state for source in recipe.sources]
         if state in _COUNTERS or self._is_copy(recipe):
-            names = [name for name in names if name in self._target][:1]
-            if not names:
-                return None
-            key = self._target[names[0]]
-            return Mapped(key, names, Recipe.of(names[0], key.dtype, key.shape or (), key.degree))
-        if not all(map(self._target.__contains__, names)):
-            return None
+            return self._copied([source + state for source in recipe.sources])
         if state:
             recipe = recipe._replace(pieces=[(source + state, portion) for source, portion in recipe.pieces])
+        names = recipe.sources
+        if not all(map(self._target.__contains__, names)):
+            return None
         try:
             view = recipe.view({name: self._view(name, name.removesuffix(state)) for name in names})
             return Mapped(Key(view.dtype, view.shape, view, untyped=self._target[names[0]].untyped), names, recipe)
@@ -75,13 +74,17 @@ class KeyMap:
         except ValueError as error:
             return Mapped(Key.damaged(f"{' and '.join(names[:2])} cannot be joined: {error}"), names, recipe)
 
+    def _copied(self, names: Sequence[str]) -> Mapped | None:
+        """The first of these keys that the target has."""
+        for name in names:
+            if key := self._target.get(name):
+                return Mapped(key, (name,), Recipe.of(name, key.dtype, key.shape or (), key.degree))
+        return None
+
     def _is_copy(self, recipe: Recipe) -> bool:
         source, portion = recipe.pieces[0]
-        return (
-            len(recipe.pieces) == 1
-            and portion == entire(self._sources[source].shape or ())
-            and recipe.dtype is not None
-        )
+        is_whole = len(recipe.pieces) == 1 and portion == entire(self._sources[source].shape or ())
+        return is_whole and recipe.dtype is not None
 
     def _view(self, name: str, parameter: str) -> View:
         key, model = self._target[name], self._sources[parameter]
@@ -102,4 +105,4 @@ def _parameter(name: str) -> str:
 def _with_parameters(keys: Mapping[str, Key]) -> Mapping[str, Key]:
     """Also the parameters of which only states were saved, each with the shape of a state."""
     states = sorted((name for name in keys if name.endswith(_STATES)), key=lambda name: not name.endswith(_COUNTERS))
-    return {**{_parameter(name): keys[name] for name in states}, **keys}
+    return {**{_parameter(name): keys[name] for name in states}, **keys} if states else keys

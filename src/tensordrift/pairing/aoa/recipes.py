@@ -32,6 +32,10 @@ class Portion(NamedTuple):
     axes: tuple[int, ...]  # the source's axis for each of the result's
     casts: tuple[str, ...]
 
+    @property
+    def is_transposed(self) -> bool:
+        return self.axes[:1] > (0,)
+
 
 class Outline(NamedTuple):
     """A portion as the table `key_pieces` has it."""
@@ -62,9 +66,13 @@ class Recipe(NamedTuple):
 
     def view(self, sources: Mapping[str, View]) -> View:
         """Raises ValueError if the sources do not have the shapes that the recipe was made for, or differ in dtype."""
-        parts = [(portion.corner, _taken(sources[source], portion)) for source, portion in self.pieces]
-        view = assemble(parts[0][1].dtype, self.shape, parts)
-        transposed = any(portion.axes[:1] > (0,) for _, portion in self.pieces)
+        if len(self.pieces) == 1:
+            [(source, portion)] = self.pieces
+            view, transposed = _taken(sources[source], portion), portion.is_transposed
+        else:
+            parts = [(portion.corner, _taken(sources[source], portion)) for source, portion in self.pieces]
+            view = assemble(parts[0][1].dtype, self.shape, parts)
+            transposed = any(portion.is_transposed for _, portion in self.pieces)
         return read_ahead(view) if transposed else view
 
 

@@ -104,7 +104,7 @@ def _rearranged(view: View, step: Step) -> View:
     if step.reshape is not None:
         return transforms.reshape(view, step.reshape)
     if step.slice is not None:
-        axis, box = transforms.normal_axis(step.slice.axis, view), list(whole(view.shape))
+        axis, box = transforms.normal_axis(step.slice.axis, view.shape), list(whole(view.shape))
         size = view.shape[axis]
         start, stop = step.slice.start or 0, size if step.slice.stop is None else step.slice.stop
         box[axis] = slice(start + size * (start < 0), stop + size * (stop < 0))
