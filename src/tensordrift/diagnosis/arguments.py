@@ -4,8 +4,11 @@ import math
 
 import numpy as np
 
-from tensordrift.diagnosis.rows import Flags, Numbers, Rows
+from tensordrift.diagnosis.arrays import Flags, Numbers
+from tensordrift.diagnosis.calls import Calls
+from tensordrift.diagnosis.rows import Rows
 from tensordrift.tensors import dtypes
+from tensordrift.vocabulary import Status
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 _MASK = -1e4  # the mildest number in use for "masked out"
@@ -13,14 +16,17 @@ _MASK = -1e4  # the mildest number in use for "masked out"
 
 def errors(rows: Rows, differing: Flags) -> Numbers:
     """The relative error of a number, and 1 for any other value that differs."""
-    found, where = np.zeros(len(rows)), np.flatnonzero(rows.is_scalar & differing)
+    found, where = np.zeros(len(rows), np.float32), np.flatnonzero(differing)
     found[where] = list(map(_error, rows.take("target_value", where), rows.take("golden_value", where)))
     return found
 
 
-def is_real(rows: Rows) -> Flags:
-    """Whether a plain value is a real number, such as an epsilon, and not a size, an axis, a switch or a text."""
-    return rows.is_scalar & (rows.among("dtype", "float") | rows.among("golden_dtype", "float"))
+def have_no_effect(rows: Rows, calls: Calls, identical: Flags) -> Flags:
+    """Plain values that are no fault by themselves: sizes, axes and switches, and any that leave the outputs equal."""
+    is_real = rows.among("dtype", "float") | rows.among("golden_dtype", "float")
+    is_setting = ~is_real & calls.any(rows.has("shape"))[calls.of_row]
+    outputs_differ = calls.any(rows.is_output & ~identical & ~rows.among("status", Status.SKIPPED))
+    return rows.is_scalar & (is_setting | (rows.is_input & ~outputs_differ[calls.of_row]))
 
 
 def _error(target: str | None, golden: str | None) -> float:

@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from tensordrift.diagnosis.calls import gathered, looked_up
+from tensordrift.diagnosis.arrays import Flags, Numbers, gathered, looked_up, narrow
 from tensordrift.diagnosis.measured import Measured
-from tensordrift.diagnosis.rows import Numbers
 
 _LOSSES = ("*loss*", "*entropy*")
 # Their output can be far smaller than their inputs.
@@ -19,46 +18,50 @@ _DIVIDING = ("*addcdiv*", "*adam*", "*rmsprop*")
 
 def passed_on(run: Measured) -> Numbers:
     """For each row, the relative error that this comes to; 0 for other ops."""
-    rmse = np.where(run.rows.is_real, np.maximum(run.off.rmse, run.off.magnitude * run.noise.floor / 2), 0)
-    amplified = np.maximum.reduce([_in_exponentials(run, rmse), _in_first_gradients(run), _in_attention(run, rmse)])
-    amplified = np.minimum(amplified, _MOST_AMPLIFIED * run.noise.floor)
-    divided = run.rows.is_output & run.rows.is_api & run.rows.like("op_type", _DIVIDING)
-    return np.where(divided, 1.0, np.maximum(_in_sums(run, rmse), amplified))
+    rows, calls = run.rows, run.calls
+    rmse = run.off.magnitude * (run.noise.floor / 2)
+    np.maximum(rmse, run.off.rmse, out=rmse)
+    rmse[~rows.is_real] = 0
+    found, of_inputs = _in_attention(run, rmse), calls.largest(rmse, rows.is_input)
+
+    def raise_to(where: Flags, errors: Numbers) -> None:
+        found[where] = np.maximum(found[where], errors)
+
+    amplified = rows.is_output & rows.like("op_type", _AMPLIFYING)
+    ops = calls.of_row[amplified]
+    raise_to(amplified, of_inputs[np.where(calls.forward[ops] >= 0, calls.forward[ops], ops)])
+    raise_to(*_in_first_gradients(run))
+    np.minimum(found, _MOST_AMPLIFIED * run.noise.floor, out=found)
+    raise_to(*_in_sums(run, rmse, of_inputs))
+    found[rows.is_output & rows.is_api & rows.like("op_type", _DIVIDING)] = 1
+    return found
 
 
-def _in_sums(run: Measured, rmse: Numbers) -> Numbers:
+def _in_sums(run: Measured, rmse: Numbers, of_inputs: Numbers) -> tuple[Flags, Numbers]:
     """Terms that cancel leave a small output with their whole error."""
     rows, calls = run.rows, run.calls
-    of_terms = calls.largest(rmse, rows.is_input)[calls.of_row]
-    norms = calls.largest(rmse * np.sqrt(rows.size), rows.is_input)
     # The gradient of a bias is the sum of those that arrive at its op.
-    arriving = gathered(norms, calls.forward)
     of_bias = run.scales.is_summed & (rows.axes == 1) & (calls.forward >= 0)[calls.of_row]
-    of_all_terms = np.where(of_bias, arriving[calls.forward][calls.of_row], norms[calls.of_row]) / np.sqrt(rows.size)
     sums, adds = of_bias | rows.like("op_type", _SUMMING), rows.like("op_type", _ADDING)
-    kept = np.select([sums, adds], [of_all_terms, of_terms])
-    cancelled = np.where(run.off.magnitude > 0, kept / run.off.magnitude, 0)
+    where = (sums | adds) & rows.is_output
+    ops, size, magnitude = calls.of_row[where], rows.size[where], run.off.magnitude[where]
+
+    norms = calls.largest(rmse * np.sqrt(rows.size), rows.is_input)
+    of_terms = np.where(of_bias[where], gathered(norms, calls.forward)[calls.forward[ops]], norms[ops]) / np.sqrt(size)
+    cancelled = np.where(magnitude > 0, np.where(sums[where], of_terms, of_inputs[ops]) / magnitude, 0)
     # The backward of a mean or a loss spreads one number. What cancels in it is the difference that the forward took.
-    spreads = adds & rows.is_backward & (rows.size > calls.largest(rows.size, rows.is_input)[calls.of_row])
-    difference = np.sqrt(calls.largest(run.off.magnitude, rows.is_output))
-    of_difference = np.nan_to_num(calls.largest(rmse, rows.is_input) / difference, posinf=0)
-    return np.where(spreads, looked_up(of_difference, calls.forward)[calls.of_row], cancelled) * rows.is_output
+    spreads = (adds & rows.is_backward)[where] & (size > calls.largest(rows.size, rows.is_input)[ops])
+    forward = calls.forward[ops]
+    difference = np.sqrt(looked_up(calls.largest(run.off.magnitude, rows.is_output), forward))
+    return where, np.where(spreads, np.nan_to_num(of_inputs[forward] / difference, posinf=0), cancelled)
 
 
-def _in_exponentials(run: Measured, rmse: Numbers) -> Numbers:
-    rows, calls = run.rows, run.calls
-    of_op = calls.largest(rmse, rows.is_input)
-    of_forward = np.where(calls.forward >= 0, of_op[calls.forward], of_op)
-    return np.where(rows.is_output & rows.like("op_type", _AMPLIFYING), of_forward[calls.of_row], 0)
-
-
-def _in_first_gradients(run: Measured) -> Numbers:
+def _in_first_gradients(run: Measured) -> tuple[Flags, Numbers]:
     """They come from a loss, which is seldom dumped, and whose softmax amplifies the error of the logits."""
     rows, calls = run.rows, run.calls
-    made = rows.is_real & rows.is_output & ~rows.is_backward & (rows.axes > 1)
-    logits = np.maximum.accumulate(np.where(made, np.arange(len(rows)), 0))
-    opens_pass = calls.is_backward & ~np.roll(calls.is_backward, 1)
-    return np.where(opens_pass[calls.of_row] & rows.is_input & made[logits], run.off.rmse[logits], 0)
+    where = (calls.is_backward & ~np.roll(calls.is_backward, 1))[calls.of_row] & rows.is_input
+    made = np.flatnonzero(rows.is_real & rows.is_output & ~rows.is_backward & (rows.axes > 1))
+    return where, looked_up(run.off.rmse[made], np.searchsorted(made, np.flatnonzero(where)) - 1)
 
 
 def _in_attention(run: Measured, rmse: Numbers) -> Numbers:
@@ -67,6 +70,6 @@ def _in_attention(run: Measured, rmse: Numbers) -> Numbers:
     within = looked_up(run.attends, calls.parent)
     after_scores = np.where(rows.is_input, within[calls.of_row], run.attends[calls.of_row])
     if not after_scores.any():
-        return np.zeros(len(rows))
+        return np.zeros(len(rows), np.float32)
     is_factor = ~rows.is_backward & ~rows.is_parameter & (rows["golden_max"] > 0)  # which a mask is not
-    return np.where(after_scores, run.upstream(np.where(is_factor, rmse * run.off.magnitude / 2, 0)), 0)
+    return np.where(after_scores, run.upstream(np.where(is_factor, narrow(rmse * run.off.magnitude) / 2, 0)), 0)

@@ -1,68 +1,78 @@
 """Ops that exchange tensors between ranks. The k-th call of a kind in a group is one operation on all its ranks."""
 
-from collections import Counter, defaultdict
-from collections.abc import Hashable
+from collections import defaultdict
 
 import numpy as np
 
+from tensordrift import columns
+from tensordrift.diagnosis.arrays import Indices, Numbers, fingerprints, turns
 from tensordrift.diagnosis.calls import Calls
-from tensordrift.diagnosis.rows import Indices, Numbers, Rows
-
-_SEND, _RECV = "send", "recv"
+from tensordrift.diagnosis.rows import Rows
+from tensordrift.diagnosis.table import Table
 
 
 class Exchanges:
     def __init__(self, rows: Rows, calls: Calls) -> None:
         self._calls = calls
         self.ops: Indices = np.flatnonzero(rows.has("communication")[calls.first_row])
-        names = ("step", "model", "rank", "communication", "group_ranks", "peer_rank")
-        counts: Counter[Hashable] = Counter()
-        numbers: dict[Hashable, int] = {}
-        operations = []
-        for step, model, rank, kind, group, peer in zip(
-            *(rows.take(name, calls.first_row[self.ops]) for name in names), strict=True
-        ):
-            route = (rank, peer) if kind == _SEND else (peer, rank) if kind == _RECV else (kind, tuple(group or ()))
-            if kind in (_SEND, _RECV) and peer is None:
-                route = ("any", None)
-            channel = step, model, route
-            counts[channel, rank, kind] += 1
-            operations.append(numbers.setdefault((channel, counts[channel, rank, kind]), len(numbers)))
-        self._operation = np.array(operations, int)
-        self._sends = rows.among("communication", _SEND)[calls.first_row[self.ops]]
+        own = rows.only(calls.first_row[self.ops], "step", "model", "rank", "communication", "group_ranks", "peer_rank")
+        self._sends, receives = own.among("communication", "send"), own.among("communication", "recv")
+        kind = own.codes("communication")[0]
+        rank, peer = (np.nan_to_num(own[name], nan=-1) for name in ("rank", "peer_rank"))
+        ends = fingerprints([np.where(self._sends, rank, peer), np.where(self._sends, peer, rank)])
+        route = np.where(self._sends | receives, ends * (peer >= 0), fingerprints([kind, _groups(own)]))
+        channel = fingerprints([own["step"], own.codes("model")[0], route])
+        turn = turns(fingerprints([channel, rank, kind]))
+        self._operation: Indices = np.unique(fingerprints([channel, turn]), return_inverse=True)[1]
 
-    def pooled(self, values: Numbers) -> Numbers:
-        """A value an op, where each exchange takes the largest among all that take part in it."""
-        largest, pooled = np.zeros(len(self.ops)), values.copy()
+    def pool(self, values: Numbers) -> None:
+        """Give each exchange the largest value among all that take part in it. `values` has an item an op."""
+        largest = np.zeros(len(self.ops), values.dtype)
         np.maximum.at(largest, self._operation, values[self.ops])
-        pooled[self.ops] = largest[self._operation]
-        return pooled
+        values[self.ops] = largest[self._operation]
 
     def delays(self) -> Numbers:
         """For each op, how long its rank has waited for others by then, in ops. It puts all ranks on one clock."""
-        calls, waited = self._calls, np.zeros(len(self._calls))
-        members: dict[int, list[int]] = defaultdict(list)
+        calls = self._calls
+        waited = np.zeros(len(calls))
+        waited[self.ops] = self._waits()
+        offsets = calls.unit * (waited.max() + 1)  # so that each unit starts afresh
+        so_far: Numbers = np.maximum.accumulate(waited + offsets) - offsets
+        return so_far
+
+    def _waits(self) -> list[float]:
+        """Play the exchanges through. Each rank goes on until it must wait for another; a send waits for nobody."""
+        units = self._calls.unit[self.ops]
+        positions = (self.ops - self._calls.first_op[units]).tolist()
+        operations, absent = self._operation.tolist(), np.bincount(self._operation).tolist()
         queues: dict[int, list[int]] = defaultdict(list)
-        for index in reversed(range(len(self.ops))):
-            members[self._operation[index]].append(index)
-            queues[calls.unit[self.ops[index]]].append(index)
-        behind, arrived = dict.fromkeys(queues, 0.0), dict[int, float]()
+        for index, unit in reversed(list(enumerate(units.tolist()))):
+            queues[unit].append(index)
+        behind, latest, waits = dict.fromkeys(queues, 0.0), [0.0] * len(absent), [0.0] * len(positions)
+        present: dict[int, set[int]] = defaultdict(set)
         ready = list(queues)
         while ready:
             unit = ready.pop()
             while queue := queues[unit]:
-                index, op = queue[-1], self.ops[queue[-1]]
-                others = members[self._operation[index]]
-                if index not in arrived:
-                    arrived[index] = calls.position[op] + behind[unit]
-                    if all(other in arrived for other in others):
-                        ready += [calls.unit[self.ops[other]] for other in others]
-                if not self._sends[index]:  # a send waits for nobody
-                    if not all(other in arrived for other in others):
+                index, operation = queue[-1], operations[queue[-1]]
+                if unit not in present[operation]:
+                    present[operation].add(unit)
+                    latest[operation] = max(latest[operation], positions[index] + behind[unit])
+                    absent[operation] -= 1
+                    ready += () if absent[operation] else present[operation]
+                if not self._sends[index]:
+                    if absent[operation]:
                         break
-                    behind[unit] = max(arrived[other] for other in others) - calls.position[op]
-                waited[op] = behind[unit]
-                queue.pop()
-        span = waited.max(initial=0) + 1
-        so_far: Numbers = np.maximum.accumulate(waited + calls.unit * span) - calls.unit * span
-        return so_far
+                    behind[unit] = latest[operation] - positions[index]
+                waits[queue.pop()] = behind[unit]
+        return waits
+
+
+def _groups(exchanges: Table) -> Indices:
+    """A number for each set of ranks."""
+    found = np.zeros(len(exchanges), np.int64)
+    for where, block in exchanges.blocks():
+        sizes, ranks = block.flattened("group_ranks")
+        sums, ends = np.append(0, np.cumsum(fingerprints([columns.numbers(ranks) + 1]))), np.cumsum(sizes)
+        found[where] = sums[ends] - sums[ends - sizes]
+    return found

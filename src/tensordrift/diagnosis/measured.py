@@ -1,9 +1,7 @@
 """A run's measurements, worked into what every test starts from."""
 
-import pyarrow as pa
-
 from tensordrift.diagnosis.calls import Calls
-from tensordrift.diagnosis.deviations import deviations
+from tensordrift.diagnosis.deviations import Deviations
 from tensordrift.diagnosis.exchanges import Exchanges
 from tensordrift.diagnosis.precision import noise
 from tensordrift.diagnosis.rows import Rows
@@ -13,13 +11,12 @@ from tensordrift.settings import Rules
 
 
 class Measured:
-    def __init__(self, tensors: pa.Table, rules: Rules) -> None:
-        self.rules = rules
-        self.rows = Rows(tensors)
-        self.calls = Calls(self.rows)
-        self.exchanges = Exchanges(self.rows, self.calls)
-        self.upstream = Upstream(self.rows, self.calls, self.exchanges)
-        self.off = deviations(self.rows)
-        self.noise = noise(self.rows, self.calls, self.off, rules)
-        self.scales = Scales(self.rows, self.calls, self.off)
-        self.attends = self.calls.any(self.rows.like("op_type", rules.ops.attending))  # an item an op
+    def __init__(self, rows: Rows, rules: Rules) -> None:
+        self.rows, self.rules = rows, rules
+        self.calls = Calls(rows)
+        self.exchanges = Exchanges(rows, self.calls)
+        self.upstream = Upstream(rows, self.calls, self.exchanges)
+        self.off = Deviations(rows)
+        self.scales = Scales(rows, self.calls, self.off)
+        self.noise = noise(rows, self.calls, self.off, rules)
+        self.attends = self.calls.any(rows.like("op_type", rules.ops.attending))  # an item an op

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from tensordrift.diagnosis.arrays import Flags
 from tensordrift.diagnosis.measured import Measured
-from tensordrift.diagnosis.rows import Flags
 
 # They bring an Inf back in range, as the tanh of a GELU does with the cube before it.
 _SATURATING = ("*tanh*", "*sigmoid*", "*softmax*", "*clamp*", "*.clip*")
@@ -22,4 +22,4 @@ def absorbed(run: Measured) -> Flags:
     healer = np.minimum.accumulate(np.where(heals, np.arange(len(calls)), np.inf)[::-1])[::-1]
     soon = broken & ~has_nan & (healer - np.arange(len(calls)) <= _SOON)[calls.of_row]
     # A backward op that works on the saved Inf makes NaN of it. Then it did harm after all.
-    return soon & ~np.isin(calls.unit_of_row, calls.unit_of_row[broken & ~soon])
+    return soon & ~calls.in_unit_of(broken & ~soon)

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tensordrift import patterns
+from tensordrift.diagnosis.arrays import Flags, Indices
 from tensordrift.diagnosis.deviations import Deviations
-from tensordrift.diagnosis.rows import Flags, Indices, Rows
+from tensordrift.diagnosis.rows import Rows
 from tensordrift.settings import Override
 
 
@@ -39,7 +40,7 @@ def is_settled(rows: Rows, override: Override) -> tuple[Flags, Flags]:
     atol, rtol = override.atol or 0.0, override.rtol or 0.0
     largest, excess, measured_with = rows["max_abs_err"], rows["excess"], rows["excess_rtol"]
     keeps = ~(largest > atol) | ((excess <= atol) & (measured_with <= rtol))
-    breaks = (largest > atol + rtol * rows.reach) | ((excess > atol) & (measured_with >= rtol))
+    breaks = (largest > atol + rtol * rows.reach()) | ((excess > atol) & (measured_with >= rtol))
     return keeps, breaks
 
 

@@ -4,19 +4,25 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensordrift.diagnosis.arrays import Flags, Numbers, narrow
 from tensordrift.diagnosis.calls import Calls
 from tensordrift.diagnosis.deviations import Deviations
-from tensordrift.diagnosis.rows import Flags, Numbers, Rows
+from tensordrift.diagnosis.rows import Rows
 from tensordrift.settings import Rules
 from tensordrift.tensors import dtypes
 
 _FLOAT32 = dtypes.round_off("float32")
+_WIDE_FLOOR, _WIDE_BOUND = 16, 125  # times: float32 and float64 sums differ by their order
 _FLOAT16_STEP, _MOST_SUBNORMAL = 2.0**-24, 0.03
 _NARROW = ("bfloat16", "float16")
-_WIDE_FLOOR, _WIDE_BOUND = 16, 125  # times: float32 and float64 sums differ by their order
-_MOST = 0.7
 _COMMON = 0.25  # a 16-bit dtype in this share of the outputs, or in any product, is the run's, as under autocast
-_OPERAND_ROUNDING = (0.25, 1.6)  # the error of one product whose operands were rounded, in round-offs
+_MOST = 0.7  # of the outputs
+
+# What shows that the operands of all products were rounded.
+_FEWEST_PRODUCTS = 4
+_OPERAND_ROUNDING = (0.25, 1.6)  # the error of the first, in round-offs
+_MOST_ALIGNED = 0.9  # with the golden, or that error is a wrong scale
+_PILING_UP = 1.15  # the error of the later ones, against it
 
 
 class Noise(NamedTuple):
@@ -26,67 +32,76 @@ class Noise(NamedTuple):
 
 
 def noise(rows: Rows, calls: Calls, off: Deviations, rules: Rules) -> Noise:
-    working, notes = (_round_off(rules.precision), []) if rules.precision else _estimate(rows, off)
-    own = np.fmax(rows.round_off, rows["round_off"])
+    stored = rows.round_off()
+    working, notes = (_round_off(rules.precision), []) if rules.precision else _estimate(rows, off, stored)
+    own = narrow(np.fmax(stored, rows["round_off"]))
     of_op = calls.largest(own, rows.compared & ~rows.is_check)[calls.of_row]
-    # Updates bring the working precision's noise into weights of any dtype.
-    stored = np.maximum(rows.round_off, working * (rows.is_parameter & (rows["step"] > 0)))
-    for name in _NARROW:  # a weight may have been saved wider than it was held
+    unit = np.maximum(np.where(rows.is_output, of_op, own), working)
+    unit[rows.is_scalar] = max(working, _FLOAT32)
+
+    # Updates bring the working precision's noise into weights of any dtype. One may also be saved widened.
+    as_stored, touched = rows.is_parameter | rows.is_check, rows.is_parameter & rows.is_trained
+    for name in _NARROW:
         if _round_off(name) == working:
-            stored = np.where(_fits(rows, "target", name), np.maximum(stored, working), stored)
-    unit = np.select(
-        [rows.is_discrete | rows.by_checksum, rows.is_parameter | rows.is_check, rows.is_scalar],
-        [0, stored, max(working, _FLOAT32)],
-        np.maximum(np.where(rows.is_output, of_op, own), working),
-    )
+            touched |= _fits(rows, "target", name, as_stored & (stored < working))
+    np.copyto(unit, stored, where=as_stored)
+    unit[touched] = np.maximum(unit[touched], working)
+    unit[rows.is_discrete | rows.by_checksum] = 0
+
     # Below its normal range, float16 keeps fewer digits.
-    subnormal = np.minimum(np.nan_to_num(_FLOAT16_STEP / 2 / off.magnitude, posinf=0), _MOST_SUBNORMAL)
-    unit = np.maximum(unit, subnormal * (rows.is_real & rows.among("dtype", "float16")))
+    halves = rows.is_real & rows.among("dtype", "float16")
+    subnormal = np.minimum(np.nan_to_num(_FLOAT16_STEP / 2 / off.magnitude[halves], posinf=0), _MOST_SUBNORMAL)
+    unit[halves] = np.maximum(unit[halves], subnormal)
     wide = unit <= _FLOAT32
-    bound = unit * rules.margins.bound * np.where(wide, _WIDE_BOUND, 1)
-    return Noise(unit * np.where(wide, _WIDE_FLOOR, 1), bound, notes)
+    floor, bound = (np.where(wide, times * unit, unit) for times in (_WIDE_FLOOR, _WIDE_BOUND))
+    return Noise(floor, rules.margins.bound * bound, notes)
 
 
 def _round_off(precision: str) -> float:
     return dtypes.round_off("float16" if precision == "tfloat32" else precision)
 
 
-def _estimate(rows: Rows, off: Deviations) -> tuple[float, list[str]]:
-    outputs = rows.compared & rows.is_output & (rows.round_off > 0) & ~off.identical
+def _estimate(rows: Rows, off: Deviations, stored: Numbers) -> tuple[float, list[str]]:
+    outputs = rows.compared & rows.is_output & (stored > 0) & ~off.identical
     for chosen, share in (outputs, _COMMON), (outputs & rows.is_product, 0):
         for name in _NARROW:
-            if np.count_nonzero(rows.round_off[chosen] == _round_off(name)) > share * np.count_nonzero(chosen):
+            if np.count_nonzero(chosen & (stored == _round_off(name))) > share * np.count_nonzero(chosen):
                 return _round_off(name), []
     remedy = "so that was taken for the working precision. Set rules.precision to float32 to hold the run to that."
-    if widened := _saved_wider(rows, off):
+    singles = rows.is_output & (stored == _FLOAT32)
+    if widened := _saved_wider(rows, singles & rows.is_real & (off.total > 0)):
         return _round_off(widened), [f"The target's float32 tensors hold {widened} values, {remedy}"]
-    if hidden := _hidden_in_products(rows, off):
+    if hidden := _hidden_in_products(rows, off, singles):
         return _round_off(hidden), [f"Every product is as far off as {hidden} makes it, {remedy}"]
     return 0.0, []
 
 
-def _saved_wider(rows: Rows, off: Deviations) -> str | None:
+def _saved_wider(rows: Rows, differing: Flags) -> str | None:
     """NumPy has no bfloat16, so people save it as float32. Then most tensors' extremes end in zeros, on one side."""
-    telling = rows.is_real & rows.is_output & (rows.round_off == _FLOAT32) & (off.total > 0)
-    telling &= rows["target_min"] < rows["target_max"]
-    for name in _NARROW if telling.any() else ():
-        if np.mean((_fits(rows, "target", name) & ~_fits(rows, "golden", name))[telling]) > _MOST:
+    telling = differing & (rows["target_min"] < rows["target_max"])
+    for name in _NARROW:
+        only_target = _fits(rows, "target", name, telling) & ~_fits(rows, "golden", name, telling)
+        if np.count_nonzero(only_target) > _MOST * np.count_nonzero(telling):
             return name
     return None
 
 
-def _fits(rows: Rows, side: str, dtype: str) -> Flags:
-    extremes = np.array([rows[f"{side}_min"], rows[f"{side}_max"]])
-    fits: Flags = (extremes.astype(dtypes.to_numpy(dtype)).astype(float) == extremes).all(0)
+def _fits(rows: Rows, side: str, dtype: str, chosen: Flags) -> Flags:
+    """The chosen rows whose extremes the dtype holds exactly."""
+    fits = chosen.copy()
+    for name in ("min", "max") if chosen.any() else ():
+        extremes = rows[f"{side}_{name}"][chosen]
+        fits[chosen] &= extremes.astype(dtypes.to_numpy(dtype)).astype(float) == extremes
     return fits
 
 
-def _hidden_in_products(rows: Rows, off: Deviations) -> str | None:
+def _hidden_in_products(rows: Rows, off: Deviations, singles: Flags) -> str | None:
     """Devices round the operands of float32 products. Then the very first is off by one rounding, and more piles up."""
-    forward = rows.by_values & rows.is_ordered & rows.is_output & ~rows.is_backward
-    products = forward & (rows.round_off == _FLOAT32) & rows.is_product
+    products = singles & rows.is_product & rows.by_values & rows.is_ordered & ~rows.is_backward
     errors = off.total[products]
-    if len(errors) < 4 or np.median(errors[1:]) < 1.15 * errors[0] or rows["err_alignment"][products][0] > 0.9:
+    if len(errors) < _FEWEST_PRODUCTS or np.median(errors[1:]) < _PILING_UP * errors[0]:
+        return None
+    if rows["err_alignment"][products][0] > _MOST_ALIGNED:
         return None
     low, high = _OPERAND_ROUNDING
     return next((name for name in ("tfloat32", "bfloat16") if low < errors[0] / _round_off(name) < high), None)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensordrift.diagnosis.rows import Indices, Numbers
+from tensordrift.diagnosis.arrays import Indices, Numbers
 from tensordrift.metrics.masks import is_mask
 from tensordrift.tensors import dtypes
 from tensordrift.tensors.boxes import Box, Chunks, unravel

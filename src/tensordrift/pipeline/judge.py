@@ -7,7 +7,6 @@ from tensordrift.diagnosis import judge as judging
 from tensordrift.pipeline import explain, scratch
 from tensordrift.pipeline.plans import UnitPlan
 from tensordrift.pipeline.run import Run
-from tensordrift.store import arrow
 
 _EXPLAINED = 5  # faults that get a second look
 
@@ -18,7 +17,7 @@ def judge(run: Run, plans: Sequence[UnitPlan], merged: Path) -> Path:
     tensors = explain.with_excess(run, plans, tables["tensors"])
     if tensors is not tables["tensors"]:
         scratch.save(merged, tables | {"tensors": tensors})
-    judgement = judging.judge(arrow.decoded(tensors), run.settings.rules)
+    judgement = judging.judge(tensors, run.settings.rules)
     path = run.scratch / "judgement"
     scratch.save(path, explain.explain(run, plans, tensors, judgement, _EXPLAINED))
     return path

@@ -1,0 +1,84 @@
+"""An Arrow table as NumPy columns. Judging works on whole columns, so that a million rows take a moment."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from tensordrift import columns, patterns
+from tensordrift.diagnosis.arrays import Flags, Indices, Numbers, constant
+
+_BLOCK = 1 << 15  # rows
+
+
+class Table:
+    """The table may be large, so this keeps no column of numbers, and never copies one of text."""
+
+    def __init__(self, table: pa.Table) -> None:
+        self.arrow = table
+        self._codes: dict[str, tuple[Indices, list[Any]]] = {}
+
+    def __len__(self) -> int:
+        return len(self.arrow)
+
+    def __getitem__(self, name: str) -> Numbers:
+        """A column of numbers, with NaN for NULL."""
+        column = self.arrow[name]
+        return constant(np.nan, len(self)) if column.null_count == len(self) else columns.numbers(column)
+
+    def has(self, name: str) -> Flags:
+        column = self.arrow[name]
+        if column.null_count in (0, len(self)):
+            return np.full(len(self), not column.null_count)
+        return columns.flags(pc.is_valid(column))
+
+    def codes(self, name: str) -> tuple[Indices, list[Any]]:
+        if name not in self._codes:
+            codes, words = columns.codes(self.arrow[name])
+            self._codes[name] = codes.astype(np.min_scalar_type(len(words))), words
+        return self._codes[name]
+
+    def mapped(self, name: str, function: Callable[[Any], Any], dtype: type = float) -> NDArray[Any]:
+        """A function of a column of words, called once for each distinct word."""
+        codes, words = self.codes(name)
+        results: NDArray[Any] = np.array([function(word) for word in words], dtype)
+        return results.take(codes) if results.any() else np.zeros(len(self), dtype)
+
+    def among(self, name: str, *words: str) -> Flags:
+        return self.mapped(name, frozenset(words).__contains__, bool)
+
+    def like(self, name: str, wanted: Sequence[str]) -> Flags:
+        """Whether a column matches any of the patterns, in any letter case."""
+        return self.mapped(name, lambda word: patterns.matches_any(wanted, word or ""), bool)
+
+    def words(self, name: str, chosen: Flags) -> set[Any]:
+        """The distinct words of the chosen rows."""
+        codes, words = self.codes(name)
+        return {words[code] for code in np.flatnonzero(np.bincount(codes[chosen]))}
+
+    def equal(self, first: str, second: str) -> Flags:
+        return columns.flags(pc.equal(self.arrow[first], self.arrow[second]))
+
+    def flattened(self, name: str) -> tuple[Indices, columns.Column]:
+        """A column of lists, as their lengths and all their items."""
+        lists = self.arrow[name]
+        return columns.numbers(pc.list_value_length(lists), null=0).astype(int), pc.list_flatten(lists)
+
+    def only(self, where: Indices, *names: str) -> "Table":
+        """Some rows, in the order given, of the named columns or of all."""
+        distinct, order = np.unique(where, return_inverse=True)
+        chosen = np.zeros(len(self), bool)
+        chosen[distinct] = True
+        # Arrow's `take` would first copy each column whole.
+        return Table(self.arrow.select(names or self.arrow.column_names).filter(pa.array(chosen)).take(pa.array(order)))
+
+    def take(self, name: str, where: Indices) -> list[Any]:
+        return self.only(where, name).arrow[name].to_pylist() if len(where) else []
+
+    def blocks(self) -> Iterator[tuple[slice, "Table"]]:
+        """For work on many columns at once, which would not fit in the cache, or in memory."""
+        for start in range(0, len(self), _BLOCK):
+            yield slice(start, start + _BLOCK), Table(self.arrow.slice(start, _BLOCK))
