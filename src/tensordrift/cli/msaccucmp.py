@@ -24,7 +24,7 @@ app = App(name="msaccucmp", help=_ABOUT, help_flags=[], version_flags=[])
 
 @app.default
 def msaccucmp(*arguments: Annotated[str, Parameter(allow_leading_hyphen=True)]) -> Exit:
-    return dispatch(_parser(), arguments)
+    return dispatch(parser(), arguments)
 
 
 def _compare(flags: argparse.Namespace, out: Path) -> Exit:
@@ -83,9 +83,9 @@ def _shape(text: str) -> tuple[int, ...]:
     return tuple(map(_between(1), text.strip("()[]").split(",")))
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = Parser(prog="tensordrift msaccucmp", description=_ABOUT)
-    commands = parser.add_subparsers(required=True, metavar="compare | convert | overflow")
+def parser() -> argparse.ArgumentParser:
+    top = Parser(prog="tensordrift msaccucmp", description=_ABOUT)
+    commands = top.add_subparsers(required=True, metavar="compare | convert | overflow")
 
     def command(function: Command, about: str) -> argparse.ArgumentParser:
         sub = commands.add_parser(function.__name__.lstrip("_"), help=about, description=about, allow_abbrev=False)
@@ -112,7 +112,7 @@ def _parser() -> argparse.ArgumentParser:
     add = command(_overflow, "Report the earliest overflow records, with their ops.").add_argument
     add("-d", "--dump_path", required=True, help="the folder of the overflow dump")
     add("-n", "--topn", "--top_n", dest="top_n", type=_between(1, 5), default=1, help="how many, up to 5")
-    return parser
+    return top
 
 
 def _compare_flags(parser: argparse.ArgumentParser) -> None:

@@ -24,7 +24,7 @@ app = App(name="msprobe", help=_ABOUT, help_flags=[], version_flags=[])
 
 @app.default
 def msprobe(*arguments: Annotated[str, Parameter(allow_leading_hyphen=True)]) -> Exit:
-    return dispatch(_parser(), arguments)
+    return dispatch(parser(), arguments)
 
 
 def _compare(flags: argparse.Namespace, out: Path) -> Exit:
@@ -101,10 +101,10 @@ def _merge_result(flags: argparse.Namespace, out: Path) -> Exit:
     return present(brief_summary(*run), flags.json, lambda summary: print_briefly(summary, written))
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = Parser(prog="tensordrift msprobe", description=_ABOUT, allow_abbrev=False)
-    parser.add_argument("-f", "--framework", choices=["pytorch", "mindspore"], help="has no effect")
-    commands = parser.add_subparsers(required=True, metavar="compare | merge_result")
+def parser() -> argparse.ArgumentParser:
+    top = Parser(prog="tensordrift msprobe", description=_ABOUT, allow_abbrev=False)
+    top.add_argument("-f", "--framework", choices=["pytorch", "mindspore"], help="has no effect")
+    commands = top.add_subparsers(required=True, metavar="compare | merge_result")
 
     def command(function: Command, about: str) -> argparse.ArgumentParser:
         sub = commands.add_parser(function.__name__.lstrip("_"), help=about, description=about, allow_abbrev=False)
@@ -136,4 +136,4 @@ def _parser() -> argparse.ArgumentParser:
     add = command(_merge_result, "Put the results of a step's ranks side by side in one workbook.").add_argument
     add("-i", "--input_dir", required=True, help="the folder of results, xlsx or csv")
     add("-config", "--config-path", "--config", required=True, help="a YAML file with api and compare_index")
-    return parser
+    return top

@@ -66,7 +66,7 @@ class Job(Pairing):
         return self
 
 
-class _SuiteFile(Strict):
+class SuiteFile(Strict):
     jobs: Annotated[tuple[Job, ...], Field(min_length=1)]
     notify: Places = ()
     keep_days: Annotated[float, Field(gt=0)] | None = None
@@ -77,7 +77,7 @@ class Suite:
 
     def __init__(self, path: StrPath) -> None:
         self.path = Path(existing(path, "suite", "a YAML file that lists jobs"))
-        content = validate(_SuiteFile, read_yaml(self.path), self.path)
+        content = validate(SuiteFile, read_yaml(self.path), self.path)
         self.jobs = {job.name: job for job in content.jobs}
         self.notify, self.keep_days = content.notify, content.keep_days
         [(name, count)] = Counter(job.name for job in content.jobs).most_common(1)
