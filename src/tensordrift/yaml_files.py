@@ -18,6 +18,7 @@ MAX_BYTES = 64 << 20
 MAX_VALUES = 2_000_000  # with aliases expanded; a mapping of 100,000 tensors has a tenth of this
 MAX_DEPTH = 64
 _CHARACTERS_A_VALUE = 256  # a long text counts as several
+_ODD_SPACE = re.compile("(?:^-?|:)([\xa0\u3000])")
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # libyaml is several times as fast
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -79,6 +80,8 @@ def _yaml_hint(error: yaml.MarkedYAMLError, lines: str) -> str:
     """`lines` are that of the error and the one before, as a mistake may show only in the next."""
     if odd := re.search("^[^#\n]*?([\xa0\u3000：，])", lines, re.MULTILINE):
         return f" Replace the {unicodedata.name(odd[1]).lower()} here or in the line before with a plain one."
+    if "```" in lines:
+        return " Remove the ``` lines."
     if "\t" in lines:
         return " Indent with spaces, not tabs."
     if "alias" in f"{error.context} {error.problem}" or re.search(r"[-:,] +\{\w+\}", lines):
@@ -125,9 +128,15 @@ def _check_events(events: Iterable[yaml.Event], path: StrPath) -> None:
 
 
 def _add_child(parent: _Open, event: yaml.NodeEvent, path: StrPath) -> None:
-    if parent.keys is not None and parent.children % 2 == 0 and isinstance(event, yaml.ScalarEvent):
-        if event.value in parent.keys:
-            line = event.start_mark.line + 1 if event.start_mark else 1
-            raise InputError(f"{path}, line {line}: {event.value!r} is given twice. Keep one.")
-        parent.keys.add(event.value)
+    if isinstance(event, yaml.ScalarEvent):
+        if not event.style and (odd := _ODD_SPACE.search(event.value)):  # it would be read as a part of the text
+            raise _error(path, event, f"replace the {unicodedata.name(odd[1]).lower()} with a plain space.")
+        if parent.keys is not None and parent.children % 2 == 0:
+            if event.value in parent.keys:
+                raise _error(path, event, f"{event.value!r} is given twice. Keep one.")
+            parent.keys.add(event.value)
     parent.children += 1
+
+
+def _error(path: StrPath, event: yaml.Event, cause: str) -> InputError:
+    return InputError(f"{path}, line {event.start_mark.line + 1 if event.start_mark else 1}: {cause}")

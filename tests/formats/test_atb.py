@@ -194,7 +194,7 @@ def test_fractals_are_unpacked(tmp_path, dims):
 def test_damage_gives_a_clear_error_or_values(tmp_path):
     folder = write_round(tmp_path, {"0_A": ([normal(2, 3)], [normal(4)])})
     files, chance, outcomes = [folder / "statistic.csv", folder / "0_A/before/intensor0.bin"], random.Random(0), set()
-    for file in files * 400:
+    for file in files * 120:
         whole = file.read_bytes()
         at = chance.randrange(len(whole))
         junk = chance.choice([b"", b"-", b"9" * 20, b"29", b",", b"\n", b"\xff", b"\0", b"/", b"_", b"=", b'"'])

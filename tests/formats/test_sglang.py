@@ -9,7 +9,8 @@ import pytest
 from tensordrift.errors import InputError
 from tensordrift.formats.sglang.dims import cuts_of
 from tensordrift.tensors.placements import spell_layout
-from tests.dumps import SAMPLES, call, dictionary, normal, plain, rows_of, tensor, write_npy, write_pt
+from tests.dumps import SAMPLES, call, normal, plain, rows_of, write_npy, write_pt
+from tests.formats.sglang_dumps import Dumper
 
 X = normal(8, 12)
 
@@ -20,28 +21,6 @@ def real(tmp_path_factory):
     with tarfile.open(SAMPLES / "sglang/dumps.tar.xz") as archive:
         archive.extractall(folder, filter="data")
     return folder
-
-
-class Dumper:
-    """Writes as SGLang's does. `axes` give this rank's coordinate and the axis's size."""
-
-    def __init__(self, folder, rank=0, world=1, **axes):
-        self.folder, self.rank, self.index = folder, rank, 0
-        info = {
-            f"{axis}_{key}": n for axis, place in axes.items() for key, n in zip(("rank", "size"), place, strict=True)
-        }
-        self.meta = {"world_size": world, "sglang_parallel_info": info}
-
-    def __call__(self, name, value, dims=None, recompute_status="disabled", **tags):
-        self.index += 1
-        place = {"step": 0, "rank": self.rank, "dump_index": self.index}
-        tags = {**place, "name": name, "recompute_status": recompute_status, **tags}
-        path = self.folder / ("___".join(f"{key}={text}" for key, text in tags.items()) + ".pt")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        is_array = isinstance(value, np.ndarray)
-        held = tensor(value) if is_array else value if isinstance(value, bytes) else plain(value)
-        opcodes = dictionary(value=held, meta=plain(tags | self.meta | ({"dims": dims} if dims else {})))
-        return write_pt(path, opcodes=opcodes, storages={"0": value} if is_array else {})
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,11 @@
-"""Each reader of the spine, fuzzed through `compare`. FUZZ_ROUNDS=200 looks wider than CI has time for."""
+"""Each reader, fuzzed through a whole run. FUZZ_ROUNDS=200 looks wider than CI has time for."""
 
 import json
 import os
 import random
+import shutil
 import zipfile
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -11,9 +13,15 @@ import pytest
 import yaml
 
 from tensordrift.settings import load_settings
+from tests.ascend import networks
+from tests.ascend.graphs import container, laid, overflow_record, write_golden, write_op
+from tests.checkpoints.writers import sharded, write_flex, write_indexed
 from tests.conftest import IN_PROCESS
-from tests.dumps import dictionary, forward, normal, plain, tensor, write_msprobe, write_pt, write_safetensors
+from tests.dumps import SAMPLES, dictionary, forward, normal, plain, tensor, write_msprobe, write_pt, write_safetensors
+from tests.formats.atb_dumps import write_round
+from tests.formats.sglang_dumps import Dumper
 from tests.inputs.mutations import mangled, mutated
+from tests.sharding import write_mlps
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "6"))
 FED, GOOD = normal(4, 8), normal(4, 8, seed=1)
@@ -50,8 +58,8 @@ MAPPINGS = {
 def fuzz(cli, in_process, tmp_path):
     """Damages a file again and again. The target has a fault, so that a pass is always wrong."""
 
-    def run(path, damage, *flags, may_pass=False):
-        arguments = "compare", tmp_path / "target", tmp_path / "golden", *(flags or in_process)
+    def run(path, damage, *flags, may_pass=False, command="compare"):
+        arguments = command, tmp_path / "target", tmp_path / "golden", *(flags or in_process)
         assert cli(*arguments).code == 1
         for seed in range(ROUNDS):
             path.write_bytes(damage(random.Random(f"{path.name} {seed}")))
@@ -175,3 +183,98 @@ def test_odd_settings_are_applied_or_explained(fuzz, tmp_path, whole):
     path.write_bytes(fixed + (content := yaml.safe_dump(settings).encode()))
     damage = as_yaml(settings) if whole else partial(mangled, content)
     fuzz(path, lambda random: fixed + damage(random), "--direct", "--config", path, may_pass=True)
+
+
+def write_graph(tmp_path):
+    model = networks.compiled(tmp_path / "target", gain=1.3)
+    networks.framework(tmp_path / "golden")
+    return model
+
+
+@pytest.mark.parametrize("ruled", [True, False])
+def test_a_damaged_header_of_a_device_never_passes(fuzz, in_process, tmp_path, ruled):
+    model = write_graph(tmp_path)
+    path = model.files["conv1relu1" if ruled else "conv2"]
+    content, rules = path.read_bytes(), ("--fusion-rules", model.rules()) * ruled
+    values = content[8 + int.from_bytes(content[:8], "little") :]
+    fuzz(path, partial(mangled, content, spared=values), *in_process, *rules)
+
+
+def test_odd_rules_are_applied_or_explained(fuzz, in_process, tmp_path):
+    path = write_graph(tmp_path).rules()
+    fuzz(path, as_json(json.loads(path.read_text())), *in_process, "--fusion-rules", path)
+
+
+def test_damaged_names_of_files_never_pass(fuzz, tmp_path):
+    file = write_graph(tmp_path).files["conv2"]
+    file.rename(file.with_name("123"))
+    (path := file.with_name("mapping.csv")).write_text(f"123,{file.name}\n")
+    fuzz(path, partial(mangled, path.read_bytes()))
+
+
+def test_a_damaged_overflow_record_hides_no_fault(fuzz, tmp_path):
+    write_graph(tmp_path)
+    path = write_op(tmp_path / "target", "Node_OpDebug", [overflow_record(7)], kind="Opdebug", task=9)
+    fuzz(path, partial(mangled, path.read_bytes()))
+
+
+def test_an_odd_record_of_slices_never_passes(fuzz, tmp_path):
+    x, cuts = normal(2, 20, 4, 2), [[1, 1, 2, 1, 1]]
+    boxes = [[[{"lower": a, "higher": b} for a, b in ((0, 2), (0, 2), (at, at + 2), (0, 2), (0, 16))]] for at in (0, 2)]
+    plan = {"threadMode": 1, "slice_instance_num": 2, "outputCutList": cuts, "output_tensor_slice": boxes}
+    pieces = [replace(laid(piece), logical=x.shape) for piece in (x[:, :, :2], x[:, :, 2:] * 2)]
+    write_golden(tmp_path / "golden", {"op": x})
+    path, _ = (
+        write_op(tmp_path / "target", "op", [piece], suffix=f".4.1.{thread}.0", attribute=plan)
+        for thread, piece in enumerate(pieces)
+    )
+    fuzz(path, lambda random: container(pieces[:1], attribute=json.dumps(mutated(plan, random))))
+
+
+def test_odd_shards_are_applied_or_explained(fuzz, in_process, tmp_path):
+    write_mlps(tmp_path / "target", {"tp": 2}, layers=1, unreduced=0)
+    write_mlps(tmp_path / "golden", layers=1)
+    tensors = {"*.gate_up.*.weight": "shard 0 groups 2", "*.down.local.*.output.0": {"tp": "partial"}}
+    (path := tmp_path / "shards.yaml").write_text(yaml.safe_dump(shards := {"mesh": {"tp": 2}, "tensors": tensors}))
+    fuzz(path, as_yaml(shards), *in_process, "--shards", path)
+
+
+def test_odd_metadata_of_sglang_never_passes(fuzz, tmp_path):
+    Dumper(tmp_path / "golden")("x", GOOD)
+    for rank, piece in enumerate((GOOD[:, :4], BAD[:, 4:])):
+        dump = Dumper(tmp_path / "target", rank, 2, tp=(rank, 2))
+        path = dump("x", piece, "t h[tp]")
+    meta = dump.meta | {"dims": "t h[tp]", "name": "x"}
+
+    def damage(random):
+        opcodes = dictionary(value=tensor(piece), meta=plain(mutated(meta, random)))
+        return write_pt(tmp_path / "odd.pt", piece, opcodes=opcodes).read_bytes()
+
+    fuzz(path, damage)
+
+
+@pytest.mark.parametrize("task", ["tensor", "statistics"])
+def test_damaged_statistics_of_atb_never_pass(fuzz, tmp_path, task):
+    write_both(tmp_path, lambda folder, array: write_round(folder, {"0_A": ([FED], [array])}, task=task))
+    [path] = (tmp_path / "target").rglob("statistic.csv")
+    fuzz(path, partial(mangled, path.read_bytes()))
+
+
+def test_odd_results_of_polygraphy_never_pass(fuzz, tmp_path):
+    document = json.loads((SAMPLES / "polygraphy/faulty_then_golden.json").read_text())
+    shutil.copy(SAMPLES / "polygraphy/golden.json", tmp_path / "golden")
+    (path := tmp_path / "target").write_text(json.dumps(document := document | {"lst": document["lst"][:1]}))
+    fuzz(path, as_json(document))
+
+
+def test_an_odd_index_never_passes(fuzz, tmp_path):
+    write_both(tmp_path, lambda folder, array: write_indexed(folder, {"a": FED}, {"b": FED, "w": array}))
+    path = tmp_path / "target/model.safetensors.index.json"
+    fuzz(path, as_json(json.loads(path.read_text())), command="checkpoint")
+
+
+@pytest.mark.parametrize("name", ["0.metadata", "1_0.distcp"])
+def test_a_damaged_sharded_checkpoint_never_passes(fuzz, tmp_path, name):
+    write_both(tmp_path, lambda folder, array: write_flex(folder, sharded({"a": FED, "w": array})))
+    path = tmp_path / "target" / name
+    fuzz(path, partial(mangled, path.read_bytes()), command="checkpoint")

@@ -11,7 +11,7 @@ from tests.ascend.graphs import write_golden, write_op
 from tests.checkpoints.writers import write_indexed, write_safetensors
 from tests.dumps import BF16, forward, normal, write_msprobe, write_npy
 from tests.formats.atb_dumps import model, write_round
-from tests.formats.test_sglang import Dumper
+from tests.formats.sglang_dumps import Dumper
 from tests.sharding import write_cut
 
 X = normal(6, 8)

@@ -149,3 +149,26 @@ def test_a_damaged_file_is_read_or_refused(write_results, flags):
         except UnreadableError:
             refused += 1
     assert refused
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "codes"),
+    [("MaxAbsErr", "max_abs err", (0, 1)), ("NPU Name", "npu_name", (0, 1)), ("MaxAbsErr", "Error", (2, 2))],
+)
+@pytest.mark.parametrize("bad", [None, 0])
+def test_a_heading_is_found_however_spelled_or_is_missed(write_results, merge, old, new, codes, bad):
+    [path] = write_results(count=1, bad=bad).iterdir()
+    path.write_text(path.read_text().replace(old, new))
+    assert merge(path).code == codes[bad is not None]
+
+
+@pytest.mark.parametrize("heading", ["EucDist", "MaxAbsErr", "Bench l2norm"])
+@pytest.mark.parametrize("cell", ["#DIV/0!", "1,234.5"])
+def test_a_number_that_a_spreadsheet_spoiled_is_no_pass(write_results, merge, heading, cell):
+    [path] = write_results(count=1).iterdir()
+    rows = list(csv.reader(path.read_text("utf-8-sig").splitlines()))
+    rows[-1][rows[0].index(heading)] = cell
+    with path.open("w", newline="") as file:
+        csv.writer(file).writerows(rows)
+    output = merge(path)
+    assert (output.code, cell in output.out + output.err) == (3, True)

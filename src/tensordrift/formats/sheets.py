@@ -25,12 +25,17 @@ class Sheet(NamedTuple):
     rows: list[list[str]]
 
 
+def plain(heading: str) -> str:
+    """Its letters and digits, in lower case: MaxAbsErr, max_abs_err and `Max Abs Err` are one heading."""
+    return re.sub(r"[\W_]", "", heading).lower()
+
+
 def read_sheets(path: str, heading: str) -> list[Sheet]:
-    """Each sheet of a file that has a column with this heading, in any case. Rows above the header are left out."""
+    """Each sheet of a file that has a column with this heading, however spelled. Rows above the header are left out."""
     tables = [_csv_rows(path, heading)] if path.lower().endswith(".csv") else _workbook_rows(path)
     sheets = []
     for rows in tables:
-        header = next((row for row in islice(rows, HEADER_WITHIN) if heading.lower() in map(str.lower, row)), None)
+        header = next((row for row in islice(rows, HEADER_WITHIN) if plain(heading) in map(plain, row)), None)
         if header:
             sheets.append(Sheet(header, [row for row in rows if any(row) and row != header]))
     if not sheets:
@@ -40,20 +45,21 @@ def read_sheets(path: str, heading: str) -> list[Sheet]:
 
 def _csv_rows(path: str, heading: str) -> Iterator[list[str]]:
     text = read_text(path)
-    beside = re.search(rf'{re.escape(heading)}[ "]*([,;\t|])|([,;\t|])[ "]*{re.escape(heading)}', text, re.IGNORECASE)
+    spelled = "[ _]?".join(map(re.escape, heading.split()))
+    beside = re.search(rf'{spelled}[ "]*([,;\t|])|([,;\t|])[ "]*{spelled}', text, re.IGNORECASE)
     separator = beside[1] or beside[2] if beside else ","
     csv.field_size_limit(_LONGEST_CELL)
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=True)
     try:
         for row in reader:
             cells = [cell.strip() for cell in row]
-            yield (
-                cells
-                if separator == ","
-                else [c.replace(",", ".") if _DECIMAL_COMMA.fullmatch(c) else c for c in cells]
-            )
+            yield cells if separator == "," else list(map(_with_point, cells))
     except csv.Error as error:
         raise UnreadableError(f"{path}, line {reader.line_num}: the csv is cut short or damaged ({error})") from error
+
+
+def _with_point(cell: str) -> str:
+    return cell.replace(",", ".") if _DECIMAL_COMMA.fullmatch(cell) else cell
 
 
 def _workbook_rows(path: str) -> list[Iterator[list[str]]]:

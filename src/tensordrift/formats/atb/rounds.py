@@ -32,7 +32,7 @@ def read_round(folder: str, within: tuple[str, ...] = ()) -> Trace:
     if not held and not damage:
         raise UnreadableError(f"{folder}: it holds no tensor. The run ended early, or its filters match nothing.")
     ops = [_op(op, held[op]) for op in sorted(held, key=lambda op: (*ids(op), math.inf))]  # an op ends after its parts
-    last = _last(list(rows) or sorted(files.places), held)
+    last = None if damage else _last(list(rows) or sorted(files.places), held)
     return Trace([*ops, *(damaged_op(statistics.NAME, cause) for cause in damage[:1])], ordered=True, last=last)
 
 

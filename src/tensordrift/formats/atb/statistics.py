@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tensordrift.errors import UnreadableError
 from tensordrift.formats.atb.places import OP_FOLDER, Place
 from tensordrift.formats.records import Statistics, Tensor
-from tensordrift.formats.sheets import read_sheets
+from tensordrift.formats.sheets import plain, read_sheets
 from tensordrift.tensors import dtypes
 from tensordrift.tensors.views import is_shape
 from tensordrift.vocabulary import Role
@@ -16,6 +16,7 @@ NAME, HEADING = "statistic.csv", "Op Id"
 
 _NUMBERS = ("min", "max", "mean", "norm")
 _COLUMNS = ("op name", "op id", "input/output", "index", "dtype", "shape", *_NUMBERS, "tensor path")
+_HEADINGS = {plain(column): column for column in _COLUMNS}
 _ABSENT = ("", "N/A")
 
 
@@ -27,7 +28,7 @@ class Row(NamedTuple):
 def read_statistics(path: str, damage: list[str]) -> dict[Place, Row]:
     """What is wrong with single rows goes into `damage`."""
     [sheet] = read_sheets(path, HEADING)
-    header = [cell.lower() for cell in sheet.header]
+    header = [_HEADINGS.get(plain(cell), "") for cell in sheet.header]
     if absent := [column for column in _COLUMNS if column not in header]:
         raise UnreadableError(f"{path}: it is cut short or damaged: there is no column {absent[0]!r}")
     if not sheet.rows:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import chain
 
 from tensordrift.errors import UnreadableError
 from tensordrift.formats.msprobe import result_columns as columns
@@ -12,7 +13,7 @@ from tensordrift.formats.msprobe.names import parse_name
 from tensordrift.formats.msprobe.ops import communication, without_buffers
 from tensordrift.formats.msprobe.result_columns import ABSENT, Mode
 from tensordrift.formats.records import Checksum, Op, Statistics, Tensor, Trace
-from tensordrift.formats.sheets import Sheet, read_sheets
+from tensordrift.formats.sheets import Sheet, plain, read_sheets
 from tensordrift.tensors import dtypes
 from tensordrift.tensors.boxes import Shape
 from tensordrift.tensors.views import is_shape
@@ -29,8 +30,15 @@ _ROLES = {"input": Role.INPUT, "kwargs": Role.INPUT, "parameters": Role.PARAMETE
 _NO_VALUE = ("", ABSENT, "None", "<class 'NoneType'>")
 _SEQUENCES = ("slice", "torch.Size")  # their value is in the column of the shape
 _KNOWN = (*columns.OF_SIDES, *columns.STATISTICS, columns.GRADIENTS_AGREE, *columns.VERDICTS)
-_HEADINGS = {name.lower(): name for names in (_KNOWN, *columns.METRICS.values()) for name in names}
+_HEADINGS = {plain(name): name for names in (_KNOWN, *columns.METRICS.values()) for name in names}
 _MARKS = {"Cosine": Mode.TENSOR, "Max diff": Mode.STATISTICS, "NPU MD5": Mode.MD5}
+_NEEDED = {
+    Mode.TENSOR: (*columns.STATISTICS, "MaxAbsErr"),
+    Mode.STATISTICS: columns.STATISTICS,
+    Mode.MD5: columns.METRICS[Mode.MD5],
+}
+_JUDGED_BY = ("Cosine", "EucDist", "MaxAbsErr")
+_SPOILED = re.compile(r"[#0-9]")  # what a spreadsheet may leave of a number; msprobe's own words have neither
 _OF_SIDE = {
     side: [f"{side} {what}" for what in ("Name", "Dtype", "Tensor Shape", "min", "max", "mean", "l2norm")]
     for side in columns.SIDES
@@ -70,9 +78,9 @@ def number(cell: str | None) -> float | None:
 
 
 def _rows(path: str, sheet: Sheet) -> tuple[Mode, list[Row]]:
-    places = {_HEADINGS[text]: at for at, text in enumerate(map(str.lower, sheet.header)) if text in _HEADINGS}
+    places = {_HEADINGS[text]: at for at, text in enumerate(map(plain, sheet.header)) if text in _HEADINGS}
     mode = next((mode for mark, mode in _MARKS.items() if mark in places), None)
-    needed = [*columns.OF_SIDES[:6], *(columns.METRICS[mode] if mode is Mode.MD5 else columns.STATISTICS)]
+    needed = [*columns.OF_SIDES[:6], *(_NEEDED[mode] if mode else ())]
     if mode is None or (lacking := [name for name in needed if name not in places]):
         what = " or ".join(_MARKS) if mode is None else ", ".join(lacking)
         raise UnreadableError(f"{path}: not a whole result of msprobe: it has no column {what}")
@@ -111,8 +119,11 @@ def _tensor(row: Row, side: str, slot: str, role: Role) -> Tensor:
         checksum = None if digest in _NO_VALUE else Checksum(digest, f"crc32 of {dtype}")
         return Tensor(name, slot, role, dtype, shape, checksum=checksum)
     low, high, mean, norm = map(number, statistics)
-    if any(cell not in _NO_VALUE for cell, read in zip(statistics, (low, high), strict=False) if read is None):
-        return Tensor(name, slot, role, dtype, shape, damage=f"the statistics of {name} are not numbers: {statistics}")
+    extremes = (cell for cell in statistics[:2] if cell not in _NO_VALUE)
+    others = (cell for cell in (*statistics[2:], *map(row.get, _JUDGED_BY)) if cell and _SPOILED.search(cell))
+    if spoiled := next((cell for cell in chain(extremes, others) if number(cell) is None), None):
+        damage = f"the row of {name} has {spoiled!r:.80} for a number. Use msprobe's own file, or plain numbers."
+        return Tensor(name, slot, role, dtype, shape, damage=damage)
     tensor = Tensor(name, slot, role, dtype, shape, None, Statistics(low, high, mean, norm and abs(norm)))
     # An 8-bit float has no statistics, but may have metrics.
     return tensor._replace(statistics=None) if high is None and number(row.get("MaxAbsErr")) is None else tensor
