@@ -40,17 +40,19 @@ def test_the_runs_and_their_history_are_as_they_were(cli, sql, runs):
         ("fused", "pass", 1),
         ("gpt", "fail", 1),
         ("gpt", "pass", 1),
+        ("graph", "fail", 1),
+        ("sharded", "pass", 1),
     ]
-    assert [run["first_fault"] for run in cli("runs", "--json").json] == [None, FAULTY, None, FAULTY]
+    assert [run["first_fault"] for run in cli("runs", "--json").json] == [None, "conv1relu1", *[None, FAULTY] * 2]
     assert cli("runs", "scaled", "--json").json["first_fault"]["kind"] == "scaled"
     [baseline] = cli("baseline", "list", "--json").json
     assert (baseline["job"], baseline["run_id"]) == ("gpt", runs[2]["run_id"])
     views = [row["name"] for row in sql("SHOW TABLES")]
     [counts] = sql("SELECT " + ", ".join(f"(SELECT count(*) FROM {view}) AS {view}" for view in views))
-    assert (counts["nights"], counts["key_pieces"], counts["faults"]) == (2, 2, 2)
+    assert (counts["nights"], counts["key_pieces"], counts["faults"]) == (2, 2, 3)
 
 
-@pytest.mark.parametrize("number", range(4))
+@pytest.mark.parametrize("number", range(6))
 def test_a_run_is_judged_reported_and_exported(cli, runs, tmp_path, number):
     run_id, verdict = runs[number]["run_id"], runs[number]["verdict"]
     assert cli("judge", run_id, "--json").json["verdict"] == verdict
@@ -61,6 +63,15 @@ def test_a_run_is_judged_reported_and_exported(cli, runs, tmp_path, number):
     assert cli("export", run_id, "--out", tmp_path / "x.duckdb").code == 0
     with duckdb.connect(tmp_path / "x.duckdb") as database:
         assert database.sql("SELECT verdict FROM runs").fetchall() == [(verdict,)]
+
+
+def test_judging_again_replaces_the_remarks_of_an_earlier_judge(cli, sql, store, runs):
+    path = store / "runs" / runs[1]["run_id"] / "runs.parquet"
+    [record] = (table := pq.read_table(path)).to_pylist()
+    record |= {"problems": ["an old judge's words", "a rank is missing"], "judged_remarks": ["an old judge's words"]}
+    pq.write_table(pa.Table.from_pylist([record], table.schema), path)
+    assert cli("judge", "fused").code == 3
+    assert sql("SELECT problems FROM runs WHERE kind = 'judge'") == [{"problems": ["a rank is missing"]}]
 
 
 @pytest.mark.parametrize(

@@ -111,6 +111,8 @@ def test_hosts_are_judged_as_a_whole(write_ranks, compare, cli, sql, tmp_path, b
         assert (merged["first_fault"]["rank"], merged["first_fault"]["kind"]) == (bad, whole.first_fault.kind)
     [run] = sql(f"SELECT kind, parent_run_ids FROM runs WHERE run_id = '{merged['run_id']}'")
     assert run == {"kind": "merge", "parent_run_ids": [first.run_id, second.run_id]}
+    name = sql("SELECT min(name) AS name FROM tensors WHERE rank = 3 AND evidence = 'values'")[0]["name"]
+    assert "Inspect the run that read the dumps" in cli("inspect", name, "--rank", 3).err
 
 
 def test_a_forgotten_host_is_incomplete_and_an_overlap_is_refused(write_ranks, compare, cli):

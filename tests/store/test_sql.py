@@ -115,3 +115,10 @@ def test_runs_lists_the_latest_first(result, sides, compare, cli):
     listed = json.loads(cli("runs", "--json").out)
     assert [(run["run_id"], run["verdict"]) for run in listed] == [(later.run_id, "pass"), (result.run_id, "fail")]
     assert result.run_id in cli("runs").out
+
+
+def test_a_run_that_cannot_be_entered_is_not_left_out(cli, store):
+    (store / "runs").mkdir(parents=True, exist_ok=True)
+    (store / "runs/20990101-000000-abcdef").symlink_to("20990101-000000-abcdef")  # root would ignore permissions
+    output = cli("runs")
+    assert (output.code, "Cannot read" in output.err) == (2, True)

@@ -28,7 +28,8 @@ def msaccucmp(*arguments: Annotated[str, Parameter(allow_leading_hyphen=True)]) 
 
 
 def _compare(flags: argparse.Namespace, out: Path) -> Exit:
-    from tensordrift.pipeline.msaccucmp.comparing import request_for, write_results
+    from tensordrift.pipeline.msaccucmp.comparing import write_results
+    from tensordrift.pipeline.msaccucmp.requesting import request_for
 
     request, columns = request_for(flags)
     make_folder(out)
@@ -44,8 +45,8 @@ def _compare(flags: argparse.Namespace, out: Path) -> Exit:
 def _convert(flags: argparse.Namespace, out: Path) -> Exit:
     from dataclasses import replace
 
-    from tensordrift.pipeline.msaccucmp.comparing import custom_scripts
     from tensordrift.pipeline.msaccucmp.converting import Recipe, convert, dump_files
+    from tensordrift.pipeline.msaccucmp.requesting import custom_scripts
 
     files, notes = dump_files(flags.dump_file)
     slots = [f"{role}.{index}" for role in ("input", "output") if (index := vars(flags)[f"{role}_tensor"]) is not None]

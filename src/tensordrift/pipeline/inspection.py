@@ -21,6 +21,7 @@ from tensordrift.pipeline import checkpoint
 from tensordrift.pipeline.discover import discover
 from tensordrift.pipeline.pair import plan_unit
 from tensordrift.pipeline.plans import UnitPlan
+from tensordrift.pipeline.rejudge import is_of_checkpoints
 from tensordrift.pipeline.request import Request
 from tensordrift.pipeline.rows import Job
 from tensordrift.pipeline.rules import parse_rules
@@ -73,7 +74,7 @@ def _choose(tensors: pa.Table, name: str, place: Mapping[str, int | None]) -> Ro
 
 
 def _paired_again(record: Mapping[str, Any], row: Row) -> Job:
-    if not (record["target"] and record["golden"] and record["arguments"]):
+    if not record["arguments"]:
         raise InputError(f"Run {record['run_id']} was put together from others. Inspect the run that read the dumps.")
     with tempfile.TemporaryDirectory() as folder, open_run(_request(record, folder)) as run:
         for unit in _units(run):
@@ -89,7 +90,7 @@ def _paired_again(record: Mapping[str, Any], row: Row) -> Job:
 def _request(record: Mapping[str, Any], store: str) -> Request:
     settings, arguments = json.loads(record["settings"]), json.loads(record["arguments"])
     settings["resources"] |= {"workers": 0, "dask": None}
-    if "keys_only" in arguments:
+    if is_of_checkpoints(record):
         make = checkpoint.CheckpointRequest.checked
         return make(record["target"], record["golden"], store=store, config=settings, **arguments)
     # A stored run names scripts, and reading a file never runs code.

@@ -55,8 +55,13 @@ def judge_anew(store: Path, record: Record, tables: Mapping[str, pa.Table], conf
     return summarise(store, judged)
 
 
+def is_of_checkpoints(record: Mapping[str, Any]) -> bool:
+    """Its kind does not tell, once it has been judged again."""
+    return "keys_only" in json.loads(record["arguments"] or "{}")
+
+
 def _judge(record: Mapping[str, Any], tables: Mapping[str, pa.Table], settings: Settings) -> Judgement:
-    if "keys_only" in json.loads(record["arguments"] or "{}"):  # a check of checkpoints, or a judgement of one
+    if is_of_checkpoints(record):
         return judge_keys(tables["tensors"], tables.get("key_checks"), settings.checkpoint.tolerance)
     return judge(tables["tensors"], settings.rules)
 

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 from tensordrift.errors import InputError
 from tensordrift.files import StrPath
 from tensordrift.pairing.shards.declarations import is_word
-from tensordrift.paths import absolute
-from tensordrift.paths import existing as existing
+from tensordrift.paths import absolute, existing
 from tensordrift.settings import Config, Settings, load_settings
 from tensordrift.store import folders
 

@@ -54,7 +54,16 @@ def run_folder(store: Path, run_id: str) -> Path:
 
 
 def run_ids(store: Path) -> list[str]:
-    return sorted(path.parent.name for path in (store / "runs").glob("*/runs.parquet"))
+    """A run that we may not read is an error: left out, it would make an older one the latest."""
+    found = []
+    try:
+        for name in sorted(os.listdir(store / "runs")):
+            with suppress(FileNotFoundError, NotADirectoryError):
+                os.stat(run_folder(store, name) / "runs.parquet")
+                found.append(name)
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from error
+    return found
 
 
 def unfinished(store: Path, target: str, golden: str) -> Path:

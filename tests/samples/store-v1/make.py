@@ -14,8 +14,10 @@ import numpy as np
 
 sys.path.insert(0, ".")
 from tensordrift.cli.main import run
+from tests.ascend.networks import compiled, framework
 from tests.dumps import normal, write_safetensors
 from tests.nightly.sites import SECOND, write_model
+from tests.sharding import write_mlps
 
 HERE, WORK = Path(__file__).resolve().parent, Path(sys.argv[1])
 SETTINGS = {"resources": {"workers": 0}}
@@ -51,6 +53,14 @@ Path("suite.yaml").write_text(json.dumps({"jobs": [job]}))
 night(1, "1", {SECOND: 1.5})
 command(0, "baseline accept gpt --why intended")
 night(0, "2", {SECOND: 1.5})
+
+compiled(WORK / "device", gain=1.05).rules()
+framework(WORK / "framework")
+command(1, "compare device framework --fusion-rules device.json --name graph --direct --config settings.yaml")
+
+write_mlps(WORK / "tp2", {"tp": 2}, layers=1)
+write_mlps(WORK / "tp1", layers=1)
+command(0, "compare tp2 tp1 --shards auto --name sharded --direct --config settings.yaml")
 
 for folder in ("runs", "baselines"):
     shutil.copytree(WORK / "store" / folder, HERE / folder)

@@ -14,8 +14,7 @@ from tensordrift.formats.checkpoints import finding as checkpoints
 from tensordrift.formats.records import Part
 from tensordrift.formats.writing import FORMATS
 from tensordrift.pairing.parts import Unit
-from tensordrift.paths import existing, make_folder
-from tensordrift.paths import output_folder as output_folder
+from tensordrift.paths import existing, output_folder
 from tensordrift.pipeline.convert.items import STORED, Item, folder_for, items_of
 from tensordrift.pipeline.request import Request
 from tensordrift.pipeline.run import Run

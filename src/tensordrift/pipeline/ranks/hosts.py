@@ -35,6 +35,7 @@ def join_hosts(runs: Sequence[StoredRun], store: Path, config: Config, flow_run_
         **records[0],
         **{key: " + ".join(dict.fromkeys(record[key] for record in records)) for key in ("target", "golden")},
         **{"kind": "merge", "parent_run_ids": [run.run_id for run in runs], "name": None, "flow_run_id": flow_run_id},
+        "arguments": None,  # no one comparison would give these rows
         "problems": [*_gaps(tables["tensors"]), *(problem for record in records for problem in record["problems"])],
         "notes": [note for record in records for note in record["notes"]],
     }
