@@ -72,3 +72,7 @@ def changed(index, by):
         return values
 
     return change
+
+
+def first_op(result):
+    return result.first_fault.op if result.first_fault else result.verdict

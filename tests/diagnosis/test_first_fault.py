@@ -182,3 +182,10 @@ def test_a_noise_run_that_is_far_off_excuses_nothing(tmp_path, compare):
     other = write_run(tmp_path / "other", BF16, {"tokens": np.flip})
     target, golden = write_pair(tmp_path, {(2, "output"): lambda y: y * 2})
     assert compare(target, golden, noise_run=other).verdict != "pass"
+
+
+def test_the_gain_widens_every_test(tmp_path, compare):
+    faults = {(1, "output"): lambda y: y * 1.02, (3, "output"): changed(np.s_[5], normal(64) / 8)}
+    pair = write_pair(tmp_path, faults)
+    assert compare(*pair).verdict == "fail"
+    assert compare(*pair, {"rules": {"margins": {"gain": 30}}}).verdict == "pass"

@@ -67,3 +67,20 @@ def test_a_pipeline_is_followed_from_send_to_receive(tmp_path, compare, factors)
     result = compare(*write_ops(tmp_path, ops, places=RANKS[:2]))
     assert list(result.faults["rank"]) == list(factors)
     assert result.verdict == ("fail" if factors else "pass")
+
+
+def test_ranks_of_more_rows_than_a_block_are_judged_alike(tmp_path, compare, monkeypatch):
+    def ops(dtype, is_target, place):
+        parts = [(normal(8, 64, seed=r) * (3 if is_target and r == 2 else 2)).astype(dtype) for r in range(4)]
+        rank = int(place[-1])
+        return {
+            "Torch.mul.0.forward": forward([normal(8, 64, seed=rank).astype(dtype)], parts[rank]),
+            "Distributed.all_reduce.0.forward": forward([parts[rank], group([0, 1, 2, 3])], sum(parts)),
+        }
+
+    pair = write_ops(tmp_path, ops, places=RANKS, mode="statistics")
+    whole = compare(*pair)
+    monkeypatch.setattr("tensordrift.diagnosis.table._BLOCK", 3)
+    split = compare(*pair)
+    assert list(split.faults["rank"]) == list(whole.faults["rank"]) == [2]
+    assert split.tensors.drop(columns="run_id").equals(whole.tensors.drop(columns="run_id"))

@@ -3,14 +3,10 @@
 import numpy as np
 import pytest
 
-from tests.diagnosis.models import write_ops
+from tests.diagnosis.models import first_op, write_ops
 from tests.dumps import BF16, forward, normal, write_msprobe
 
 X = normal(32, 64)
-
-
-def first_op(result):
-    return result.first_fault.op if result.first_fault else result.verdict
 
 
 @pytest.mark.parametrize(
@@ -183,3 +179,50 @@ def test_a_module_of_a_model_with_experts_does_not_itself_choose(tmp_path, compa
         return {f"Module.a.{kind}.forward.0": forward([X.astype(dtype)], output.astype(dtype))}
 
     assert compare(*write_ops(tmp_path, ops)).verdict == "fail"
+
+
+@pytest.mark.parametrize(("factor", "expected"), [(1, "pass"), (1.5, "Torch.matmul.0.forward")])
+def test_a_product_whose_terms_cancel_keeps_their_error(tmp_path, compare, factor, expected):
+    def ops(dtype, is_target, _):
+        a, b = X + 20, normal(64, 16, seed=1)
+        a, b = a.astype(dtype), (b - b.mean(0)).astype(dtype)
+        product = a.astype(np.float32) @ b.astype(np.float32) * (factor if is_target else 1)
+        return {"Torch.matmul.0.forward": forward([a, b], product.astype(dtype))}
+
+    assert first_op(compare(*write_ops(tmp_path, ops))) == expected
+
+
+@pytest.mark.parametrize(("off", "expected"), [(0.02, "pass"), (0.06, "Module.a.Conv1d.forward.0")])
+def test_under_autocast_a_product_rounds_its_factors_itself(tmp_path, compare, off, expected):
+    def ops(dtype, is_target, _):
+        output = normal(32, 64, seed=2)
+        output[5] += is_target * off * normal(64, seed=3)
+        return {"Module.a.Conv1d.forward.0": forward([X], output.astype(dtype), weight=normal(32, 32, 1) / 6)}
+
+    assert first_op(compare(*write_ops(tmp_path, ops))) == expected
+
+
+@pytest.mark.parametrize(("drifts", "verdict"), [([0.02, 0.03, 0.07], "pass"), ([0, 0, 0.07], "fail")])
+def test_norm_layers_that_hardly_move_do_not_condemn_the_matrices(tmp_path, compare, drifts, verdict):
+    def ops(dtype, is_target, _):
+        records, x = {}, X.astype(dtype)
+        for layer, drift in enumerate(drifts):
+            gain, bias = (1 + normal(2, 64, seed=layer) / 8).astype(dtype)
+            matrix = normal(64, 64, seed=layer) + is_target * drift * normal(64, 64, seed=9)
+            records[f"Module.{layer}.Norm.forward.0"] = forward([x], x, weight=gain, bias=bias)
+            records[f"Module.{layer}.Mix.forward.0"] = forward([x], x, weight=matrix.astype(dtype))
+        return records
+
+    assert compare(*write_ops(tmp_path, ops, places=["step2"])).verdict == verdict
+
+
+@pytest.mark.parametrize(("off", "expected"), [(0.025, "pass"), (0.1, "Module.a.Linear.forward.0")])
+def test_drift_below_one_round_off_still_acts_on_the_output(tmp_path, compare, off, expected):
+    def ops(dtype, is_target, _):
+        weight = (normal(64, 64, seed=1) + is_target * 0.003 * normal(64, 64, seed=2)) / 8
+        output = normal(32, 64, seed=3) + is_target * off * normal(32, 64, seed=4)
+        return {
+            "Module.a.Linear.forward.0": forward([X.astype(dtype)], output.astype(dtype), weight=weight.astype(dtype))
+        }
+
+    assert first_op(compare(*write_ops(tmp_path, ops, places=["step2"]))) == expected

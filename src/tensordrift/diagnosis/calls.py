@@ -3,10 +3,11 @@
 import numpy as np
 
 from tensordrift import columns
-from tensordrift.diagnosis.arrays import Flags, Indices, Numbers, changes
+from tensordrift.diagnosis.arrays import Flags, Indices, Numbers, changes, looked_up
 from tensordrift.diagnosis.rows import Rows
 
 _DEEPEST = 64  # modules inside each other
+_NEAR = 3  # levels
 _ENTERING = 1 / 256  # of an op's time: a module begins this long before the first op inside it
 _RUNNING = 1 / 4  # and an op's outputs come this long after its inputs
 
@@ -53,6 +54,20 @@ class Calls:
         found = np.zeros(len(self), bool)
         found[self.of_row[chosen]] = True
         return found
+
+    def encloses(self, chosen: Flags) -> Flags:
+        """The ops that have a chosen one near inside them."""
+        found = np.zeros(len(self), bool)
+        for _ in range(_NEAR):
+            found[self.parent[(chosen | found) & (self.parent >= 0)]] = True
+        return found
+
+    def within(self, chosen: Flags) -> Flags:
+        """The ops that lie near inside a chosen one, and their backward ops."""
+        found = np.zeros(len(self), bool)
+        for _ in range(_NEAR):
+            found = looked_up(chosen | found, self.parent)
+        return np.where(self.forward >= 0, found[self.forward], found)
 
     def in_unit_of(self, chosen: Flags) -> Flags:
         """The rows that share their step and rank with a chosen one."""

@@ -24,8 +24,8 @@ def to_own_op(run: Measured, absorbed: Flags) -> Numbers:
     rows, calls, off = run.rows, run.calls, run.off
     handed, weights = np.where(rows.is_real, off.total, 0), np.flatnonzero(run.scales.is_weight)
     ops, axes, error = calls.of_row[weights], rows.axes[weights], off.total[weights]
-    drift = np.where((axes > 1) & rows.is_trained[weights], np.maximum(error - run.noise.floor[weights], 0), 0)
-    error = error + _DRIFT_GAIN * drift
+    beyond_rounding = np.sqrt(np.maximum(error**2 - (run.noise.floor[weights] / 2) ** 2, 0))
+    error = error + np.where((axes > 1) & rows.is_trained[weights], _DRIFT_GAIN * beyond_rounding, 0)
     # But a bias is only added, and a lookup may take just the worst rows of its table.
     is_bias = (axes == 1) & (weights > calls.first_row[ops])
     added = off.rmse[weights] / calls.largest(off.magnitude, rows.is_output)[ops]

@@ -12,32 +12,63 @@ _SUMMING = ("*sum", "*sumd")
 # They turn absolute error into relative error.
 _AMPLIFYING = ("*softmax*", "*exp", "*exp_", "*sigmoid*", "*tanh*", "*.sin", "*.cos", *_LOSSES)
 _MOST_AMPLIFIED = 100  # round-offs
+_MOST_IN_ATTENTION = 0.1
+_WINDOWED = ("*conv*d",)  # products whose terms do not lie along the last axis
 # An optimizer's step divides by numbers near zero. Its result is judged as a weight, in the next step.
 _DIVIDING = ("*addcdiv*", "*adam*", "*rmsprop*")
 
 
 def passed_on(run: Measured) -> Numbers:
     """For each row, the relative error that this comes to; 0 for other ops."""
-    rows, calls = run.rows, run.calls
+    rows = run.rows
     rmse = run.off.magnitude * (run.noise.floor / 2)
     np.maximum(rmse, run.off.rmse, out=rmse)
     rmse[~rows.is_real] = 0
-    found, of_inputs = _in_attention(run, rmse), calls.largest(rmse, rows.is_input)
+    found = _in_attention(run, rmse)
 
     def raise_to(where: Flags, errors: Numbers) -> None:
         found[where] = np.maximum(found[where], errors)
 
-    amplified = rows.is_output & rows.like("op_type", _AMPLIFYING)
-    ops = calls.of_row[amplified]
-    raise_to(amplified, of_inputs[np.where(calls.forward[ops] >= 0, calls.forward[ops], ops)])
+    raise_to(*_in_exponentials(run, rmse))
     raise_to(*_in_first_gradients(run))
     np.minimum(found, _MOST_AMPLIFIED * run.noise.floor, out=found)
-    raise_to(*_in_sums(run, rmse, of_inputs))
+    raise_to(*_in_sums(run, rmse))
+    raise_to(*_in_products(run, rmse))
     found[rows.is_output & rows.is_api & rows.like("op_type", _DIVIDING)] = 1
     return found
 
 
-def _in_sums(run: Measured, rmse: Numbers, of_inputs: Numbers) -> tuple[Flags, Numbers]:
+def _in_products(run: Measured, rmse: Numbers) -> tuple[Flags, Numbers]:
+    """The factors are rounded, even inside the op. An output below what random factors give is a sum that cancelled."""
+    rows, calls, magnitude = run.rows, run.calls, run.off.magnitude
+    forward = rows.is_product & rows.is_real & ~rows.is_backward
+    factors, where = np.flatnonzero(forward & ~rows.is_output & (rows.axes > 1)), forward & rows.is_output
+    ops = calls.of_row[where]
+    first, end = (np.searchsorted(calls.of_row[factors], ops, side) for side in ("left", "right"))
+    known = (end - first == 2) & (magnitude[where] > 0)
+    a, b, errors = factors[first[known]], factors[first[known] + 1], np.zeros(len(ops))
+    of_term = np.maximum(rmse[a] * magnitude[b], rmse[b] * magnitude[a])
+    terms = np.where(rows.like("op_type", _WINDOWED)[a], 1, rows.last_axis[a])
+    errors[known] = np.nan_to_num(of_term * np.sqrt(terms) / magnitude[where][known], posinf=0)
+    floor = run.noise.floor[where]
+    return where, np.clip(errors, floor / 2, _MOST_AMPLIFIED * floor)
+
+
+def _in_exponentials(run: Measured, rmse: Numbers) -> tuple[Flags, Numbers]:
+    rows, calls = run.rows, run.calls
+    amplifying = rows.like("op_type", _AMPLIFYING)
+    of_inputs = rmse
+    # The rounding of a mask swamps that of the scores, and has no effect. Theirs is taken from the level.
+    masked = amplifying & rows.is_input & rows.holds_mask
+    if masked.any():
+        level = run.upstream(np.where(rows.is_real, run.scales.error, 0)) + run.noise.floor
+        of_inputs = np.where(masked, np.fmin(rmse, level * np.maximum(np.abs(rows["golden_max"]), 1)), rmse)
+    where = amplifying & rows.is_output
+    ops = calls.of_row[where]
+    return where, calls.largest(of_inputs, rows.is_input)[np.where(calls.forward[ops] >= 0, calls.forward[ops], ops)]
+
+
+def _in_sums(run: Measured, rmse: Numbers) -> tuple[Flags, Numbers]:
     """Terms that cancel leave a small output with their whole error."""
     rows, calls = run.rows, run.calls
     # The gradient of a bias is the sum of those that arrive at its op.
@@ -46,7 +77,7 @@ def _in_sums(run: Measured, rmse: Numbers, of_inputs: Numbers) -> tuple[Flags, N
     where = (sums | adds) & rows.is_output
     ops, size, magnitude = calls.of_row[where], rows.size[where], run.off.magnitude[where]
 
-    norms = calls.largest(rmse * np.sqrt(rows.size), rows.is_input)
+    of_inputs, norms = calls.largest(rmse, rows.is_input), calls.largest(rmse * np.sqrt(rows.size), rows.is_input)
     of_terms = np.where(of_bias[where], gathered(norms, calls.forward)[calls.forward[ops]], norms[ops]) / np.sqrt(size)
     cancelled = np.where(magnitude > 0, np.where(sums[where], of_terms, of_inputs[ops]) / magnitude, 0)
     # The backward of a mean or a loss spreads one number. What cancels in it is the difference that the forward took.
@@ -67,9 +98,13 @@ def _in_first_gradients(run: Measured) -> tuple[Flags, Numbers]:
 def _in_attention(run: Measured, rmse: Numbers) -> Numbers:
     """A score's error is about the error of a query times the size of a key."""
     rows, calls = run.rows, run.calls
-    within = looked_up(run.attends, calls.parent)
-    after_scores = np.where(rows.is_input, within[calls.of_row], run.attends[calls.of_row])
+    # Where the softmax, or an inner attention, is compared itself, the module around it hides no scores.
+    shown = calls.any(rows.compared & rows.like("op_type", ["*softmax*"])) | (run.attends & calls.any(rows.compared))
+    hiding = run.attends & ~calls.encloses(shown)
+    within, itself = looked_up(hiding, calls.parent)[calls.of_row], hiding[calls.of_row]
+    after_scores = np.where(rows.is_input, within, itself)
     if not after_scores.any():
         return np.zeros(len(rows), np.float32)
     is_factor = ~rows.is_backward & ~rows.is_parameter & (rows["golden_max"] > 0)  # which a mask is not
-    return np.where(after_scores, run.upstream(np.where(is_factor, narrow(rmse * run.off.magnitude) / 2, 0)), 0)
+    of_scores = run.upstream(np.where(is_factor, narrow(rmse * run.off.magnitude) / 2, 0))
+    return np.where(after_scores, np.minimum(of_scores, _MOST_IN_ATTENTION), 0)

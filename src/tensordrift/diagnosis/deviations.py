@@ -42,6 +42,10 @@ class Deviations:
         shifted = np.minimum(np.abs(rows["target_mean"] - rows["golden_mean"]) / self.magnitude, self.total)
         return np.maximum(self._of_values(np.abs(rows["err_alignment"]) * self.total), self._of_values(shifted))
 
+    def worst_element(self) -> Numbers:
+        """The largest error, against the golden's largest value."""
+        return self._of_values(self._rows["max_abs_err"] / self._rows.reach())
+
     def _of_values(self, measure: Numbers) -> Numbers:
         if not self._rows.by_values.any():
             return constant(0, len(measure))

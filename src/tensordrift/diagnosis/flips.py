@@ -3,14 +3,12 @@
 import numpy as np
 
 from tensordrift.diagnosis.arrays import Flags, Numbers, looked_up
-from tensordrift.diagnosis.calls import Calls
 from tensordrift.diagnosis.measured import Measured
 from tensordrift.diagnosis.rows import Rows
 
 _EXTREMES = ("*.max*", "*.min*", "*.amax", "*.amin")
 # They choose in their gradients alone.
 _KINKED = ("*relu*", "*pool*", "*l1*loss*", "*hard*", "*clamp*", "*.clip*", "*.abs*", "*.where", *_EXTREMES)
-_NESTING = 3  # how deep inside a module its choice may show
 
 _FEW = 4  # flips that can happen by chance, however small the error before
 # The share of the elements that may flip, as a multiple of the error before them.
@@ -28,9 +26,11 @@ class Flips:
         self._run = run
         rows, off = run.rows, run.off
         # For each row, whether its op chooses, and whether that is inside one that does.
-        self._chooses, self.within = (of_op[run.calls.of_row] for of_op in _choices(run))
+        choosing = _choosing(run)
+        self._chooses, self.within = choosing[run.calls.of_row], run.calls.within(choosing)[run.calls.of_row]
         kinked = rows.is_backward & rows.like("op_type", _KINKED)
         self._at_choice = np.where(rows.is_input, self.within, self._chooses | kinked)
+        self.can_occur: Flags = self._at_choice | (rows.is_backward & run.upstream.is_gap)
         # Few elements are off, and none by more than the tensor's own range.
         self.have_the_shape: Flags = off.is_sparse.copy()
         if off.is_sparse.any():
@@ -73,23 +73,11 @@ class Flips:
         return found
 
 
-def _choices(run: Measured) -> tuple[Flags, Flags]:
+def _choosing(run: Measured) -> Flags:
     calls = run.calls
-    chooses, within = calls.any(run.rows.like("op_type", run.rules.ops.choosing)), np.zeros(len(calls), bool)
-    if not chooses.any():
-        return chooses, within
+    named = calls.any(run.rows.like("op_type", run.rules.ops.choosing))
     # A whole layer or model may be named for its experts. It is known by the attention, or the choice, inside it.
-    chooses &= ~(_encloses(calls, run.attends) | (_encloses(calls, chooses & calls.has_children) & (calls.parent < 0)))
-    for _ in range(_NESTING):
-        within = looked_up(chooses | within, calls.parent)
-    return chooses, np.where(calls.forward >= 0, within[calls.forward], within)
-
-
-def _encloses(calls: Calls, chosen: Flags) -> Flags:
-    found = np.zeros(len(calls), bool)
-    for _ in range(_NESTING):
-        found[calls.parent[(chosen | found) & (calls.parent >= 0)]] = True
-    return found
+    return named & ~(calls.encloses(run.attends) | (calls.encloses(named & calls.has_children) & (calls.parent < 0)))
 
 
 def _rerouted(rows: Rows, candidates: Flags) -> Flags:

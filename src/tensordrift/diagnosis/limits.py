@@ -1,4 +1,4 @@
-"""How far off each row may be, given the error upstream of it. Three tests: its size, its bias, and its worst row."""
+"""How far off each row may be, given the error upstream of it. The tests: its size, bias, worst row and element."""
 
 import numpy as np
 
@@ -13,6 +13,7 @@ _STATISTICS, _BACKWARD_STATISTICS = 2, 4
 _OUT_OF_SOFTMAX = 5  # the backward of attention subtracts a mean from every row
 _BIAS = 0.625
 _ROWS = 2
+_ELEMENTS = 4
 
 _RECURRENT = ("*lstm*", "*gru*", "*rnn*")  # one op, and many steps
 TINY = 64  # elements: the error of fewer is too much a matter of chance
@@ -80,6 +81,18 @@ class Limits:
         np.maximum(run.noise.bound, run.off.mean_row, out=before, where=self._is_blind)
         testable = self._testable & ~run.scales.is_summed & ~run.scales.is_weight & ~self._out_of_softmax
         bad: Flags = testable & (run.off.worst_row > self._gain * _ROWS * before) & (run.scales.error > RISE * expected)
+        return bad
+
+    def has_bad_elements(self, explained: Numbers) -> Flags:
+        """One channel of a long row, or one element, can be plainly wrong and hardly move even its row."""
+        run = self._run
+        rows, worst = run.rows, run.off.worst_element() * run.scales.share
+        before = np.maximum(run.upstream(np.maximum(worst, run.off.worst_row)), self._expected(explained))
+        np.maximum(before, run.noise.bound / _ROWS, out=before, where=self._is_blind)
+        # Before any update, each element of a weight differs by rounding alone.
+        limit = np.where(rows.is_parameter, self._gain * run.noise.floor, self._gain * _ELEMENTS * before)
+        drifts = run.scales.is_weight & rows.is_trained
+        bad: Flags = self._testable & ~run.scales.is_summed & ~drifts & ~self._out_of_softmax & (worst > limit)
         return bad
 
     def _expected(self, explained: Numbers) -> Numbers:

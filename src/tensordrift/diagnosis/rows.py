@@ -10,6 +10,7 @@ from tensordrift.tensors import dtypes
 from tensordrift.vocabulary import JUDGED, Evidence, Phase, Role, Status
 
 _PRODUCTS = ("*linear*", "*conv*d", "*matmul*", "*.addmm", "*.bmm", "*.mm", "*.baddbmm", "*.einsum", "dense")
+_MASK, _MASK_DOMINATES = -9e3, 10  # a mask lies below this, and this many times further from zero than any score
 
 
 class Rows(Table):
@@ -37,10 +38,10 @@ class Rows(Table):
         self.by_checksum = self.compared & self.among("evidence", Evidence.CHECKSUM)
         self.by_values = self.compared & self.has("rel_l2")
         self.by_statistics = self.compared & ~(self.by_values | self.by_checksum | self.is_scalar)
-        ours, theirs = (self.mapped(name, dtypes.is_discrete, bool) for name in ("dtype", "golden_dtype"))
-        # Integers and booleans on both sides; and tensors of real numbers, compared by values or by statistics.
-        self.is_discrete: Flags = ours & theirs & ~self.is_scalar & ~self.has("round_off")
+        self.is_discrete = self._are_whole_numbers() & ~self.is_scalar & ~self.has("round_off")
         self.is_real: Flags = (self.by_values | self.by_statistics) & ~self.is_discrete & ~self.is_check
+        # The kernel leaves out only a dtype's lowest number. A mask of -1e4 or -1e9 stays in, and swamps the rest.
+        self.holds_mask: Flags = self["golden_min"] < np.minimum(_MASK, -_MASK_DOMINATES * np.abs(self["golden_max"]))
         # Of a tensor's shape: its axes, the length of the last, and the elements that were compared.
         self.axes = np.empty(len(self), np.uint8)
         self.last_axis, self.size = np.empty((2, len(self)), np.float32)
@@ -56,6 +57,15 @@ class Rows(Table):
     def reach(self) -> Numbers:
         """The golden's largest absolute value."""
         return np.maximum(np.abs(self["golden_min"]), np.abs(self["golden_max"]))
+
+    def _are_whole_numbers(self) -> Flags:
+        """Integers or booleans: on both sides, or on one while the other's float dtype holds them exactly."""
+        ours, theirs = (self.mapped(name, dtypes.is_discrete, bool) for name in ("dtype", "golden_dtype"))
+        mixed = (ours != theirs) & self.by_values
+        if mixed.any():
+            mixed &= self.reach() * self.round_off() <= 1
+        whole: Flags = (ours & theirs) | mixed
+        return whole
 
 
 def _shapes(rows: Table) -> tuple[Indices, Numbers, Numbers]:

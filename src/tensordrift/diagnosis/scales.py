@@ -31,7 +31,7 @@ class Scales:
         # A row's peers are those of its class, in its step and rank.
         classes = [rows.is_parameter, self.is_summed, rows.is_backward]
         peers = calls.unit_of_row * (len(classes) + 1) + np.select(classes, np.arange(len(classes), dtype=np.int8) + 1)
-        typical = medians(off.magnitude, peers, rows.is_real & (off.magnitude > 0))[peers]
+        typical = medians(off.magnitude, peers, rows.is_real & ~rows.holds_mask & (off.magnitude > 0))[peers]
         # A dump's norm may be missing, or overflow its dtype. That does not make the tensor small.
         finite = rows.is_real & np.isfinite(off.total) & np.isfinite(rows["golden_norm"])
         is_nothing = np.maximum(off.magnitude, off.rmse) < _NOTHING * typical
@@ -39,7 +39,7 @@ class Scales:
 
         # Biases begin at zero, so weights are measured against the matrices.
         matrices = self.is_weight & (rows.axes > 1) & (rows.is_parameter | rows.is_product)
-        self._peers = peers[self.is_weight]
+        self._peers, self._is_matrix = peers[self.is_weight], matrices[self.is_weight]
         self._of_matrices = medians(off.magnitude, peers, matrices)[self._peers]
         fair = np.where(off.magnitude < _RESIDUE * typical, typical, 0)
         fair[self.is_summed] = _SMALL_GRADIENT * typical[self.is_summed]
@@ -53,8 +53,10 @@ class Scales:
         rows, off, weights, limits = self._rows, self._off, self.is_weight, _ROUNDINGS * floor
         if rows.is_trained[weights].any():
             steps = rows["step"][weights]
-            usual = _UNUSUAL * medians(self.error[weights], self._peers, steps > 0)[self._peers]
-            drift = np.minimum(usual, np.minimum(steps * np.sqrt(floor[weights]), _MOST_DRIFT))
+            # Norm layers hardly move, and may be most of the weights. So the matrices have a say of their own.
+            kinds = steps > 0, self._is_matrix
+            usual = np.maximum(*(medians(self.error[weights], self._peers, kind) for kind in kinds))[self._peers]
+            drift = np.minimum(_UNUSUAL * usual, np.minimum(steps * np.sqrt(floor[weights]), _MOST_DRIFT))
             # Adam makes a full step of a gradient that is all noise, as some biases and single elements have.
             wanders = ((rows.axes <= 1) | off.is_sparse | (self.share < _SMALL_WEIGHT))[weights]
             wandered = np.minimum(_WANDERING * steps, 1) * np.fmin(self._of_matrices / off.magnitude[weights], 1)

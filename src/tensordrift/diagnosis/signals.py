@@ -65,5 +65,7 @@ class Findings:
         run = self._run
         # Rows that are nearly zero inflate the error by row, and cannot bias the whole.
         of_whole = np.maximum(run.upstream(np.minimum(self._carried, run.scales.error), self._direct), unrelated)
-        found = self.limits.is_biased(of_whole) | (self.limits.has_bad_rows(self.explained) & ~self._may_flip)
+        localised = self.limits.has_bad_elements(self.explained) & ~self._flips.can_occur
+        localised |= self.limits.has_bad_rows(self.explained)
+        found = self.limits.is_biased(of_whole) | (localised & ~self._may_flip)
         return found & ~(run.off.total <= RISE * run.rows["noise_rel_l2"])
