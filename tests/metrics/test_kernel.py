@@ -2,6 +2,7 @@ import math
 import os
 import subprocess
 import sys
+import tempfile
 
 import ml_dtypes
 import numpy as np
@@ -10,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tensordrift.metrics import kernel, sums
+from tensordrift.metrics.code_cache import cached
 from tensordrift.metrics.derived import metric_columns
 from tensordrift.tensors import dtypes
 from tensordrift.tensors.boxes import Chunks
@@ -172,9 +174,13 @@ def test_rows_show_an_error_that_a_massive_row_hides(dtype):
     assert (found["max_row_err"], found["mean_row_err"]) == pytest.approx((0.5, 0.125), 1e-6)
 
 
-def test_is_right_on_a_plain_cpu_with_nowhere_to_keep_its_code(tmp_path):
+def test_is_right_on_a_plain_cpu_with_no_cache_folder(tmp_path):
     (tmp_path / "file").touch()
-    environment = os.environ | {"NUMBA_CPU_NAME": "generic", "XDG_CACHE_HOME": str(tmp_path / "file")}
+    environment = os.environ | {
+        "NUMBA_CPU_NAME": "generic",
+        "XDG_CACHE_HOME": str(tmp_path / "file"),
+        "TMPDIR": str(tmp_path),
+    }
     check = (
         "from tests.metrics.test_kernel import *\n"
         "for dtype in BF16, np.float16: assert_agrees(normal(9, 999).astype(dtype), normal(9, 999))"
@@ -184,11 +190,19 @@ def test_is_right_on_a_plain_cpu_with_nowhere_to_keep_its_code(tmp_path):
 
 
 def test_damaged_machine_code_is_made_again(tmp_path, monkeypatch):
-    from tensordrift.metrics.native import _cached
-
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    assert _cached("key", lambda: b"first") == b"first"
-    assert _cached("key", lambda: b"second") == b"first"
+    assert cached("key", lambda: b"first") == b"first"
+    assert cached("key", lambda: b"second") == b"first"
     [path] = tmp_path.glob("tensordrift/*")
     path.write_bytes(path.read_bytes()[:-1])
-    assert _cached("key", lambda: b"third") == b"third"
+    assert cached("key", lambda: b"third") == b"third"
+
+
+@pytest.mark.parametrize(("mode", "second"), [(0o700, b"first"), (0o777, b"second")])
+def test_with_no_home_code_is_kept_in_a_temporary_folder_that_is_ours_alone(tmp_path, monkeypatch, mode, second):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    assert cached("key", lambda: b"first") == b"first"
+    (tmp_path / f"tensordrift-{os.getuid()}").chmod(mode)
+    assert cached("key", lambda: b"second") == second

@@ -1,20 +1,20 @@
 """The kernel as machine code. Numba compiles it once for this CPU; every later process loads it with LLVM alone.
 
 Importing Numba and reading its own cache takes nearly a second in each worker, which is more than most runs need for
-everything else. The code is kept in the user's cache folder, so a read-only installation works too.
+everything else.
 """
 
 import ctypes
-import fcntl
 import hashlib
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
+
+from tensordrift.metrics.code_cache import cached
 
 _POINTER, _INT, _FLOAT = ctypes.c_void_p, ctypes.c_int64, ctypes.c_double
 _EXACT = ctypes.CFUNCTYPE(_INT, *[_POINTER] * 4, _INT, _INT, _FLOAT, _FLOAT, _POINTER)
@@ -23,7 +23,6 @@ _PROTOTYPES = {
     "exact_real": _EXACT,
     "exact_complex": _EXACT,
 }
-_DIGEST = hashlib.sha256().digest_size
 _ENGINES: list[Any] = []  # each owns the memory of its code
 
 
@@ -38,7 +37,7 @@ def entry(name: str) -> Callable[..., int]:
     if "+avx512f" in features:
         features += ",-prefer-256-bit"  # or LLVM leaves half of each register unused
     key = f"{name}-{fingerprint(cpu, features, llvm.llvm_version_info)}"
-    code = _cached(key, lambda: _compile(name, cpu, features))
+    code = cached(key, lambda: _compile(name, cpu, features))
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(cpu, features))
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
@@ -70,27 +69,3 @@ def fingerprint(*platform: object) -> str:
     folder = Path(__file__).parent
     sources = [folder / "sums.py", folder / "masks.py", *sorted((folder / "passes").glob("*.py"))]
     return hashlib.sha256(b"".join([repr(platform).encode(), *map(Path.read_bytes, sources)])).hexdigest()[:20]
-
-
-def _cached(key: str, make: Callable[[], bytes]) -> bytes:
-    """A file holds its own digest first, so that a cut or damaged one is made again, and never run."""
-    path = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "tensordrift", f"{key}.o")
-    with _turn(path):
-        with suppress(OSError):
-            content = path.read_bytes()
-            if hashlib.sha256(content[_DIGEST:]).digest() == content[:_DIGEST]:
-                return content[_DIGEST:]
-        code = make()
-        with suppress(OSError):  # with nowhere to write, every process compiles
-            path.write_bytes(hashlib.sha256(code).digest() + code)
-        return code
-
-
-@contextmanager
-def _turn(path: Path) -> Iterator[None]:
-    """Workers that start together wait for the first to compile."""
-    with ExitStack() as stack:
-        with suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-            fcntl.flock(stack.enter_context(path.open("ab")), fcntl.LOCK_EX)
-        yield

@@ -1,0 +1,62 @@
+"""Where the kernel's machine code is kept: outside the installation, which may be read-only."""
+
+import fcntl
+import hashlib
+import os
+import stat
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+_DIGEST = hashlib.sha256().digest_size
+
+
+def cached(key: str, make: Callable[[], bytes]) -> bytes:
+    """A file holds its own digest first, so that a cut or damaged one is made again, and never run."""
+    path = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "tensordrift", f"{key}.o")
+    if code := _read(path):
+        return code
+    if not _can_write(path.parent):
+        path = (_temporary_folder() or path.parent) / path.name
+    with _turn(path):
+        if code := _read(path):
+            return code
+        code = make()
+        with suppress(OSError):  # with nowhere to write, every process compiles
+            path.write_bytes(hashlib.sha256(code).digest() + code)
+        return code
+
+
+def _read(path: Path) -> bytes | None:
+    with suppress(OSError):
+        content = path.read_bytes()
+        if hashlib.sha256(content[_DIGEST:]).digest() == content[:_DIGEST]:
+            return content[_DIGEST:]
+    return None
+
+
+def _can_write(folder: Path) -> bool:
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+    return os.path.isdir(folder) and os.access(folder, os.W_OK)
+
+
+def _temporary_folder() -> Path | None:
+    """For a user with no home, as in many containers. It will hold machine code, so it must be ours alone."""
+    with suppress(OSError):
+        folder = Path(tempfile.gettempdir(), f"tensordrift-{os.getuid()}")
+        folder.mkdir(exist_ok=True, mode=0o700)
+        found = folder.lstat()
+        if stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid() and not found.st_mode & 0o077:
+            return folder
+    return None
+
+
+@contextmanager
+def _turn(path: Path) -> Iterator[None]:
+    """Workers that start together wait for the first to compile."""
+    with ExitStack() as stack:
+        with suppress(OSError):
+            fcntl.flock(stack.enter_context(path.open("ab")), fcntl.LOCK_EX)
+        yield
