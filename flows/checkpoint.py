@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from prefect import flow
-
+from tensordrift.flows.declaring import flow
 from tensordrift.flows.outages import run_flow
 from tensordrift.pipeline import sequences
 from tensordrift.pipeline.checkpoint import CheckpointRequest
@@ -13,7 +12,7 @@ from tensordrift.tasks.checkpoint import report_keys
 from tensordrift.tasks.stages import TASKS
 
 
-@flow(name="tensordrift-checkpoint", persist_result=False)
+@flow("checkpoint")
 def checkpoint(
     target: str,
     golden: str,

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from prefect import flow
-
+from tensordrift.flows.declaring import flow
 from tensordrift.flows.outages import run_flow
 from tensordrift.pipeline import sequences
 from tensordrift.pipeline.request import Request
@@ -11,7 +10,7 @@ from tensordrift.reports.summary import Summary
 from tensordrift.tasks.stages import TASKS
 
 
-@flow(name="tensordrift-compare", persist_result=False)
+@flow("compare")
 def compare(
     target: str,
     golden: str,

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from prefect import flow
-
+from tensordrift.flows.declaring import flow
 from tensordrift.pipeline import sequences
 from tensordrift.pipeline.convert.conversion import ConvertRequest
 from tensordrift.pipeline.request import require_absolute
@@ -11,7 +10,7 @@ from tensordrift.reports.conversion import ConversionSummary
 from tensordrift.tasks.stages import TASKS
 
 
-@flow(name="tensordrift-convert", persist_result=False)
+@flow("convert")
 def convert(
     source: str,
     out: str,

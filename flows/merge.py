@@ -1,7 +1,6 @@
 """The merge flow."""
 
-from prefect import flow
-
+from tensordrift.flows.declaring import flow
 from tensordrift.pipeline.ranks import merging
 from tensordrift.pipeline.ranks.merging import Merged, MergeRequest
 from tensordrift.pipeline.request import require_absolute
@@ -9,7 +8,7 @@ from tensordrift.store import folders
 from tensordrift.tasks.ranks import arrange, import_source, join
 
 
-@flow(name="tensordrift-merge", persist_result=False)
+@flow("merge")
 def merge(
     store: str,
     sources: list[str] | None = None,

@@ -7,10 +7,11 @@ has retries: a fault would only be found again.
 from functools import partial
 from typing import Any
 
-from prefect import State, flow
+from prefect import State
 from prefect.logging import get_run_logger
 from prefect.states import Completed, Failed
 
+from tensordrift.flows.declaring import flow
 from tensordrift.pipeline import sequences
 from tensordrift.pipeline.nightly.jobs import Steps, run_job
 from tensordrift.pipeline.nightly.suite import Suite
@@ -31,7 +32,7 @@ class NotPassedError(Exception):
         self.data = data
 
 
-@flow(name="tensordrift-nightly", persist_result=False)
+@flow("nightly")
 def nightly(
     suite: str, store: str, jobs: list[str] | None = None, again: bool = False, dask: str | None = None
 ) -> State[Any]:
@@ -43,7 +44,7 @@ def nightly(
     return _state(gravest(nights), tally(nights), nights)
 
 
-@flow(name="tensordrift-job", flow_run_name="{name}", persist_result=False)
+@flow("job", run_name="{name}")
 def job(suite: str, name: str, store: str, again: bool, dask: str | None) -> State[Any]:
     """Compare a job's newest dump with its golden, write the report, and tell people what has changed."""
     night = run_job(_STEPS, Suite(suite), name, folders.locate(store), again, dask)

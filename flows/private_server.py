@@ -10,6 +10,7 @@ import sys
 import threading
 
 _GRACE_SECONDS = 5.0
+_USED = ("/flows", "/flow_runs", "/task_runs", "/artifacts", "/logs", "/events", "/admin", "")
 
 
 def serve(descriptor: int, lasting: bool) -> None:
@@ -18,14 +19,16 @@ def serve(descriptor: int, lasting: bool) -> None:
 
     import uvicorn
     from prefect.logging import configuration
-    from prefect.server.api.server import create_app
+    from prefect.server.api import server as api
     from prefect.settings import Settings
 
     # Each of these serialises all settings, in two seconds together. One keys a cache of apps, and we make one app;
     # the other styles a log that nobody reads.
     Settings.hash_key = lambda self: "private"  # type: ignore[method-assign]
     configuration.setup_logging = lambda incremental=None: {}
-    app = create_app(ephemeral=not lasting, final=True)
+    # A route is prepared when a request first passes it, so those that a run uses go first.
+    api.API_ROUTERS = sorted(api.API_ROUTERS, key=lambda router: router.prefix not in _USED)  # type: ignore[assignment]
+    app = api.create_app(ephemeral=not lasting)
     server = uvicorn.Server(uvicorn.Config(app, log_level="error", access_log=False, ws="auto"))
     gc.freeze()
     gc.enable()

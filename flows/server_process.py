@@ -7,7 +7,11 @@ import sys
 import threading
 from typing import IO
 
+from tensordrift.errors import InputError
+from tensordrift.flows import home
+
 _STARTS = 3
+_START_SECONDS = 180.0  # a new database on a busy machine
 
 
 class ServerProcess:
@@ -52,3 +56,26 @@ class ServerProcess:
                     break
                 self._process = self._start()
         self._listener.shutdown(socket.SHUT_RDWR)  # so that requests fail, and do not wait
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "No such host"
+        raise InputError(f"Cannot listen on {host}, port {port}: {cause}. Choose another --host or --port.") from error
+
+
+def await_health(url: str, log: IO[bytes]) -> None:
+    """The socket is listening already, so one request waits for the server, or fails with it."""
+    import httpx
+
+    try:
+        httpx.get(f"{url}/health", timeout=_START_SECONDS, trust_env=False, verify=False).raise_for_status()
+    except httpx.HTTPError as error:
+        log.seek(0)
+        last_words = " ".join(log.read().decode(errors="replace").strip().splitlines()[-4:])
+        raise InputError(
+            f"The Prefect server did not start: {last_words or error}\n"
+            f"Its database is in {home.folder()}. Set PREFECT_HOME to another folder, or pass --direct."
+        ) from error

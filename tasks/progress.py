@@ -18,12 +18,15 @@ _UNHEARD: set[str | None] = set()  # the flow runs whose server has stopped answ
 
 @contextmanager
 def progress(total: int) -> Iterator[Advance]:
-    created = best_effort(create_progress_artifact, 0.0, key="tensordrift-progress", description="Bytes read")
-    done, sent = 0, time.monotonic()
+    """An artifact is first made with the first update, so that a short run waits for only one request."""
+    created, done, sent = None, 0, time.monotonic()
 
     def send(percent: float) -> None:
+        nonlocal created
         if created:
             best_effort(update_progress_artifact, created, percent)
+        else:
+            created = best_effort(create_progress_artifact, percent, "tensordrift-progress", "Bytes read")
 
     with terminal_progress(total) as draw:
 

@@ -33,7 +33,7 @@ def flags(column: Column) -> NDArray[np.bool_]:
 
 def codes(column: Column) -> tuple[NDArray[np.int32], list[Any]]:
     """Each item as an index into a list of distinct values, which has None for NULL."""
-    coded = _whole(column).dictionary_encode()
+    coded = _whole(column.dictionary_encode())  # in this order, the text of a chunked column is never copied
     words = [*coded.dictionary.to_pylist(), *[None][: coded.null_count]]
     return _to_numpy(pc.fill_null(coded.indices, len(coded.dictionary))), words
 

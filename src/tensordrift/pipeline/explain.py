@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from tensordrift.columns import numbers
 from tensordrift.diagnosis import kinds, overrides, survey
 from tensordrift.diagnosis.faults import Fault, Judgement
 from tensordrift.diagnosis.rows import Rows
@@ -32,9 +32,9 @@ def explain(run: Run, plans: Sequence[UnitPlan], tensors: pa.Table, judgement: J
     if not vague:
         return judgement
     table, asked = arrow.with_columns(tensors, judgement.columns()), {}
-    candidates = np.flatnonzero(np.isin(numbers(table["seq"]), [fault.seq or 0 for fault in vague]))
+    candidates = pc.is_in(table["seq"], pa.array([fault.seq or 0 for fault in vague], pa.int64()))
     wanted = {fault.place for fault in vague}
-    for row in table.take(candidates).to_pylist():
+    for row in table.filter(candidates).to_pylist():
         if (place := tuple(row[name] for name in _PLACE)) in wanted and row["rel_l2"]:
             rounding = max(dtypes.round_off(row["dtype"]), dtypes.round_off(row["golden_dtype"]))
             asked[place] = row, rounding if row["limit_rel_l2"] is None else row["limit_rel_l2"]
@@ -88,7 +88,7 @@ def _look_in_worker(
     for place in asked:
         rows[place[:3]].append(place[3] or 0)
     for plan in plans:
-        if plan.place in rows:
+        if plan.place and plan.place in rows:
             for job in plan.jobs(rows[plan.place]):
                 with suppress(UnreadableError, OSError):
                     place = *plan.place, job.row

@@ -139,7 +139,7 @@ def _isolate(batch: Batch, error: WorkerLostError) -> list[Batch]:
     suspect, rest = pieces[index : index + 1], np.delete(pieces, index)
     if len(rest):
         return [Batch.of(batch.folder, f"{batch.name}a", suspect), Batch.of(batch.folder, f"{batch.name}b", rest)]
-    key = suspect[["unit", "job"]].item()
+    [key] = suspect[["unit", "job"]].tolist()
     reason = f"{_files(job_at(batch.folder, *key))}: on every attempt to read it, {error}"
     scratch.save(batch.file("measured"), Measured(rest, {key: reason}))
     return []

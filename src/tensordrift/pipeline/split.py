@@ -15,6 +15,7 @@ from tensordrift.pipeline.run import Run
 _OPENING = 1 << 20  # opening a pair of files takes about as long as reading this many bytes
 _SMALLEST = 64 << 20  # a smaller batch costs more to hand out than it gains
 _ROUNDS = 4  # batches a worker, so that all finish at about the same time
+_WORTH_A_ROUND = 512 << 20  # a quarter of a second; for less, recording another task in Prefect costs more
 _MOST_BATCHES = 1000  # Prefect's server records some twenty tasks a second
 
 # A piece is the chunks from `start` to `stop` of one job.
@@ -57,7 +58,8 @@ def batch_limit(total: int, budget: Budget) -> int:
 
     Only a run that would need too many batches goes above that. It is safe, as workers read a chunk at a time.
     """
-    balanced = max(total // (budget.slots * _ROUNDS), _SMALLEST)
+    rounds = min(max(total // (budget.slots * _WORTH_A_ROUND), 1), _ROUNDS)
+    balanced = max(total // (budget.slots * rounds), _SMALLEST)
     # Free memory wavers, and a rerun can resume only if it cuts the same batches.
     share = 1 << max(budget.per_worker.bit_length() - 1, 0)
     return max(min(balanced, share), total // _MOST_BATCHES, 1)
