@@ -35,6 +35,8 @@ def test_a_reader_that_has_gone_is_not_taken_for_a_fault(passed, arguments):
     [
         ("{} runs > /dev/full", 2, "No space left on device"),
         ("{} runs <&- >&- 2>&-", 0, ""),
+        ("printf 'SELECT \\377' | {} sql -", 2, "not UTF-8"),
+        ("{} inspect \"$(printf '\\377')\" --rank 99999999999999999999", 2, "has no tensor"),
         ("COLUMNS=0 {} --help", 0, "Usage: tensordrift"),
         ("mkdir gone; cd gone; rmdir ../gone; {} runs --store here", 2, "has been removed"),
     ],

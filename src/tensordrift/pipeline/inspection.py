@@ -11,12 +11,14 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tensordrift.columns import among
+from tensordrift.columns import among, numbers
 from tensordrift.diagnosis.kinds import Row
 from tensordrift.diagnosis.survey import survey
 from tensordrift.errors import InputError, UnreadableError
+from tensordrift.files import storable
 from tensordrift.formats import writing
 from tensordrift.pairing.parts import Unit
+from tensordrift.paths import make_folder
 from tensordrift.pipeline import checkpoint
 from tensordrift.pipeline.discover import discover
 from tensordrift.pipeline.pair import plan_unit
@@ -36,7 +38,7 @@ _CHANGED = "The dumps have changed since the run. Compare them again."
 
 def inspect(store: Path, run_id: str, name: str, place: Mapping[str, int | None], save: Path | None) -> Inspection:
     """`place` may fix the step and the rank."""
-    row = _choose(parquet.read(store, run_id, "tensors"), name, place)
+    row = _choose(parquet.read(store, run_id, "tensors"), storable(name), place)
     if row["evidence"] != Evidence.VALUES:
         if save:
             raise InputError(f"{row['name']} was not compared by its values, so there are no arrays to save.")
@@ -58,7 +60,7 @@ def _choose(tensors: pa.Table, name: str, place: Mapping[str, int | None]) -> Ro
     rows = tensors.filter(pc.is_null(tensors["check_kind"]))
     for column, number in place.items():
         if number is not None:
-            rows = rows.filter(pc.equal(rows[column], pa.scalar(number, pa.int64())))
+            rows = rows.filter(numbers(rows[column]) == number)
     for column in ("name", "golden_name", "op"):
         if found := rows.filter(among(rows[column], name)):
             born = found.filter(among(found["status"], Status.FAULT))
@@ -108,7 +110,7 @@ def _save(job: Job, folder: Path) -> list[Path]:
     paths = {folder / f"{Side.TARGET}.npy": job.target, folder / f"{Side.GOLDEN}.npy": job.golden}
     if taken := [path for path in paths if path.exists()]:
         raise InputError(f"{taken[0]} exists. Remove it, or give --save another folder.")
-    folder.mkdir(parents=True, exist_ok=True)
+    make_folder(folder)
     for path, view in paths.items():
         writing.write_chunks(path, view, writing.encoding("npy", view, ""), range(Chunks.of(view.shape).count))
     return list(paths)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 _RULES = "a JSON file, or a folder of them"
+_SHARDS = "a YAML file, auto or megatron"
 _OF_ANY_RUN = ("target", "golden", "store", "settings", "name", "labels", "kind")
 _NO_PATHS = ("name", "labels", "ops")  # among a flow's parameters that take text
 
@@ -90,7 +91,7 @@ class Request:
             ranks=tuple(map(operator.index, _listed(ranks))),
             mapping=tuple(existing(path, "mapping", "a YAML file") for path in _listed(mapping)),
             noise_run=_if_given(noise_run, "noise run", "a dump of the golden's code in the target's precision"),
-            shards=str(shards) if is_word(shards) else _if_given(shards, "file of --shards", "YAML, auto or megatron"),
+            shards=str(shards) if is_word(shards) else _if_given(shards, "file of --shards", _SHARDS),
             fusion_rules=_if_given(fusion_rules, "file of fusion rules", _RULES),
             quant_rules=_if_given(quant_rules, "file of quantisation rules", _RULES),
             unfused_rules=_if_given(unfused_rules, "file of unfused rules", _RULES),

@@ -99,8 +99,9 @@ def known_metric(name: str) -> str:
     spellings = {known.lower(): known for known in METRICS}
     if name in METRICS or name.strip().lower() in spellings:
         return name if name in METRICS else spellings[name.strip().lower()]
-    nearest = ", ".join(spellings[word] for word in difflib.get_close_matches(name.lower(), spellings, cutoff=0))
-    raise InputError(f"There is no metric {name!r}. Give a column of numbers in `tensors`, or msprobe's: {nearest}?")
+    [nearest] = difflib.get_close_matches(name.lower(), spellings, n=1, cutoff=0)
+    hint = f"Did you mean {spellings[nearest]}?"
+    raise InputError(f"There is no metric {name!r}. Give a column of numbers in `tensors`, or msprobe's. {hint}")
 
 
 def side_by_side(store: Path, run_id: str, choice: Choice) -> SideBySide:

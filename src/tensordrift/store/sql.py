@@ -49,6 +49,8 @@ def connect(
 @contextmanager
 def query(store: Path, text: str) -> Iterator[tuple[list[str], Iterator[tuple[Any, ...]]]]:
     """The header and rows of a user's query. Only what can stand in a FROM clause is accepted, so none can write."""
+    if storable(text) != text:
+        raise InputError("The query is not UTF-8. Set your terminal or editor to that encoding.")
     with connect(store, text) as database:
         try:
             cursor = database.execute(_as_subquery(database, text))
