@@ -226,3 +226,25 @@ def test_drift_below_one_round_off_still_acts_on_the_output(tmp_path, compare, o
         }
 
     assert first_op(compare(*write_ops(tmp_path, ops, places=["step2"]))) == expected
+
+
+@pytest.mark.parametrize(("factor", "expected"), [(1, "pass"), (1.5, "Module.a.Conv2d.forward.0")])
+def test_an_edge_filter_on_a_smooth_image_keeps_the_error_of_its_terms(tmp_path, compare, factor, expected):
+    def ops(dtype, is_target, _):
+        patches, kernel = (normal(64, 3, 4, 4) + 20).astype(dtype), normal(32, 3, 4, 4, seed=1)
+        kernel = (kernel - kernel.mean((1, 2, 3), keepdims=True)).astype(dtype)
+        output = np.einsum("pcij,ocij->po", patches.astype(np.float32), kernel.astype(np.float32))
+        output *= factor if is_target else 1
+        return {"Module.a.Conv2d.forward.0": forward([patches], output.astype(dtype), weight=kernel)}
+
+    assert first_op(compare(*write_ops(tmp_path, ops))) == expected
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(0.5, "pass"), (1e-3, "fail")])
+def test_an_underflow_is_called_so(tmp_path, compare, factor, verdict):
+    for side, dtype in ("target", np.float16), ("golden", np.float32):
+        x, y = (X * 2e-5).astype(dtype), (X * 2e-5 * factor).astype(dtype)
+        write_msprobe(tmp_path / side, {"Torch.mul.0.forward": forward([x], y)})
+    result = compare(tmp_path / "target", tmp_path / "golden")
+    assert result.verdict == verdict
+    assert result or "below the normal range of float16" in result.first_fault.detail

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from tensordrift.diagnosis.arrays import Flags, Numbers, gathered, looked_up, narrow
+from tensordrift.diagnosis.arrays import Flags, Indices, Numbers, gathered, looked_up, narrow
 from tensordrift.diagnosis.measured import Measured
+from tensordrift.diagnosis.rows import Rows
 
 _LOSSES = ("*loss*", "*entropy*")
 # Their output can be far smaller than their inputs.
@@ -13,7 +14,6 @@ _SUMMING = ("*sum", "*sumd")
 _AMPLIFYING = ("*softmax*", "*exp", "*exp_", "*sigmoid*", "*tanh*", "*.sin", "*.cos", *_LOSSES)
 _MOST_AMPLIFIED = 100  # round-offs
 _MOST_IN_ATTENTION = 0.1
-_WINDOWED = ("*conv*d",)  # products whose terms do not lie along the last axis
 # An optimizer's step divides by numbers near zero. Its result is judged as a weight, in the next step.
 _DIVIDING = ("*addcdiv*", "*adam*", "*rmsprop*")
 
@@ -48,10 +48,18 @@ def _in_products(run: Measured, rmse: Numbers) -> tuple[Flags, Numbers]:
     known = (end - first == 2) & (magnitude[where] > 0)
     a, b, errors = factors[first[known]], factors[first[known] + 1], np.zeros(len(ops))
     of_term = np.maximum(rmse[a] * magnitude[b], rmse[b] * magnitude[a])
-    terms = np.where(rows.like("op_type", _WINDOWED)[a], 1, rows.last_axis[a])
-    errors[known] = np.nan_to_num(of_term * np.sqrt(terms) / magnitude[where][known], posinf=0)
+    errors[known] = np.nan_to_num(of_term * np.sqrt(_terms(rows, a, b)) / magnitude[where][known], posinf=0)
     floor = run.noise.floor[where]
     return where, np.clip(errors, floor / 2, _MOST_AMPLIFIED * floor)
+
+
+def _terms(rows: Rows, a: Indices, b: Indices) -> Numbers:
+    """Of each sum: the last axis of `a`. Or a kernel `b`, less its output channels, which come first or last."""
+    terms, is_kernel = rows.last_axis[a], rows.like("op_type", ["*conv*"])[b] & (rows.axes[b] > 2)
+    kernels = b[is_kernel]
+    channels = np.array([max(shape[0], shape[-1], 1) for shape in rows.take("shape", kernels)])
+    terms[is_kernel] = rows.size[kernels] / channels
+    return terms
 
 
 def _in_exponentials(run: Measured, rmse: Numbers) -> tuple[Flags, Numbers]:

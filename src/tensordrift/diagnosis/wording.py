@@ -33,7 +33,7 @@ def describe(row: Row, context: Context) -> tuple[Kind, str]:
     if context.arguments and (row["role"] == Role.OUTPUT or row["evidence"] == Evidence.SCALAR):
         listed = "; ".join(_value(each) for each in context.arguments[:_MOST_NAMES])
         return Kind.ARGUMENT, listed if row["role"] == Role.INPUT else f"{listed}: {_evidence(row, context)}"
-    evidence = _evidence(row, context) + _fused(row)
+    evidence = _evidence(row, context) + _underflow(row) + _fused(row)
     if named := kinds.from_metrics(row, context.limit, context.ranks):
         return named[0], f"{evidence}: {named[1]}"
     return Kind.PARAMETER if row["role"] == Role.PARAMETER else Kind.UNEXPLAINED, evidence
@@ -86,6 +86,12 @@ def _fused(row: Row) -> str:
     names = row["originals"] or []
     more = f" and {len(names) - _MOST_FUSED} more" if len(names) > _MOST_FUSED else ""
     return f" (fused from {', '.join(names[:_MOST_FUSED])}{more})" if names and names != [row["op"]] else ""
+
+
+def _underflow(row: Row) -> str:
+    largest = max(abs(row["golden_min"] or 0), abs(row["golden_max"] or 0))
+    too_small = row["dtype"] == "float16" and 0 < largest < dtypes.limits("float16")["tiny"]
+    return " (all its values lie below the normal range of float16)" if too_small else ""
 
 
 def _nonfinite(row: Row) -> str:
