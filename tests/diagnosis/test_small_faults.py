@@ -24,7 +24,9 @@ def test_one_wrong_element_of_a_weight(tmp_path, compare, by, verdict):
         table = changed((7, 5), by * is_target)(WIDE.copy()).astype(dtype)
         return {"Module.a.Embedding.forward.0": forward([np.arange(4)], table[:4], weight=table)}
 
-    assert compare(*write_ops(tmp_path, ops)).verdict == verdict
+    result = compare(*write_ops(tmp_path, ops))
+    assert result.verdict == verdict
+    assert result or "one element by 0.499" in result.first_fault.detail
 
 
 @pytest.mark.parametrize(("by", "verdict"), [(0, "pass"), (1, "fail")])

@@ -14,8 +14,8 @@ import torch
 from torch.autograd.graph import Node, get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
-from .naming import Leaves
-from .writer import StepWriter, Stored
+from tensordrift.capturing.naming import Leaves
+from tensordrift.capturing.writer import StepWriter, Stored
 
 Edge = tuple[Node, int]  # where a tensor's gradient goes: a node, and which of its slots
 Uses = dict[Edge, list[tuple[Node, int]]]

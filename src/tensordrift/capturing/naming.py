@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .writer import Scalar
+from tensordrift.capturing.writer import Scalar
 
 Leaves = dict[str, torch.Tensor | Scalar]
 

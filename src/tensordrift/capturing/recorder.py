@@ -9,9 +9,9 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from .gradients import CallStart, GradientWatch, backward_pass
-from .naming import Leaves, calling_line, input_leaves, module_names, output_leaves, own_state
-from .writer import Op, StepWriter, Stored
+from tensordrift.capturing.gradients import CallStart, GradientWatch, backward_pass
+from tensordrift.capturing.naming import Leaves, calling_line, input_leaves, module_names, output_leaves, own_state
+from tensordrift.capturing.writer import Op, StepWriter, Stored
 
 
 @dataclass(eq=False, slots=True)

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from torch import distributed, nn
 
-from .recorder import StepRecorder
-from .writer import StepWriter, check_unused
+from tensordrift.capturing.recorder import StepRecorder
+from tensordrift.capturing.writer import StepWriter, check_unused
 
 
 class Capture:

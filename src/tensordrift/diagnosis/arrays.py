@@ -66,6 +66,7 @@ def fingerprints(marks: Iterable[ArrayLike]) -> NDArray[np.int64]:
     for mark in marks:
         key = key + np.asarray(mark).astype(np.int64).view(np.uint64)
         for _ in range(2):
-            key *= np.uint64(0x9E3779B97F4A7C15)
             key ^= key >> np.uint64(32)
+            key *= np.uint64(0x9E3779B97F4A7C15)
+        key ^= key >> np.uint64(32)
     return key.view(np.int64)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tensordrift.diagnosis.arrays import fingerprints
 from tensordrift.diagnosis.faults import Kind
 from tensordrift.diagnosis.survey import Survey, survey, widened
 from tensordrift.metrics import kernel
@@ -22,6 +23,9 @@ Named = tuple[Kind, str]  # with a few words on it
 _MOST_IN_MEMORY = 1 << 23  # elements
 _MOST_MATCHED = 4096  # slices along an axis
 _SHUFFLED = 0.3  # a smaller error is too near the golden in any order for sorting to tell
+_UNSURE = 2e-3  # of the error: what the stored sums cannot tell
+_CLEARLY = 0.9  # where a scale fits too, an offset must leave less than this share of what that leaves
+_SAME_NORM = 1e-5
 _LOCAL = 0.25  # of an axis
 
 
@@ -37,8 +41,8 @@ def from_metrics(row: Row, noise: float, ranks: int = 1) -> Named | None:
     shift, scaled = row["target_mean"] - row["golden_mean"], (row["err_alignment"] or 0) * error
     shifted = shift * math.sqrt(row["n"]) / row["golden_norm"]
     after_scale, after_offset = (error * math.sqrt(1 - min(abs(part / error), 1) ** 2) for part in (scaled, shifted))
-    noise = min(max(noise, 2e-3 * error), error / 2)  # the stored sums leave that much of the error unsure
-    if after_offset <= noise and after_offset < 0.9 * after_scale:
+    noise = min(max(noise, _UNSURE * error), error / 2)
+    if after_offset <= noise and after_offset < _CLEARLY * after_scale:
         return Kind.OFFSET, f"offset by {shift:.3g}"
     if scaled != -1 and after_scale <= noise * max(abs(1 + scaled), 1) and after_scale < abs(1 + scaled) / 2:
         digits = max(3, 2 - math.floor(math.log10(abs(scaled))))
@@ -55,7 +59,7 @@ def from_values(target: View, golden: View, row: Row, noise: float) -> Named | N
     for how, turned in _transposes(golden):
         if _is_within(target, turned, noise, row["golden_norm"]):
             return Kind.TRANSPOSED, how
-    same_norm = abs(row["target_norm"] / row["golden_norm"] - 1) <= max(noise, 1e-5)
+    same_norm = abs(row["target_norm"] / row["golden_norm"] - 1) <= max(noise, _SAME_NORM)
     small = size <= _MOST_IN_MEMORY and "complex" not in target.dtype + golden.dtype
     if same_norm and small and (axis := _reordered_axis(*_loaded(target, golden), noise)) is not None:
         return Kind.REORDERED, f"the same values, in another order along axis {axis}"
@@ -128,10 +132,8 @@ def _same_bag(target: View, golden: View) -> bool:
         total = 0
         for box, _ in Chunks.of(view.shape):
             with np.errstate(all="ignore"):
-                words = (widened(view.read(box).astype(coarser)) + 0.0).ravel().view(np.uint64)
-            for _ in range(2):
-                words = (words ^ (words >> np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15)
-            total += int((words ^ (words >> np.uint64(32))).sum())
+                words = (widened(view.read(box).astype(coarser)) + 0.0).ravel().view(np.int64)
+            total += int(fingerprints([words]).sum())
         return total % 2**64
 
     return hashed(target) == hashed(golden)

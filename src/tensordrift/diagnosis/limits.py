@@ -21,7 +21,7 @@ _TINY_WIDENING = 4
 _WITHOUT_INPUTS = 0.5  # of the bound: with outputs alone, a tensor need not even come from those before it
 
 _DOMINANT = 0.75  # the share of the squared error that makes a scale or an offset its cause
-_BLIND_BIAS = 0.25  # of the bound
+_BLIND_BIAS, _BLIND_ELEMENTS = 0.25, 0.5  # of the bound: they stand in where nothing is known upstream
 _WRONG_WEIGHT = 0.4  # a scale or an offset that no drift in training gives a weight
 RISE = 1.5  # times: a bias or a bad row counts only if the error of the whole has grown too
 
@@ -88,7 +88,7 @@ class Limits:
         run = self._run
         rows, worst = run.rows, run.off.worst_element() * run.scales.share
         before = np.maximum(run.upstream(np.maximum(worst, run.off.worst_row)), self._expected(explained))
-        np.maximum(before, run.noise.bound / _ROWS, out=before, where=self._is_blind)
+        np.maximum(before, run.noise.bound * _BLIND_ELEMENTS, out=before, where=self._is_blind)
         # Before any update, each element of a weight differs by rounding alone.
         limit = np.where(rows.is_parameter, self._gain * run.noise.floor, self._gain * _ELEMENTS * before)
         drifts = run.scales.is_weight & rows.is_trained

@@ -35,7 +35,7 @@ class Findings:
 
         if rows.has("noise_rel_l2").any():
             self._hold_to_noise_run(parted)
-        fails = (run.scales.error > self.limit) & ~self.flipped
+        fails = ~(run.scales.error <= self.limit) & ~self.flipped  # so that a limit of NaN excuses nothing
         if rows.by_values.any():
             fails |= self._have_a_pattern(unrelated)
         harmless = run.off.identical | run.scales.negligible | self.absorbed | idle

@@ -36,6 +36,8 @@ def describe(row: Row, context: Context) -> tuple[Kind, str]:
     evidence = _evidence(row, context) + _underflow(row) + _fused(row)
     if named := kinds.from_metrics(row, context.limit, context.ranks):
         return named[0], f"{evidence}: {named[1]}"
+    if row["max_abs_err"] and context.error <= context.limit:  # so it is a part of the tensor that stands out
+        evidence += f", and one element by {row['max_abs_err']:.3g} among values up to {_reach(row):.3g}"
     return Kind.PARAMETER if row["role"] == Role.PARAMETER else Kind.UNEXPLAINED, evidence
 
 
@@ -88,9 +90,12 @@ def _fused(row: Row) -> str:
     return f" (fused from {', '.join(names[:_MOST_FUSED])}{more})" if names and names != [row["op"]] else ""
 
 
+def _reach(row: Row) -> float:
+    return float(max(abs(row["golden_min"] or 0), abs(row["golden_max"] or 0)))
+
+
 def _underflow(row: Row) -> str:
-    largest = max(abs(row["golden_min"] or 0), abs(row["golden_max"] or 0))
-    too_small = row["dtype"] == "float16" and 0 < largest < dtypes.limits("float16")["tiny"]
+    too_small = row["dtype"] == "float16" and 0 < _reach(row) < dtypes.limits("float16")["tiny"]
     return " (all its values lie below the normal range of float16)" if too_small else ""
 
 
