@@ -14,6 +14,8 @@ from tensordrift.cli import msaccucmp, msprobe
 from tensordrift.cli.exits import Exit
 from tensordrift.cli.main import app
 from tensordrift.diagnosis.faults import Kind
+from tensordrift.pairing.mapping.rules import MappingFile
+from tensordrift.pairing.shards.declarations import _File as ShardFile
 from tensordrift.pipeline.nightly.suite import SuiteFile
 from tensordrift.reports.nights import Outcome
 from tensordrift.settings import Settings
@@ -95,8 +97,8 @@ def test_what_is_offered_is_what_was_promised(tmp_path, cli, compare, store):
     dump = site.dump({SECOND: 2})
     offered = [*commands(), *older_commands("msprobe", msprobe.parser()), *flows(), *printed(site), *views(store)]
     offered += [*older_commands("msaccucmp", msaccucmp.parser()), *python(compare(dump, tmp_path / "golden"))]
-    for name, model in (("settings", Settings), ("suite", SuiteFile)):
-        offered += [(name, keys(schema := model.model_json_schema(), schema["$defs"]))]
+    for name, model in {"settings": Settings, "suite": SuiteFile, "mapping": MappingFile, "shards": ShardFile}.items():
+        offered += [(name, keys(schema := model.model_json_schema(), schema.get("$defs")))]
     offered += [
         (f"words of {words.__name__.lower()}", words)
         for words in (Verdict, Status, Evidence, Phase, Role, Kind, Outcome)
