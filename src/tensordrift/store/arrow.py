@@ -5,7 +5,6 @@ from typing import Any
 
 import pyarrow as pa
 
-from tensordrift.columns import plain
 from tensordrift.files import storable
 from tensordrift.store import schema
 
@@ -54,11 +53,6 @@ def with_columns(rows: pa.Table, columns: Mapping[str, Any]) -> pa.Table:
     for name, values in columns.items():
         rows = rows.set_column(rows.schema.get_field_index(name), name, values)
     return rows
-
-
-def decoded(rows: pa.Table) -> pa.Table:
-    """With plain text in place of codes into a dictionary."""
-    return pa.table(list(map(plain, rows.columns)), rows.column_names)
 
 
 class Stack:

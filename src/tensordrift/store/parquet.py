@@ -7,10 +7,12 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tensordrift.columns import Column, plain
 from tensordrift.errors import InputError
 from tensordrift.store import arrow, folders, schema
 
 _GROUP_ROWS = 1 << 17
+_DICTIONARY_BYTES = 8 << 20  # all of a rank's names
 
 
 def staged(scratch: Path) -> Path:
@@ -46,13 +48,22 @@ def read(store: Path, run_id: str, name: str) -> pa.Table:
 
 
 def write(table: pa.Table, path: Path) -> None:
-    fields = arrow.decoded(table[:0]).schema
+    """Coded text is written as it stands, and reads back as plain text."""
     # Parquet's minimum and maximum leave NaN out, and a reader that trusts them would hide it.
-    summarised = [field.name for field in fields if field.type in (pa.string(), pa.int64())]
-    dictionaries = {"use_dictionary": summarised, "dictionary_pagesize_limit": 1 << 23}  # all of a rank's names
+    summarised = [name for name in table.column_names if plain(table[name][:0]).type in (pa.string(), pa.int64())]
+    options = {"use_dictionary": summarised, "write_statistics": summarised, "store_schema": False}
     with path.open("wb") as file:
-        with pq.ParquetWriter(file, fields, write_statistics=summarised, **dictionaries) as writer:
+        with pq.ParquetWriter(file, table.schema, dictionary_pagesize_limit=_DICTIONARY_BYTES, **options) as to:
             for start in range(0, len(table) or 1, _GROUP_ROWS):
-                writer.write_table(arrow.decoded(table[start : start + _GROUP_ROWS]))
+                group = table[start : start + _GROUP_ROWS]
+                to.write_table(pa.table(list(map(_with_own_dictionary, group.columns)), schema=table.schema))
         file.flush()
         os.fsync(file.fileno())
+
+
+def _with_own_dictionary(column: pa.ChunkedArray) -> Column:
+    """A row group stores its dictionary whole, and only one."""
+    if not pa.types.is_dictionary(column.type):
+        return column
+    coded = column.combine_chunks()
+    return plain(coded).dictionary_encode() if len(coded.dictionary) > len(coded) else coded
