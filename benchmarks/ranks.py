@@ -24,7 +24,8 @@ PAIR = DATA / "ranks"
 MANY_RANKS = 1024
 
 
-def merge(msprobe: Path, scratch: Path, rounds: int) -> None:
+def merge(msprobe: Path, scratch: Path, _rounds: int) -> None:
+    """One round, as msprobe takes many minutes."""
     results, chosen = PAIR / "results", scratch / "merge.yaml"
     if not results.exists():
         for side in ("target", "golden"):
@@ -40,7 +41,7 @@ def merge(msprobe: Path, scratch: Path, rounds: int) -> None:
         "msprobe merge_result": partial(time_command, [msprobe, *flags]),
         "tensordrift msprobe merge_result": partial(time_command, ours),
     }
-    timing.print_table(timing.side_by_side(contenders, [results], rounds), "msprobe merge_result")
+    timing.print_table(timing.side_by_side(contenders, [results], 1), "msprobe merge_result")
 
 
 def view(_msprobe: Path, scratch: Path, rounds: int) -> None:

@@ -22,11 +22,12 @@ def _ours(pair: Path, scratch: Path, *flags: object, codes: tuple[int, ...] = (0
     return partial(time_command, [*command, *flags], codes=codes)
 
 
+def _start_up(scratch: Path) -> dict[str, partial[timing.Timing]]:
+    return {"start-up: the demo's pair": _ours(ROOT / "data/sample", scratch, codes=(1,))}
+
+
 def start(scratch: Path, rounds: int) -> None:
-    contenders = {
-        "`--help`": partial(time_command, [*TENSORDRIFT, "--help"]),
-        "the demo's pair, `--direct`": _ours(ROOT / "data/sample", scratch, codes=(1,)),
-    }
+    contenders = {"`--help`": partial(time_command, [*TENSORDRIFT, "--help"])} | _start_up(scratch)
     timing.print_table(timing.side_by_side(contenders, [], max(rounds, 5)))
 
 
@@ -39,7 +40,7 @@ def reading(scratch: Path, rounds: int) -> None:
         "only reading 8.2 GB": partial(timing.read_files, scratch / "pair"),
         "`--direct`": _ours(scratch / "pair", scratch),
     }
-    timing.print_table(timing.side_by_side(contenders, [scratch / "pair"], rounds))
+    timing.print_table(timing.side_by_side(contenders | _start_up(scratch), [scratch / "pair"], rounds))
 
 
 def workers(scratch: Path, rounds: int) -> None:
@@ -49,7 +50,7 @@ def workers(scratch: Path, rounds: int) -> None:
         contenders[f"small tensors, {count}"] = _ours(
             pairs.pair("small"), scratch, "--config", scratch / f"{count}.yaml"
         )
-    timing.print_table(timing.side_by_side(contenders, [pairs.pair("small")], rounds))
+    timing.print_table(timing.side_by_side(contenders | _start_up(scratch), [pairs.pair("small")], max(rounds, 5)))
 
 
 def _write_huge(scratch: Path) -> None:
