@@ -1,4 +1,4 @@
-"""Every benchmark of speed, one after another: `python -m benchmarks`. It takes most of an hour, half of it the peer's."""
+"""Every benchmark of speed, one after another: `python -m benchmarks`. It takes most of an hour."""
 
 import subprocess
 import sys

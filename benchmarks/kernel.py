@@ -1,11 +1,13 @@
 """The kernel's speed on one core, over chunks as the pipeline hands them over: `python -m benchmarks.kernel`."""
 
+import os
+import re
 import statistics
 import time
 
 import numpy as np
 
-from tensordrift.metrics import kernel
+from tensordrift.metrics import kernel, native
 from tensordrift.tensors import dtypes
 from tensordrift.tensors.boxes import CHUNK_ELEMENTS, Chunks
 from tensordrift.tensors.regions import MemoryRegion
@@ -28,6 +30,22 @@ def gigabytes_a_second(target: View, golden: View) -> float:
     return (target.nbytes + golden.nbytes) / statistics.median(seconds) / 1e9
 
 
+def lanes() -> dict[str, int]:
+    """The widest vector of each kind of step in the fast pass, in elements. 1 means that it is not vectorised."""
+    os.environ["NUMBA_CPU_NAME"], os.environ["NUMBA_CPU_FEATURES"] = native.processor()  # read when Numba is imported
+    from tensordrift.metrics.passes.entries import standalone_module
+
+    code = str(standalone_module("fast"))
+    steps = {
+        "widening": r"zext <(\d+) x i16>",
+        "extremes": r"llvm\.smax\.v(\d+)i32",
+        "ratios": r"fdiv[a-z ]* <(\d+) x float>",
+        "float32 sums": r"fmul[a-z ]* <(\d+) x float>",
+        "float64 sums": r"fmul[a-z ]* <(\d+) x double>",
+    }
+    return {step: max(map(int, re.findall(pattern, code)), default=1) for step, pattern in steps.items()}
+
+
 def main() -> None:
     golden, noise = np.random.default_rng(0).standard_normal((2, *SHAPE), np.float32)
     print("| Target against float32 | GB/s |\n|---|---|")
@@ -38,6 +56,7 @@ def main() -> None:
         np.where(np.tri(*SHAPE), golden, -np.inf).astype(dtypes.to_numpy(name)) for name in ("bfloat16", "float32")
     ]
     print(f"| bfloat16, mostly masked | {gigabytes_a_second(*map(view, masked)):.1f} |")
+    print("\nLanes: " + ", ".join(f"{step} {count}" for step, count in lanes().items()))
 
 
 if __name__ == "__main__":

@@ -31,11 +31,7 @@ def entry(name: str) -> Callable[..., int]:
     """One of the functions in `passes.entries`. Arrays are passed by address."""
     from llvmlite import binding as llvm
 
-    # Numba's own variables choose another CPU, as a test does to try one with no vector extensions.
-    cpu = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
-    features = "" if cpu == "generic" else os.environ.get("NUMBA_CPU_FEATURES", llvm.get_host_cpu_features().flatten())
-    if "+avx512f" in features:
-        features += ",-prefer-256-bit"  # or LLVM leaves half of each register unused
+    cpu, features = processor()
     key = f"{name}-{fingerprint(cpu, features, llvm.llvm_version_info)}"
     code = cached(key, lambda: _compile(name, cpu, features))
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(cpu, features))
@@ -43,6 +39,16 @@ def entry(name: str) -> Callable[..., int]:
     engine.finalize_object()
     _ENGINES.append(engine)
     return _PROTOTYPES[name](engine.get_function_address(name))
+
+
+def processor() -> tuple[str, str]:
+    """The CPU's name and features. Numba's own variables choose another, as a test does to try a plainer one."""
+    from llvmlite import binding as llvm
+
+    cpu = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
+    features = "" if cpu == "generic" else os.environ.get("NUMBA_CPU_FEATURES", llvm.get_host_cpu_features().flatten())
+    # Or LLVM leaves half of each register unused.
+    return cpu, f"{features},-prefer-256-bit" if "+avx512f" in features else features
 
 
 def target_machine(cpu: str, features: str) -> Any:
