@@ -13,6 +13,7 @@ from tensordrift.tensors.boxes import Chunks, Shape
 from tensordrift.tensors.views import Array, View
 
 MIN_ROW = 64  # a shorter row says little about its own error, and does not fill the vector loops
+_CACHE_LINE = 64
 
 _KINDS = {
     np.dtype(np.float32): FLOAT32,
@@ -25,8 +26,9 @@ class _Scratch(threading.local):
     """The fast pass's running sums, and its four blocks."""
 
     def __init__(self) -> None:
-        self._memory = np.empty((5, BLOCK), np.float32)
-        self.address = self._memory.ctypes.data
+        self._memory = np.empty(5 * BLOCK + _CACHE_LINE, np.float32)
+        start = self._memory.ctypes.data
+        self.address = start + -start % _CACHE_LINE  # so that no vector straddles two lines
 
 
 _SCRATCH = _Scratch()
