@@ -105,7 +105,10 @@ def test_a_cut_file_is_unreadable(real, tmp_path, compare, layout, pattern):
         assert f"{file.name}: the file is cut short" in result.problems[0]
 
 
-@pytest.mark.parametrize("lost", ["*rank=3___dump*", "*rank=0___dump*", "*___rank=[123]_*", "*rank=3___dump_index=4_*"])
+@pytest.mark.parametrize(
+    "lost",
+    ["*rank=3___dump*", "*rank=0___dump*", "*___rank=[123]_*", "*rank=3___dump_index=4_*", "*___rank=0_*cu_seqlens*"],
+)
 def test_missing_shards_are_no_fault_and_no_pass(real, tmp_path, compare, lost):
     target = shutil.copytree(real / "annotated/healthy", tmp_path / "target")
     for file in target.glob(lost):

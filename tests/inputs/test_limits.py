@@ -9,6 +9,7 @@ import zipfile
 
 import numpy as np
 import pytest
+import xlsxwriter
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -141,6 +142,16 @@ def test_a_workbook_that_inflates_past_the_limit(tmp_path):
         book.infolist()[0].file_size = MAX_TEXT + 1
     with pytest.raises(InputError, match="inflates"):
         read_sheets(str(tmp_path / "x.xlsx"), "NPU Name")
+
+
+def test_a_workbook_with_a_cell_far_from_its_table(tmp_path):
+    for name, far in (("near", "Z1000"), ("far", "XFD1048576")):
+        with xlsxwriter.Workbook(tmp_path / f"{name}.xlsx") as book:
+            sheet = book.add_worksheet()
+            sheet.write("A1", "Name"), sheet.write(far, "x")
+    assert len(read_sheets(str(tmp_path / "near.xlsx"), "Name")[0].rows) == 1
+    with pytest.raises(InputError, match="as far as XFD1048576"):
+        read_sheets(str(tmp_path / "far.xlsx"), "Name")
 
 
 def test_compressed_members_keep_no_file_open_and_read_in_any_order(tmp_path):

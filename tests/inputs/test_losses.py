@@ -1,5 +1,6 @@
-"""Things that are lost, doubled or left from another run. Each is under a tenth of its dump, and must not pass."""
+"""Things that are lost, doubled or left from another run. However little it is, the run must not pass."""
 
+import os
 import shutil
 
 import numpy as np
@@ -12,7 +13,7 @@ from tests.checkpoints.writers import write_indexed, write_safetensors
 from tests.dumps import BF16, forward, normal, write_msprobe, write_npy
 from tests.formats.atb_dumps import model, write_round
 from tests.formats.sglang_dumps import Dumper
-from tests.sharding import write_cut
+from tests.sharding import write_cut, write_mlps
 
 X = normal(6, 8)
 NAMES = [f"op{number}" for number in range(20)]
@@ -110,6 +111,30 @@ def test_a_rank_of_copies_that_one_step_lacks(tmp_path, compare):
     assert compare(*sides, shards="auto").verdict == "pass"
     shutil.rmtree(sides[0] / "step1/rank1")
     assert "rank 1" in problem(compare(*sides, shards="auto"))
+
+
+@pytest.mark.parametrize(
+    ("file", "size"),
+    [
+        ("t/step0/rank3/dump_tensor_data/Module.layers.0.act.SwiGLU.forward.0.input.0.pt", 300),
+        ("g/step0/rank1/dump_tensor_data/Module.layers.0.down.RowParallel.forward.0.input.0.pt", None),
+        ("g/step0/rank0/dump_tensor_data/Module.layers.0.down.local.Linear.forward.0.input.0.pt", 300),
+        ("t/step0/rank1/dump_tensor_data/Module.layers.0.down.RowParallel.forward.0.output.0.pt", 300),
+        ("g/step0/rank1/dump.json", None),
+    ],
+)
+def test_a_piece_that_cannot_be_read_is_no_fault_of_the_others(tmp_path, compare, file, size):
+    sides = write_mlps(tmp_path / "t", {"dp": 2, "tp": 2}, layers=1), write_mlps(tmp_path / "g", {"tp": 2}, layers=1)
+    os.truncate(tmp_path / file, size) if size else os.unlink(tmp_path / file)
+    assert file in problem(compare(*sides, shards="auto"))
+
+
+def test_a_damaged_copy_in_the_golden(tmp_path, compare):
+    Dumper(tmp_path / "t")("x", X)
+    files = [Dumper(tmp_path / "g", rank, 2, tp=(rank, 2))("x", X, "t h # tp:replicated") for rank in (0, 1)]
+    assert compare(tmp_path / "t", tmp_path / "g").verdict == "pass"
+    os.truncate(files[1], 100)
+    assert "cut short" in problem(compare(tmp_path / "t", tmp_path / "g"))
 
 
 def test_a_second_array_appended_to_a_file(tmp_path, compare):

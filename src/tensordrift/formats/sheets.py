@@ -4,6 +4,7 @@ import csv
 import io
 import re
 import zipfile
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -14,6 +15,8 @@ from tensordrift.files import MAX_TEXT, open_binary, read_text
 
 SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods", ".csv")
 HEADER_WITHIN = 50  # rows
+MAX_CELLS = 100_000_000  # a result of a million rows has a third of this
+_LAST_CELL = re.compile(rb'<dimension ref="[A-Z0-9]+:([A-Z]{1,3})([0-9]{1,7})"')
 _LONGEST_CELL = 1 << 24
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+([eE][-+]?\d+)?\s?%?")
 
@@ -78,10 +81,20 @@ def _workbook_rows(path: str) -> list[Iterator[list[str]]]:
 
 
 def _refuse_oversized(file: BinaryIO, path: str) -> None:
-    with suppress(zipfile.BadZipFile, ValueError, NotImplementedError):  # an .xls; or damage, which reading names
-        if sum(member.file_size for member in zipfile.ZipFile(file).infolist()) > MAX_TEXT:
+    """A sheet is read as one block, from its first cell to its last, however few lie between."""
+    with suppress(zipfile.BadZipFile, zlib.error, ValueError, RuntimeError, EOFError, OSError):  # reading names it
+        book = zipfile.ZipFile(file)
+        if sum(member.file_size for member in book.infolist()) > MAX_TEXT:
             raise UnreadableError(f"{path}: the workbook inflates to over {MAX_TEXT >> 20:,} MB. Compare fewer ops.")
+        for name in (name for name in book.namelist() if name.startswith("xl/worksheets/")):
+            if (last := _LAST_CELL.search(book.open(name).read(4096))) and _column(last[1]) * int(last[2]) > MAX_CELLS:
+                cell = (last[1] + last[2]).decode()
+                raise UnreadableError(f"{path}: a sheet reaches as far as {cell}. Delete the cells beyond its table.")
     file.seek(0)
+
+
+def _column(letters: bytes) -> int:
+    return sum((letter - ord("A") + 1) * 26**place for place, letter in enumerate(reversed(letters)))
 
 
 def _texts(row: Sequence[Any]) -> list[str]:

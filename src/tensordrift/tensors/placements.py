@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 REDUCTIONS = ("sum", "mean", "max", "min")
-_SHARD = re.compile(r"shard (-?\d{1,2})(?: groups ([1-9]\d{0,8})| sections((?: [1-9]\d{0,8}){1,4096}))?( zigzag)?")
+_SHARD = re.compile(r"shard (-?\d{1,2})(?: groups ([1-9]\d{0,6})| sections((?: [1-9]\d{0,8}){1,4096}))?( zigzag)?")
 _SPELLINGS = "replicate, partial, partial mean, shard 0, shard 0 groups 2, shard 0 sections 8 2 2, shard 1 zigzag"
 
 

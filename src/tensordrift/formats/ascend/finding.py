@@ -31,7 +31,7 @@ class _Place(NamedTuple):
     rank: int | None
     model: str | None
     model_id: str | None = None
-    time: str | None = None
+    time: str = ""
 
 
 def find(path: str, side: Side, _settings: Settings) -> Dump | None:
@@ -47,14 +47,14 @@ def find(path: str, side: Side, _settings: Settings) -> Dump | None:
     read = read_framework if kinds[True] else read_device
     found = [(_place(folder), folder.path, listing) for folder, listing in listed if listing.files or _is_lost(folder)]
     # A run is passed over whole, so that none of its steps stands in for one that the newest run lacks.
-    newest = {(place.rank, place.model): place.time for place, _, _ in found}  # time folders are walked in order
-    kept = [each for each in found if each[0].time == newest[each[0].rank, each[0].model]]
+    newest = {(at.rank, at.model): at.time for at, _, _ in sorted(found, key=lambda each: each[0].time)}
+    kept = [(at, folder, listing) for at, folder, listing in found if at.time == newest[at.rank, at.model]]
     ids = Counter(place[:3] for place in {place for place, _, _ in kept})
     parts = [
         Part(folder, place.step, place.rank, partial(read, folder, listing), _model(place, ids[place[:3]] > 1))
         for place, folder, listing in kept
     ]
-    older = sorted({place.time or "" for place, _, _ in found if place.time != newest[place.rank, place.model]})
+    older = sorted({at.time or path for at, _, _ in found if at.time != newest[at.rank, at.model]})
     notes = [f"The {side}'s dumps of {', '.join(older)} were passed over for newer ones."] if older else []
     own = _place(listed[0][0])
     return Dump(path, FRAMEWORK if kinds[True] else DEVICE, parts, own.step is not None, own.rank is not None, notes)
@@ -78,7 +78,7 @@ def _place(folder: folders.Folder) -> _Place:
         if found := tree.fullmatch(folder.path):
             step = None if found["step"] is None else int(found["step"])
             named = found.groupdict()
-            return _Place(step, int(found["device"]), named.get("model"), found["id"], named.get("time"))
+            return _Place(step, int(found["device"]), named.get("model"), found["id"], named.get("time", ""))
     return _Place(folder.step, folder.rank, folder.prefix.rstrip("/") or None)
 
 

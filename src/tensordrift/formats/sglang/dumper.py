@@ -15,6 +15,7 @@ from tensordrift.formats.sglang.values import File, Value, read_value, repeated
 from tensordrift.vocabulary import Role
 
 _BOOKKEEPING = ("rids", "req_pool_indices")
+_LENGTHS = ("cu_seqlens_q", "seq_lens")
 _DRIFT = "replica_drift"
 _MOST_SEQUENCES = 1 << 16
 
@@ -30,6 +31,7 @@ def read_files(files: Sequence[File], sharded: bool, gap: str | None) -> Trace:
     originals: dict[str, list[Sequence[Tensor]]] = defaultdict(list)  # those not recomputed yet
     checks: dict[str, list[tuple[Tensor, Tensor]]] = {}
     rank = files[0].rank
+    lost = gap or next((e.damage for v in values if v.name in _LENGTHS for e in v.entries if e.damage), None)
     for value in values:
         identity = value.name + value.tags
         if value.recomputed and originals[identity]:
@@ -41,7 +43,7 @@ def read_files(files: Sequence[File], sharded: bool, gap: str | None) -> Trace:
         seen[identity] += 1
         tensors, lengths = _tensors(value, name), packing.lengths(value, name)
         if sharded:
-            tensors = [_placed(tensor, value, lengths) for tensor in tensors]
+            tensors = [_placed(tensor, value, lengths, lost) for tensor in tensors]
             # A damaged piece does not say where it belongs, and a copy on another rank would hide it.
             check = Check(_DRIFT, f"rank {rank}'s piece", rank)
             checks |= {piece.name: [(piece._replace(check=check), piece)] for piece in tensors if piece.damage}
@@ -68,10 +70,13 @@ def _tensors(value: Value, name: str) -> list[Tensor]:
     return tensors or [Tensor(name, "", role)]
 
 
-def _placed(tensor: Tensor, value: Value, lengths: Sequence[int]) -> Tensor:
+def _placed(tensor: Tensor, value: Value, lengths: Sequence[int], lost: str | None) -> Tensor:
+    """`lost` says why the lengths of the sequences may be unknown."""
     dims = value.meta.get("dims")
     if tensor.shape is None or not isinstance(dims, str):
         return tensor
+    if lost and not lengths and "zigzag" in dims:
+        return tensor._replace(view=None, damage=f"{value.path}: its order may rest on lengths that are lost: {lost}")
     try:
         return tensor._replace(cuts=cuts_of(dims, tensor.shape, value.meta, lengths))
     except ValueError as error:
@@ -92,7 +97,7 @@ class _Packing:
 
 
 def _lengths(value: Value) -> list[int]:
-    view = value.entries[0].view if value.name in ("cu_seqlens_q", "seq_lens") and value.entries else None
+    view = value.entries[0].view if value.name in _LENGTHS and value.entries else None
     if view is None or len(view.shape) != 1 or view.shape[0] > _MOST_SEQUENCES or "int" not in view.dtype:
         return []
     try:

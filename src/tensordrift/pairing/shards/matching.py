@@ -87,7 +87,8 @@ class Matched:
         if partner.name != tensor.name:
             rules = [*self.declared.matching(partner.name), *rules]
         golden, golden_fixed = self._spread(self.golden, partner, rules, golden_grids)
-        return Case(target, golden, fixed, golden_fixed, infer)
+        lost = next(iter([*self.target.problems, *self.golden.problems]), None)
+        return Case(target, golden, fixed, golden_fixed, infer, lost and lost.removeprefix("Unreadable: "))
 
     def _spread(self, side: Gathered, tensor: Tensor, rules: list[str], grids: _Grids) -> tuple[Spread, Layout]:
         """With what is declared of its layout, or else what the dump records."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tensordrift.formats.records import Tensor
 from tensordrift.pairing.shards.candidates import Candidates, cutters, fits, moved, restrided, strides
-from tensordrift.pairing.shards.probing import EXPLAINED, Probe, agree
+from tensordrift.pairing.shards.probing import EXPLAINED, Probe, agree, damage_of
 from tensordrift.pairing.shards.spreads import Spread
 from tensordrift.tensors.placements import Layout, Partial, Shard
 from tensordrift.vocabulary import Role
@@ -29,11 +29,13 @@ class Case:
     fixed: Layout  # declared or recorded
     golden_fixed: Layout
     infer: bool  # whether values may also show partial sums, and strides that nothing declared leads to
+    lost: str | None = None  # what is said of a rank that either side lacks
     layout: Layout = ()
     golden_layout: Layout = ()
     error: float = 0.0  # of the sample, if one was taken
     fitted: bool = False  # whether the shapes bear the layouts out
     unreduced: str | None = None  # the axis along which it is a partial sum, and should not be
+    doubt: str | None = None  # no layout explains it, and a piece that cannot be read may be why
 
     def reference(self) -> Tensor | None:
         return self.golden.whole(self.golden_layout) if self.golden else None
@@ -54,7 +56,10 @@ class Placer:
         if case.golden:
             case.golden_layout = case.golden.effective(case.golden_fixed)
             self._search(_Search(case, case.golden), contracted)
-        if case.fitted and case.golden:
+            if not case.fitted or case.error > EXPLAINED:
+                pieces = (*case.target.pieces.values(), *case.golden.pieces.values())
+                case.doubt = case.lost or next(filter(None, map(damage_of, pieces)), None)
+        if case.fitted and case.golden and not case.doubt:
             whole = case.golden.shape(case.golden_layout) or ()
             self._ours.settle(case.layout, case.target.shape(case.layout, whole) or ())
             self._theirs.settle(case.golden_layout, whole)

@@ -66,6 +66,16 @@ def agree(pieces: Sequence[Tensor]) -> bool:
     return all(other.shape == first.shape and probe.error(other) <= limit for other in others)
 
 
+def damage_of(piece: Tensor) -> str | None:
+    """Also what only shows when its file is opened."""
+    try:
+        if piece.view:
+            piece.view.read(tuple([slice(max(size - 1, 0), size) for size in piece.view.shape]))
+    except (UnreadableError, OSError) as error:
+        return str(error)
+    return piece.damage
+
+
 @lru_cache(maxsize=256)
 def _windows(shape: Shape) -> list[Box]:
     """Boxes scattered over every dim at once, so that each shard and each pair of shards is met."""

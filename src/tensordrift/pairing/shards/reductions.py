@@ -11,7 +11,7 @@ from itertools import groupby, takewhile
 
 from tensordrift.formats.records import Op
 from tensordrift.pairing.shards.placing import Case
-from tensordrift.pairing.shards.probing import EXPLAINED, agree
+from tensordrift.pairing.shards.probing import EXPLAINED, agree, damage_of
 from tensordrift.tensors.placements import Partial, Shard
 from tensordrift.vocabulary import Phase, Role
 
@@ -43,7 +43,9 @@ class _Follower:
         for _, one_pass in groupby(self._placed, lambda both: both[0].phase):
             chain: _Chain = []
             for op, cases in one_pass:
-                chain = [] if op.communication else chain
+                if op.communication or any(case.doubt for case in cases):  # it may have reduced them
+                    chain = []
+                    continue
                 for group in self._activations(op, cases):
                     partial = [(op, case) for case in group if self._axis in _summed_axes(case)]
                     if chain and any(self._is_broken(case, chain) for case in group):
@@ -63,7 +65,7 @@ class _Follower:
     def _is_broken(self, case: Case, chain: _Chain) -> bool:
         if self._axis not in dict(case.layout):
             pieces = case.target.along(self._axis) if self._axis in case.target.grid.sizes else []
-            return len(pieces) > 1 and not agree(pieces)
+            return len(pieces) > 1 and not agree(pieces) and not any(map(damage_of, pieces))
         limit = max(EXPLAINED, _JUMP * max(earlier.error for _, earlier in chain))
         return bool(_consumers(chain)) and case.error > limit and case.target.is_complete(case.layout)
 

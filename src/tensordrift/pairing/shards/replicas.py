@@ -16,8 +16,9 @@ def rebuilt(case: Case) -> tuple[Tensor, list[TensorPair]]:
     """The whole tensor, and a pair for each further copy of a piece of it."""
     spread, layout, reference = case.target, case.layout, case.reference()
     copies = list(spread.copies(layout).values())
-    if not all(copies) or not (case.fitted or dict(case.fixed).keys() >= spread.grid.sizes.keys()):
-        return spread.whole(layout, expected=reference.shape if reference else None), []
+    if case.doubt or not all(copies) or not (case.fitted or dict(case.fixed).keys() >= spread.grid.sizes.keys()):
+        whole = spread.whole(layout, expected=reference.shape if reference else None)
+        return whole._replace(damage=whole.damage or case.doubt), []
     chosen, unreduced = [ranks[0] for ranks in copies], case.unreduced
     for place, ranks in enumerate(copies):
         if reference and (probe := _if_apart([spread.pieces[rank] for rank in ranks], reference)):

@@ -126,6 +126,6 @@ def _inferred(placed: Placed, mesh: Mesh, golden_mesh: Mesh) -> Inferred:
         case.target.lead.name: (*case.layout, *(cut for cut in case.golden_layout if cut[0] not in dict(case.layout)))
         for _, cases in placed
         for case in cases
-        if case.fitted and (case.target.lead.cuts is None or not case.fixed)
+        if case.fitted and not case.doubt and (case.target.lead.cuts is None or not case.fixed)
     }
     return Inferred(mesh, golden_mesh if math.prod(golden_mesh.values()) > 1 else None, layouts)
