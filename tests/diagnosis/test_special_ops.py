@@ -248,3 +248,19 @@ def test_an_underflow_is_called_so(tmp_path, compare, factor, verdict):
     result = compare(tmp_path / "target", tmp_path / "golden")
     assert result.verdict == verdict
     assert result or "below the normal range of float16" in result.first_fault.detail
+
+
+@pytest.mark.parametrize(("shape", "verdict"), [((1, 1, 64), "pass"), ((8, 64), "fail")])
+def test_a_learnt_token_wanders_as_a_bias_does(tmp_path, compare, shape, verdict):
+    def ops(dtype, is_target, _):
+        weights = [
+            normal(64, 64, seed=1),
+            normal(64, 64, seed=2),
+            normal(*shape) + is_target * normal(*shape, seed=3) / 30,
+        ]
+        x = X.astype(dtype)
+        return {
+            f"Module.{at}.Mix.forward.0": forward([x], x, weight=each.astype(dtype)) for at, each in enumerate(weights)
+        }
+
+    assert compare(*write_ops(tmp_path, ops, places=["step1"])).verdict == verdict

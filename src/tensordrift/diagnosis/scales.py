@@ -58,7 +58,8 @@ class Scales:
             usual = np.maximum(*(medians(self.error[weights], self._peers, kind) for kind in kinds))[self._peers]
             drift = np.minimum(_UNUSUAL * usual, np.minimum(steps * np.sqrt(floor[weights]), _MOST_DRIFT))
             # Adam makes a full step of a gradient that is all noise, as some biases and single elements have.
-            wanders = ((rows.axes <= 1) | off.is_sparse | (self.share < _SMALL_WEIGHT))[weights]
+            is_vector = rows.size <= rows.last_axis
+            wanders = (is_vector | off.is_sparse | (self.share < _SMALL_WEIGHT))[weights]
             wandered = np.minimum(_WANDERING * steps, 1) * np.fmin(self._of_matrices / off.magnitude[weights], 1)
             limits[weights] = np.maximum.reduce([limits[weights], drift, wandered * wanders])
         return limits
