@@ -54,9 +54,10 @@ def _gaps(files: Sequence[File]) -> dict[tuple[int, int], str]:
     gaps: dict[tuple[int, int], str] = {}
     ordered = sorted(files, key=lambda file: (file.rank, file.order))
     for before, file in zip([None, *ordered], ordered, strict=False):
-        step, order = (before.step, before.order) if before and before.rank == file.rank else (file.step, 0)
-        for near in (step, file.step) if file.order > order + 1 else ():
-            gaps.setdefault((near, file.rank), f"rank {file.rank}'s file with dump_index={order + 1} is missing")
+        step, order = (before.step, before.order) if before and before.rank == file.rank else (0, 0)
+        if file.order > order + 1 and file.step <= step + bool(order):  # whole steps may have been left out
+            gap = f"rank {file.rank}'s file with dump_index={order + 1} is missing"
+            gaps[step, file.rank] = gaps[file.step, file.rank] = gap
     return gaps
 
 
