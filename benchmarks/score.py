@@ -1,6 +1,6 @@
 """Score the diagnosis on the fault zoo, and msprobe on the pairs that it can read: `python -m benchmarks.score`.
 
-The first run writes the zoo, over 12 GB, with the peer's interpreter.
+The first run writes the zoo, 17 GB, with the peer's interpreter.
 """
 
 import argparse
