@@ -21,6 +21,7 @@ from tensordrift.formats.records import MAX_OPS, Trace
 from tensordrift.formats.sheets import read_sheets
 from tensordrift.yaml_files import MAX_BYTES, read_yaml
 from tests.dumps import normal, plain, tensor, write_pt
+from tests.sharding import write_cut
 
 A = normal(2, 3)
 
@@ -188,3 +189,12 @@ def test_folders_without_end(tmp_path, monkeypatch):
     (tmp_path / "loop").mkdir()
     (tmp_path / "loop" / "x").symlink_to("x")
     assert [folder.files for folder in folders.walk(str(tmp_path / "loop"))] == [("x",)]
+
+
+def test_a_rank_far_beyond_the_others(tmp_path, compare):
+    target, golden = write_cut(tmp_path / "t", {"a": (A, [])}, {"dp": 2}), write_cut(tmp_path / "g", {"a": (A, [])})
+    near = (target / "step0/rank1").rename(target / "step0/rank7")
+    assert compare(target, golden, shards="auto").verdict == "incomplete"
+    near.rename(target / "step0/rank720719")
+    with pytest.raises(InputError, match="only rank 0, 720719"):
+        compare(target, golden, shards="auto")

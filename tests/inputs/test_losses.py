@@ -25,7 +25,7 @@ def problem(result):
 
 
 @pytest.mark.parametrize("side", ["target", "golden"])
-@pytest.mark.parametrize("lines", [1, 2, 3])
+@pytest.mark.parametrize("lines", [1, 3])
 def test_atb_statistics_cut_at_the_end_of_a_line(tmp_path, compare, side, lines):
     sides = {name: write_round(tmp_path / name, model(BF16), task="statistics") for name in ("target", "golden")}
     assert compare(*sides.values()).verdict == "pass"

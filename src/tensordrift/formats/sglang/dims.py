@@ -39,6 +39,8 @@ def cuts_of(dims: str, shape: Shape, meta: Mapping[str, Any], lengths: Sequence[
         raise ValueError(f"it names {len(names)} axes, and the shape is {list(shape)}")
     places = _places(meta)
     active = [modifier for modifier in modifiers if modifier.axis in places]
+    if math.prod(places[modifier.axis][0] for modifier in active) > MOST_RANKS:
+        raise ValueError(f"it is spread over more than {MOST_RANKS:,} ranks")
     cuts = []
     for dim, axis, qualifiers in active:
         size, coordinate = places[axis]

@@ -11,10 +11,12 @@ from tensordrift.errors import InputError
 from tensordrift.formats.records import Dump, Part
 from tensordrift.pairing.mapping.mapped import NameMapping
 from tensordrift.pairing.parts import Unit, number_ranges, pair_parts
-from tensordrift.pairing.shards.declarations import MOST_RANKS, Declared, load_shards
+from tensordrift.pairing.shards.declarations import Declared, filled, load_shards
 from tensordrift.pairing.shards.gathering import read_ranks
 from tensordrift.pairing.shards.sharded import ShardPairing
 from tensordrift.tensors.placements import Mesh
+
+MOST_MISSING = 256  # ranks; each costs as much time as one that is there
 
 
 def sharded_units(
@@ -49,10 +51,15 @@ def _folder(parts: Sequence[Part]) -> str:
 
 
 def _require_room(dump: Dump, key: str, mesh: Mesh | None) -> None:
-    room = math.prod(mesh.values()) if mesh and -1 not in mesh.values() else MOST_RANKS
     ranks = {part.rank or 0 for part in dump.parts}
+    room = math.prod(filled(mesh, max(ranks) + 1).values()) if mesh else max(ranks) + 1
     if max(ranks) >= room:
         raise InputError(
             f"{dump.path} has rank {number_ranges(ranks)}, but the mesh of --shards holds ranks 0 to {room - 1}. "
             f"Give it a {key} that holds them all."
+        )
+    if room - len(ranks) > MOST_MISSING:
+        raise InputError(
+            f"{dump.path} has only rank {number_ranges(ranks)} of a {key} of {room:,}. "
+            "Copy in every host's dump, and number the ranks from 0."
         )
