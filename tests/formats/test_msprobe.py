@@ -159,3 +159,22 @@ def test_uninitialised_memory_is_skipped(tmp_path, compare):
         }
         write_msprobe(tmp_path / side, ops)
     assert compare(tmp_path / "t", tmp_path / "g").counts == {"identical": 2, "skipped": 3}
+
+
+@pytest.mark.parametrize(
+    ("mode", "spelled", "verdict"),
+    [
+        ("statistics", str, "pass"),
+        ("statistics", lambda _: "NaN", "fail"),
+        ("statistics", lambda _: "n/a", "incomplete"),
+        ("statistics", lambda number: [number], "incomplete"),
+        ("tensor", lambda _: "n/a", "pass"),
+    ],
+)
+def test_a_statistic_that_is_text_is_read_or_named(tmp_path, compare, mode, spelled, verdict):
+    target, golden = (dump(tmp_path / side, mode=mode) for side in ("t", "g"))
+    document = json.loads((target / "dump.json").read_text())
+    [leaf] = document["data"][OP]["output"]
+    leaf |= {name: spelled(float(leaf.get(name, 0))) for name in ("Max", "Min", "Mean", "Norm")}
+    (target / "dump.json").write_text(json.dumps(document))
+    assert compare(target, golden).verdict == verdict

@@ -92,8 +92,12 @@ class Trace:
     last: str | None = field(default=None, kw_only=True)  # the tensor written last, if nothing else marks its end
 
     def __post_init__(self) -> None:
-        if len(self.ops) > MAX_OPS:
-            raise UnreadableError(f"One step of one rank has over {MAX_OPS:,} ops. Dump fewer layers or iterations.")
+        limit_ops(len(self.ops))
+
+
+def limit_ops(count: int) -> None:
+    if count > MAX_OPS:
+        raise UnreadableError(f"One step of one rank has over {MAX_OPS:,} ops. Dump fewer layers or iterations.")
 
 
 @dataclass(frozen=True)

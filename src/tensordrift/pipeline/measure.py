@@ -24,6 +24,7 @@ from tensordrift.tensors.views import View
 
 _MOST_KILLERS = 20  # more files than this do not kill workers: the machine does
 _TICK_SECONDS = 1.0
+_CHANGED = "the file changed during the run. Wait for the dump to finish, and run again."
 
 JobKey = tuple[int, int]  # the numbers of a unit, and of a job in it
 
@@ -32,7 +33,7 @@ class Measured(NamedTuple):
     """What a batch found."""
 
     pieces: Pieces  # those that were measured
-    failures: dict[JobKey, str]
+    failures: dict[JobKey, str]  # a job that is here counts as unmeasured, whatever became of its pieces
     sums: Sums = np.zeros(0, SUMS)  # a record for each chunk of the pieces
     extras: Sequence[Found] = ()  # an item a piece, if any were asked for
     resumed: bool = False  # from a run that was interrupted
@@ -79,34 +80,32 @@ def measure_batch(batch: Batch, last_attempt: bool, extras: Extras, began: float
     if kept and (earlier := kept.load()) is not None:
         scratch.save(batch.file("measured"), Measured(batch.pieces(), {}, earlier, resumed=True))
         return
-    sums, found, stamps = [], [], {}
+    sums, found, paths = [], [], {}
     has_extras = bool(extras)
 
-    def measure_piece(job: Job, _key: JobKey, chunks: range) -> None:
+    def measure_piece(job: Job, key: JobKey, chunks: range) -> None:
         if has_extras:
             records, more = extras.measure(job.target, job.golden)
-        else:
-            records, more = kernel.measure(job.target, job.golden, Chunks.of(job.target.shape), chunks), None
-        for path in {*job.target.paths(), *job.golden.paths()}:
-            stamps[path] = _unchanged_since(began, path)
-        sums.append(records.tobytes())
-        if more is not None:
             found.append(more)
+        else:
+            records = kernel.measure(job.target, job.golden, Chunks.of(job.target.shape), chunks)
+        sums.append(records.tobytes())
+        paths[key] = *job.target.paths(), *job.golden.paths()
 
     done = work_through(batch, last_attempt, measure_piece)
+    stamps = {path: resume.stamp(path) for path in {path for own in paths.values() for path in own}}
+    if changed := {path for path, stamp in stamps.items() if _has_changed(path, stamp, began)}:
+        done.failures.update({key: f"{path}: {_CHANGED}" for key in paths for path in paths[key] if path in changed})
     done = done._replace(sums=np.frombuffer(b"".join(sums), SUMS), extras=found)
     if kept and not done.failures:
         kept.save(stamps, done.sums)
     scratch.save(batch.file("measured"), done)
 
 
-def _unchanged_since(began: float, path: str) -> resume.Stamp:
-    """A file that was written during the run may have been read half old and half new."""
-    stamp = resume.stamp(path)
+def _has_changed(path: str, stamp: resume.Stamp, began: float) -> bool:
+    """A file that was written during the run may have been read half old and half new. One that is gone counts too."""
     # A time in the future is a file server's fast clock. A folder stands for values that its manifest holds.
-    if stamp and began < stamp[2] / 1e9 <= time.time() and not os.path.isdir(path):
-        raise UnreadableError(f"{path}: the file changed during the run. Wait for the dump to finish, and run again.")
-    return stamp
+    return not stamp or (began < stamp[2] / 1e9 <= time.time() and not os.path.isdir(path))
 
 
 def work_through(batch: Batch, last_attempt: bool, do: Callable[[Any, JobKey, range], None]) -> Measured:

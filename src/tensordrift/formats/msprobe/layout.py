@@ -11,7 +11,7 @@ from tensordrift.formats.msprobe.calls import read_parents, read_sources
 from tensordrift.formats.msprobe.names import parse_name
 from tensordrift.formats.msprobe.ops import communication, without_buffers
 from tensordrift.formats.msprobe.values import DATA_FOLDER, Leaves
-from tensordrift.formats.records import Dump, Op, Tensor, Trace
+from tensordrift.formats.records import Dump, Op, Tensor, Trace, limit_ops
 from tensordrift.settings import Settings
 from tensordrift.vocabulary import Phase, Role, Side
 
@@ -40,6 +40,7 @@ def _read_file(path: str) -> Trace:
         raise UnreadableError(f'{path}: not an msprobe dump: it has no "data" object')
     if not document["data"]:
         raise UnreadableError(f"{path}: it records no ops. The run ended early, or the dump's filters match nothing.")
+    limit_ops(len(document["data"]))
     folder = os.path.dirname(path)
     leaves = Leaves(folder, document)
     try:

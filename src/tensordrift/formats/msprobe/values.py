@@ -18,7 +18,6 @@ from tensordrift.tensors.views import View, is_shape, stored
 from tensordrift.vocabulary import Role
 
 DATA_FOLDER = "dump_tensor_data"
-_NUMBERS = (float, int, bool)
 # These say where and in what precision a run computes, which is meant to differ between the two sides.
 _SET_UP = {"torch.dtype", "mindspore.dtype", "torch.device", "torch.memory_format"}
 
@@ -66,9 +65,16 @@ class Leaves:
                 return Tensor(name, slot, role, dtype, shape, damage=str(error))
             if type(view) is Deferred:
                 name = str(file).rpartition(".")[0]
+        try:
+            statistics = _statistics(leaf, shape)
+        except ValueError:
+            if view is None:
+                damage = f"{self.folder}: a statistic of {name} is not a number. Dump or copy it again."
+                return Tensor(name, slot, role, dtype, shape, damage=damage)
+            statistics = None  # its values are what counts
         checksum = self._checksum(leaf, dtype) if "md5" in leaf else None
         cuts = recorded_cuts(leaf, folders.position(self.folder)[1]) if "placements" in leaf else None
-        return Tensor(name, slot, role, dtype, shape, view, _statistics(leaf, shape), checksum, cuts=cuts)
+        return Tensor(name, slot, role, dtype, shape, view, statistics, checksum, cuts=cuts)
 
     def _view(self, file: Any, dtype: str, shape: Shape) -> View | None:
         if file is None or file == "-1":
@@ -120,6 +126,10 @@ def _statistics(leaf: dict[str, Any], shape: Shape) -> Statistics | None:
 
 
 def _number(value: Any) -> float | None:
-    if type(value) is float:
-        return value
-    return float(value) if type(value) in _NUMBERS and abs(value) < 1e308 else None
+    """A tool that keeps to strict JSON writes NaN and Infinity as text."""
+    if value is None:
+        return None
+    try:
+        return float(value)
+    except (TypeError, OverflowError) as error:
+        raise ValueError from error
