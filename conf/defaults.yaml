@@ -13,7 +13,7 @@ resources:
   dask: null
 
 # What raw .bin files hold, and .npy files whose items have no type. The first entry that matches a file counts.
-#   - match: "logits*.bin"    # the path inside the dump, or the file's name
+#   - match: "logits*.bin"    # the file's name, or the end of its path
 #     side: target            # optional; both sides by default
 #     dtype: bfloat16
 #     shape: [2, -1, 768]     # optional; flat by default; one -1 takes what is left
@@ -26,7 +26,7 @@ polygraphy:
   golden_runner: -1
 
 rules:
-  # A run is incomplete when a larger share of either side's outputs has no partner.
+  # A run is incomplete when a larger share of either side's outputs, in any step and rank, has no partner.
   max_unpaired: 0.1
   # What the target computes in, where that is coarser than its dumped dtypes: bfloat16, float16, tfloat32 and so on.
   # null: estimated from the run.

@@ -5,7 +5,7 @@ from collections import defaultdict
 import numpy as np
 
 from tensordrift import patterns
-from tensordrift.diagnosis.arrays import Flags
+from tensordrift.diagnosis.arrays import Flags, changes
 from tensordrift.diagnosis.rows import Rows
 from tensordrift.pairing.narrowing import UNREAD
 from tensordrift.pairing.parts import number_ranges
@@ -54,13 +54,28 @@ def _too_little(rows: Rows, rules: Rules) -> list[str]:
     outputs = rows.among("role", Role.OUTPUT, Role.GRADIENT) & ~rows.is_check & ~_fused_away(rows, judged, rules)
     paired, found = np.count_nonzero(outputs & judged), []
     for side, status in (("target", Status.ONLY_TARGET), ("golden", Status.ONLY_GOLDEN)):
-        alone = np.count_nonzero(outputs & rows.among("status", status))
-        if alone > rules.max_unpaired * (alone + paired):
+        is_alone = outputs & rows.among("status", status)
+        if (alone := np.count_nonzero(is_alone)) > rules.max_unpaired * (alone + paired):
             found.append(
                 f"Too little was paired: {alone:,} of the {side}'s {alone + paired:,} outputs have no partner "
                 f"(rules.max_unpaired is {rules.max_unpaired:g}). Give a --mapping."
             )
+        elif alone:
+            found += _thin_parts(rows, side, is_alone, outputs & judged, rules.max_unpaired)
     return found
+
+
+def _thin_parts(rows: Rows, side: str, is_alone: Flags, is_paired: Flags, most: float) -> list[str]:
+    """Among many ranks or steps, one that stopped early is a small share of the whole."""
+    starts = np.flatnonzero(changes(rows["step"], rows.codes("rank")[0]))
+    alone, total = (np.add.reduceat(chosen, starts, dtype=int) for chosen in (is_alone, is_alone | is_paired))
+    thin = np.flatnonzero(alone > most * total)[:_SHOWN]
+    return [
+        f"Too little was paired in step {step}{'' if rank is None else f', rank {rank}'}: {alone[at]:,} of the "
+        f"{side}'s {total[at]:,} outputs have no partner (rules.max_unpaired is {most:g}). "
+        "If the other side stopped early, dump it again; if not, give a --mapping."
+        for at, step, rank in zip(thin, rows.take("step", starts[thin]), rows.take("rank", starts[thin]), strict=True)
+    ]
 
 
 def _fused_away(rows: Rows, judged: Flags, rules: Rules) -> Flags:
