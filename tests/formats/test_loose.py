@@ -81,6 +81,15 @@ def test_untyped_items_say_what_to_declare(tmp_path, compare, dtype):
     assert compare(target, golden, declared).counts == {"identical": 1}
 
 
+def test_a_pattern_for_raw_files_is_not_matched_by_a_folder_above(tmp_path, compare):
+    sides = tmp_path / "logits_run/t", tmp_path / "logits_run/g"
+    for side in sides:
+        side.mkdir(parents=True)
+        A.astype("f4").tofile(side / "hidden.bin")
+    declared = [{"match": "logits*.bin", "dtype": "bfloat16"}, {"match": "logits_run/*/h*", "dtype": "float32"}]
+    assert rows_of(compare(*sides, {"raw_files": declared}))["hidden"].dtype == "float32"
+
+
 def test_raw_files_take_dtype_and_shape_from_the_settings(tmp_path, compare):
     for side, array in ("target", A.astype(BF16).view("u2").astype(">u2")), ("golden", A):
         (tmp_path / side).mkdir()

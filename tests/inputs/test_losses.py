@@ -58,6 +58,12 @@ def test_a_value_that_sglang_failed_to_save(tmp_path, compare):
     assert compare(tmp_path / "t", tmp_path / "g").verdict == "pass"
 
 
+def test_a_loss_in_the_noise_run_is_none_of_the_target(tmp_path, compare):
+    dump_values(tmp_path / "t"), dump_values(tmp_path / "g")
+    dump_values(tmp_path / "noise")[7].unlink()
+    assert compare(tmp_path / "t", tmp_path / "g", noise_run=tmp_path / "noise").verdict == "pass"
+
+
 def test_two_runs_of_sglang_in_one_folder(tmp_path, compare):
     dump_values(tmp_path / "t"), dump_values(tmp_path / "g")
     again = Dumper(tmp_path / "t")
@@ -95,6 +101,17 @@ def test_an_older_run_does_not_stand_in_for_a_step_of_the_newer(tmp_path, compar
     assert "missing rank 0 of step 1" in problem(compare(tmp_path / "t", tmp_path / "g"))
 
 
+def test_steps_that_each_have_a_time_folder_are_all_compared(tmp_path, compare):
+    for side in "tg":
+        for step in "01":
+            write_device(tmp_path / side / f"2024010{step}000000/0/net/1" / step)
+    result = compare(tmp_path / "t", tmp_path / "g")
+    assert (result.verdict, set(result.tensors.step)) == ("pass", {0, 1})
+    for file in (tmp_path / "t/20240100000000/0/net/1/0").iterdir():
+        file.write_bytes(file.read_bytes()[:-1])
+    assert compare(tmp_path / "t", tmp_path / "g").verdict == "incomplete"
+
+
 @pytest.mark.parametrize("shards", [None, "auto"])
 def test_two_folders_for_one_step_and_rank(tmp_path, compare, shards):
     for folder, output in (("g", X), ("t/step0/rank0", X), ("t", X * 2)):
@@ -102,6 +119,19 @@ def test_two_folders_for_one_step_and_rank(tmp_path, compare, shards):
     assert compare(tmp_path / "t/step0", tmp_path / "g", shards=shards).verdict == "pass"
     with pytest.raises(InputError, match="same step and rank"):
         compare(tmp_path / "t", tmp_path / "g", shards=shards)
+
+
+def test_one_of_many_ranks_that_stopped_early(tmp_path, compare):
+    def write(side, rank, names):
+        ops = {f"Module.{name}.A.forward.0": forward([X], X) for name in names}
+        write_msprobe(tmp_path / side / f"step0/rank{rank}", ops)
+
+    for rank in range(12):
+        write("t", rank, NAMES[1:]), write("g", rank, NAMES[rank < 11 :])
+    assert compare(tmp_path / "t", tmp_path / "g").verdict == "pass"
+    shutil.rmtree(tmp_path / "t/step0/rank11")
+    write("t", 11, NAMES[:1])
+    assert "step 0, rank 11: 19 of the golden's 20" in problem(compare(tmp_path / "t", tmp_path / "g"))
 
 
 def test_a_rank_of_copies_that_one_step_lacks(tmp_path, compare):

@@ -80,8 +80,12 @@ def _op(name: str, entry: Entry) -> Op:
 
 
 def _declared(path: str, declarations: Sequence[RawFiles]) -> RawFiles | None:
-    """A pattern stands for the end of a path, from any slash on."""
-    return next((each for each in declarations if patterns.matches_any([each.match, f"*/{each.match}"], path)), None)
+    """A pattern stands for as many of a path's last parts as it has, so a `*` never reaches the folders above."""
+
+    def matches(pattern: str) -> bool:
+        return patterns.matches_any([pattern], "/".join(path.split("/")[-1 - pattern.count("/") :]))
+
+    return next((each for each in declarations if matches(each.match)), None)
 
 
 def _are_numbered(ops: Sequence[Op]) -> bool:

@@ -26,7 +26,8 @@ class Unit:
 
     def pair(self, target: Trace, golden: Trace) -> Paired:
         paired = self.pairing(target, golden)
-        return replace(paired, problems=[*paired.problems, *losses(target, golden, paired)])
+        lost = () if self.is_noise else losses(target, golden, paired)  # noise that is lost is estimated instead
+        return replace(paired, problems=[*paired.problems, *lost])
 
 
 def pair_parts(target: Dump, golden: Dump, steps: Collection[int] = (), ranks: Collection[int] = ()) -> list[Unit]:

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from tensordrift.errors import UnreadableError, WorkerLostError
-from tensordrift.formats.records import Op, Part, Tensor, Trace
+from tensordrift.formats.entries import damaged_op
+from tensordrift.formats.records import Part, Trace
 from tensordrift.pairing.imported import MeasuredPairs
 from tensordrift.pairing.parts import Unit
 from tensordrift.pairing.shards.pinning import InferredPairs, as_yaml
@@ -20,7 +21,7 @@ from tensordrift.pipeline.rows import tabulate
 from tensordrift.pipeline.run import Run
 from tensordrift.store import arrow, folders, parquet, schema
 from tensordrift.tensors.boxes import Chunks
-from tensordrift.vocabulary import Role, Side
+from tensordrift.vocabulary import Side
 
 _PINNED = "shards.yaml"
 
@@ -46,7 +47,7 @@ def pair(run: Run, units: Sequence[Unit], last_attempt: bool) -> list[UnitPlan]:
             if not last_attempt:
                 raise
             paths = " and ".join(part.path for part in (unit.target, unit.golden) if part)
-            lost = _damaged(paths, f"{paths}: on every attempt to read it, {error}")
+            lost = damaged_op(os.path.basename(paths), f"{paths}: on every attempt to read it, {error}")
             _save(unit, plan, Paired([pair_ops(lost, None)], ordered=False))
 
     fill(run.workers, plans, attempt)
@@ -78,7 +79,8 @@ def _read(part: Part | None, side: Side, unit: Unit, last_attempt: bool) -> tupl
         if isinstance(error, OSError) and not last_attempt:
             raise
         cause = f"{part.path}: {error}" if isinstance(error, OSError) else str(error)
-        return Trace([_damaged(part.path, cause)], ordered=False), f"the {side}'s side cannot be read"
+        lost = damaged_op(os.path.basename(part.path), cause)
+        return Trace([lost], ordered=False), f"the {side}'s side cannot be read"
 
 
 def _looks_sharded(paired: Paired) -> bool:
@@ -92,11 +94,6 @@ def _pin(run: Run, plans: Sequence[UnitPlan]) -> None:
         (parquet.staged(run.scratch) / _PINNED).write_text(as_yaml(found), "utf-8")
         path = folders.run_folder(run.request.store, run.id) / _PINNED
         run.notes.append(f"Placements were inferred. To pin them, copy {path} and give it to --shards.")
-
-
-def _damaged(path: str, cause: str) -> Op:
-    name = os.path.basename(path)
-    return Op(name, path, [Tensor(name, "", Role.OUTPUT, damage=cause)])
 
 
 def _save(unit: Unit, plan: UnitPlan, paired: Paired, absence: str | None = None) -> None:

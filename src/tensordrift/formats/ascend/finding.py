@@ -3,6 +3,7 @@
 import os
 import re
 from collections import Counter
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -46,18 +47,30 @@ def find(path: str, side: Side, _settings: Settings) -> Dump | None:
         raise InputError(f"The {side} {path} holds both a device's dumps and a framework's. Give a folder of one kind.")
     read = read_framework if kinds[True] else read_device
     found = [(_place(folder), folder.path, listing) for folder, listing in listed if listing.files or _is_lost(folder)]
-    # A run is passed over whole, so that none of its steps stands in for one that the newest run lacks.
-    newest = {(at.rank, at.model): at.time for at, _, _ in sorted(found, key=lambda each: each[0].time)}
-    kept = [(at, folder, listing) for at, folder, listing in found if at.time == newest[at.rank, at.model]]
+    current = _current([place for place, _, _ in found])
+    kept = [(place, folder, listing) for place, folder, listing in found if place in current]
     ids = Counter(place[:3] for place in {place for place, _, _ in kept})
     parts = [
         Part(folder, place.step, place.rank, partial(read, folder, listing), _model(place, ids[place[:3]] > 1))
         for place, folder, listing in kept
     ]
-    older = sorted({at.time or path for at, _, _ in found if at.time != newest[at.rank, at.model]})
-    notes = [f"The {side}'s dumps of {', '.join(older)} were passed over for newer ones."] if older else []
+    notes = []
+    if older := sorted({place.time or path for place, _, _ in found if place not in current}):
+        notes.append(f"The {side}'s dumps of {', '.join(older)} were passed over for newer ones.")
+    if len(times := sorted({place.time for place in current})) > 1:
+        notes.append(f"The {side} is put together from the dumps of {len(times)} times, {times[0]} to {times[-1]}.")
     own = _place(listed[0][0])
     return Dump(path, FRAMEWORK if kinds[True] else DEVICE, parts, own.step is not None, own.rank is not None, notes)
+
+
+def _current(places: Sequence[_Place]) -> set[_Place]:
+    """Of a device and model, a time folder that shares a step with a newer one is an earlier run.
+
+    It is passed over whole, so that none of its steps stands in for one that the newer run lacks.
+    """
+    newest = {place[:3]: place.time for place in sorted(places, key=lambda place: place.time)}
+    earlier = {(place.rank, place.model, place.time) for place in places if place.time != newest[place[:3]]}
+    return {place for place in places if (place.rank, place.model, place.time) not in earlier}
 
 
 def _one_file(path: str) -> Dump | None:
