@@ -198,6 +198,14 @@ def test_damaged_machine_code_is_made_again(tmp_path, monkeypatch):
     assert cached("key", lambda: b"third") == b"third"
 
 
+def test_code_is_never_kept_in_the_current_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", "~/.cache")
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    assert cached("key", lambda: b"first") == cached("key", lambda: b"second")
+    assert not (tmp_path / "~").exists()
+
+
 @pytest.mark.parametrize(("mode", "second"), [(0o700, b"first"), (0o777, b"second")])
 def test_with_no_home_code_is_kept_in_a_temporary_folder_that_is_ours_alone(tmp_path, monkeypatch, mode, second):
     (tmp_path / "file").touch()

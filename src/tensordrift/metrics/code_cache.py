@@ -15,10 +15,13 @@ _DIGEST = hashlib.sha256().digest_size
 def cached(key: str, make: Callable[[], bytes]) -> bytes:
     """A file holds its own digest first, so that a cut or damaged one is made again, and never run."""
     path = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "tensordrift", f"{key}.o")
-    if code := _read(path):
+    has_home = path.is_absolute()  # if not, `~` has stayed, and would name a folder in the current one
+    if has_home and (code := _read(path)):
         return code
-    if not _can_write(path.parent):
-        path = (_temporary_folder() or path.parent) / path.name
+    if not (has_home and _can_write(path.parent)):
+        if not (folder := _temporary_folder()):
+            return make()
+        path = folder / path.name
     with _turn(path):
         if code := _read(path):
             return code
