@@ -12,7 +12,7 @@ from tensordrift.pipeline.budget import Budget
 from tensordrift.pipeline.plans import UnitPlan
 from tensordrift.pipeline.run import Run
 
-_OPENING = 1 << 20  # opening a pair of files takes about as long as reading this many bytes
+_OPENING = 128 << 10  # opening a pair of files takes about as long as reading this many bytes
 _SMALLEST = 64 << 20  # a smaller batch costs more to hand out than it gains
 _ROUNDS = 4  # batches a worker, so that all finish at about the same time
 _WORTH_A_ROUND = 512 << 20  # a quarter of a second; for less, recording another task in Prefect costs more

@@ -19,6 +19,7 @@ from loky import ProcessPoolExecutor, process_executor
 
 from tensordrift import startup
 from tensordrift.errors import WorkerLostError
+from tensordrift.metrics import native
 
 T = TypeVar("T")
 Start = Callable[..., Future[Any]]
@@ -122,6 +123,8 @@ class Workers(Pool):
 def spares(count: int) -> Iterator[None]:
     """Fork workers ahead of a flow, whose threads would forbid it. The next run takes them over."""
     _SPARES.extend(_new_slot(fork=True) for _ in range(count * startup.may_fork()))
+    for slot in _SPARES:
+        slot.submit(_load_kernel)  # they have nothing else to do while Prefect is imported
     try:
         yield
     finally:
@@ -148,6 +151,10 @@ def _prepare(parent: int) -> None:
     startup.keep_freed_memory()
     startup.spare_pandas()
     import_module("tensordrift.pipeline.measure")
+
+
+def _load_kernel() -> None:
+    native.entry("fast")
 
 
 def _exit_with(parent: int) -> None:

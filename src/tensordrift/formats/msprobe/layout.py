@@ -48,7 +48,8 @@ def _read_file(path: str) -> Trace:
             return Trace([_saved_value(name, value, leaves) for name, value in document["data"].items()], ordered=False)
         notes: list[str] = []
         parents, sources = read_parents(folder, notes), read_sources(folder, notes)
-        ops = [_op(name, record, leaves, parents, sources) for name, record in document["data"].items()]
+        # A record is freed while it is still in the CPU's cache, and its memory serves the next op.
+        ops = [_op(name, document["data"].pop(name), leaves, parents, sources) for name in list(document["data"])]
     except RecursionError as error:
         raise UnreadableError(f"{path}: a value is nested too deeply") from error
     return Trace(ops, ordered=True, notes=notes)
