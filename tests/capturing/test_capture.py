@@ -311,7 +311,7 @@ def test_files_are_written_as_the_run_goes_and_the_manifest_last(tmp_path, monke
 
 def test_steps_see_updated_weights_and_leave_no_empty_folder(tmp_path):
     model = nn.Linear(1, 1)
-    with capture(model, tmp_path, step=4) as run:
+    with capture(model=model, folder=tmp_path, step=4) as run:  # these names are promised
         for value in (1.0, 2.0):
             model.weight.data.fill_(value)
             model(torch.ones(1))
