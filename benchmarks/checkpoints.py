@@ -5,7 +5,6 @@ In both, the target is a Paddle checkpoint of two ranks with its weights as [in,
 
 import argparse
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -54,8 +53,7 @@ def main() -> None:
     for pair in arguments.pair or AOA:
         folder = DATA / "checkpoints" / pair
         if not (folder / "mapping.aoa").exists():
-            with ProcessPoolExecutor(1) as pool:  # a command's peak memory would start from ours
-                pool.submit(write, folder, pair).result()
+            write(folder, pair)
         with tempfile.TemporaryDirectory() as scratch:
             target, golden = folder / "target", folder / "golden"
             ours = [*TENSORDRIFT, "checkpoint", "--store", Path(scratch, "store")]

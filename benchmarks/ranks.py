@@ -8,7 +8,6 @@ import argparse
 import json
 import shutil
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -46,8 +45,7 @@ def merge(msprobe: Path, scratch: Path, _rounds: int) -> None:
 
 def view(_msprobe: Path, scratch: Path, rounds: int) -> None:
     for rows, choice in ((1_000, []), (30_000, ["--op", "all_reduce.7"])):
-        with ProcessPoolExecutor(1) as pool:  # a command would inherit our peak of memory
-            store = pool.submit(_many_ranks, scratch / f"store{rows}", rows).result()
+        store = _many_ranks(scratch / f"store{rows}", rows)
         command = [*TENSORDRIFT, "merge", *choice, "--store", store, "--direct"]
         contenders = {"terminal": partial(time_command, command)}
         for suffix in ("parquet", "csv", "xlsx"):

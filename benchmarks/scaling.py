@@ -4,7 +4,6 @@ import argparse
 import json
 import shutil
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -62,8 +61,7 @@ def _write_huge(scratch: Path) -> None:
 
 
 def huge(scratch: Path, rounds: int) -> None:
-    with ProcessPoolExecutor(1) as pool:  # or every later command would inherit this one's peak of memory
-        pool.submit(_write_huge, scratch).result()
+    _write_huge(scratch)
     for name, title in ("plain", "two 4 GiB tensors"), ("laid", "the target in NC1HWC0"):
         inputs = [scratch / name / "target", scratch / "plain/golden"]
         timing.print_table(timing.side_by_side({title: _ours(scratch / name, scratch)}, inputs, rounds))

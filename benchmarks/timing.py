@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -51,25 +52,23 @@ def time_command(
 ) -> Timing:
     """A command that ends with another exit code than expected is an error, not a time."""
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
-    began = time.perf_counter()
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with subprocess.Popen(list(map(str, command)), env=environment | dict(env or {}), **output) as process:
-        totals, done = [0], threading.Event()
-        threading.Thread(target=_sample_memory, args=(process.pid, totals, done), daemon=True).start()
-        said = process.stdout.read()
-        done.set()
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode not in codes:
-        sys.exit(f"{command} exited {process.returncode}:\n{said[-2000:].decode(errors='replace')}")
-    seconds, cpu_seconds = time.perf_counter() - began, usage.ru_utime + usage.ru_stime
-    return Timing(seconds, cpu_seconds, usage.ru_maxrss / 1024, max(totals) / 2**20)
+    with tempfile.NamedTemporaryFile("r") as report:
+        watched = [sys.executable, "-IS", ROOT / "benchmarks/stopwatch.py", report.name, *command]
+        with subprocess.Popen(list(map(str, watched)), env=environment | dict(env or {}), **output) as process:
+            totals, done = [0], threading.Event()
+            threading.Thread(target=_sample_memory, args=(process.pid, totals, done), daemon=True).start()
+            said = process.stdout.read()
+            done.set()
+        if process.returncode not in codes or not (figures := report.read().split()):
+            sys.exit(f"{command} exited {process.returncode}:\n{said[-2000:].decode(errors='replace')}")
+    return Timing(*map(float, figures), max(totals) / 2**20)
 
 
 def _sample_memory(pid: int, totals: list[int], done: threading.Event) -> None:
     while not done.wait(0.5):
         with suppress(psutil.Error):
-            family = psutil.Process(pid), *psutil.Process(pid).children(recursive=True)
+            family = psutil.Process(pid).children(recursive=True)
             totals.append(sum(member.memory_full_info().pss for member in family))
 
 
