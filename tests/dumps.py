@@ -3,6 +3,7 @@
 import json
 import pickle
 import struct
+import tarfile
 import zipfile
 import zlib
 from pathlib import Path
@@ -16,6 +17,13 @@ from tensordrift.tensors.views import stored
 BF16 = ml_dtypes.bfloat16
 SAMPLES = Path(__file__).parent / "samples"
 _STORAGES = {"float32": "Float", "float16": "Half", "bfloat16": "BFloat16", "float64": "Double", "int64": "Long"}
+
+
+def unpack_sample(name, folder):
+    with tarfile.open(SAMPLES / name / "dumps.tar.xz") as archive:
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # Debian's Python 3.11.2 has none
+        archive.extractall(folder)
+    return folder
 
 
 def normal(*shape, seed=0):

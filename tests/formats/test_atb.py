@@ -1,7 +1,6 @@
 import os
 import random
 import shutil
-import tarfile
 
 import ml_dtypes
 import numpy as np
@@ -11,7 +10,7 @@ from tensordrift.errors import InputError, UnreadableError
 from tensordrift.formats.atb.rounds import read_round
 from tensordrift.formats.atb.tensor_files import read_file, view_of
 from tensordrift.formats.sheets import read_sheets
-from tests.dumps import BF16, SAMPLES, normal, rows_of
+from tests.dumps import BF16, normal, rows_of, unpack_sample
 from tests.formats.atb_dumps import model, write_bin, write_round
 
 GOLDEN, HEALTHY, FAULTY = model(np.float32), model(BF16), model(BF16, wrong=2)
@@ -39,8 +38,7 @@ def test_the_innermost_wrong_op_is_blamed(tmp_path, compare, task, golden_task):
 
 @pytest.mark.parametrize("task", TASKS)
 def test_we_read_what_msprobe_reads(tmp_path, compare, task):
-    with tarfile.open(SAMPLES / "atb/dumps.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
+    unpack_sample("atb", tmp_path)
     rows = rows_of(compare(tmp_path / task / "target", tmp_path / task / "golden"))
     [sheet] = read_sheets(str(next((tmp_path / task).glob("*.xlsx"))), "Target Data Name")
     columns = {"Target Max": "target_max", "Golden Min": "golden_min", "Golden Norm": "golden_norm"}

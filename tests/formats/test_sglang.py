@@ -1,7 +1,6 @@
 import os
 import random
 import shutil
-import tarfile
 
 import numpy as np
 import pytest
@@ -9,7 +8,7 @@ import pytest
 from tensordrift.errors import InputError
 from tensordrift.formats.sglang.dims import cuts_of
 from tensordrift.tensors.placements import spell_layout
-from tests.dumps import SAMPLES, call, normal, plain, rows_of, write_npy, write_pt
+from tests.dumps import call, normal, plain, rows_of, unpack_sample, write_npy, write_pt
 from tests.formats.sglang_dumps import Dumper
 
 X = normal(8, 12)
@@ -17,10 +16,7 @@ X = normal(8, 12)
 
 @pytest.fixture(scope="module")
 def real(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("sglang")
-    with tarfile.open(SAMPLES / "sglang/dumps.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
-    return folder
+    return unpack_sample("sglang", tmp_path_factory.mktemp("sglang"))
 
 
 @pytest.mark.parametrize(

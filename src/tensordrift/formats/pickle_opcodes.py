@@ -69,4 +69,5 @@ def _short_run() -> re.Pattern[bytes]:
             by_argument[argument].append(rb"\x%02x" % code[0])
     shortest_first = sorted(by_argument.items(), key=lambda item: len(item[0]))  # as they are the most common
     choices = b"|".join(b"[%s]%s" % (b"".join(codes), argument) for argument, codes in shortest_first)
-    return re.compile(b"(?:%s)++" % choices, re.DOTALL)
+    # Before Python 3.11.5, `++` ends wherever its last try gave up. A last choice that fails at once keeps it in step.
+    return re.compile(b"(?:%s|(?!))++" % choices, re.DOTALL)
