@@ -50,6 +50,13 @@ def test_kl_agrees_with_its_definition(t, g):
     assert found.kl == pytest.approx(divergence(t, g), rel=1e-5, abs=1e-6)
 
 
+@pytest.mark.parametrize("scale", [1e-9, 1e-4, 1, 1e4, 1e9])
+def test_kl_does_not_depend_on_the_scale_of_a_side(scale):
+    t, g = T[:30] * np.float32(scale), G[:30] / np.float32(scale)
+    _, found = Extras(kl=True).measure(view_of(t), view_of(g))
+    assert found.kl == pytest.approx(divergence(t, g), abs=2e-7)
+
+
 def test_kl_covers_a_tensor_that_would_be_spread_over_batches(tmp_path, compare):
     sides = write_npy(tmp_path / "t", {"x": T}), write_npy(tmp_path / "g", {"x": G})
     result = compare(*sides, kl=True, config={"resources": {"workers": 0, "memory_mb": 1}})

@@ -37,12 +37,13 @@ def kl_divergence(chunks: Iterable[tuple[Array, Array]], sums: np.void, floors: 
 
 
 def _narrow(chunk: Array, low: float, high: float) -> Iterator[Array]:
-    """Blocks of u in float32, less the division, which cancels. Each takes the place of the one before."""
-    block, least = np.full((2, min(chunk.size, _BLOCK)), _LEAST * (high - low) or 1, np.float32)
+    """Blocks of u in float32. Each takes the place of the one before."""
+    block, least = np.full((2, min(chunk.size, _BLOCK)), _LEAST if high > low else 1, np.float32)
     for start in range(0, chunk.size, _BLOCK):
         x = chunk[start : start + _BLOCK]
         out = block[: x.size]
         np.subtract(_as_float32(x, out), low, out=out)
+        out *= 1 / (high - low or 1)  # it cancels in the end, but large logarithms would drown a small result
         yield np.maximum(out, least[: x.size], out=out)  # against an array it vectorises, and against a number not
 
 
