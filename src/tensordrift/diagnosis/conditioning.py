@@ -12,6 +12,7 @@ _ADDING = ("*add", "*add_", "*add__", "*sub", "*sub_", "*sub__", "*mean*", "*avg
 _SUMMING = ("*sum", "*sumd")
 # They turn absolute error into relative error.
 _AMPLIFYING = ("*softmax*", "*exp", "*exp_", "*sigmoid*", "*tanh*", "*.sin", "*.cos", *_LOSSES)
+_RECTIFYING = ("*relu*", "*gelu*", "*silu*", "*swish*", "*.mish*")
 _MOST_AMPLIFIED = 100  # round-offs
 _MOST_IN_ATTENTION = 0.1
 # An optimizer's step divides by numbers near zero. Its result is judged as a weight, in the next step.
@@ -32,6 +33,7 @@ def passed_on(run: Measured) -> Numbers:
     raise_to(*_in_exponentials(run, rmse))
     raise_to(*_in_first_gradients(run))
     np.minimum(found, _MOST_AMPLIFIED * run.noise.floor, out=found)
+    raise_to(*_in_rectifiers(run))
     raise_to(*_in_sums(run, rmse))
     raise_to(*_in_products(run, rmse))
     found[rows.is_output & rows.is_api & rows.like("op_type", _DIVIDING)] = 1
@@ -74,6 +76,14 @@ def _in_exponentials(run: Measured, rmse: Numbers) -> tuple[Flags, Numbers]:
     where = amplifying & rows.is_output
     ops = calls.of_row[where]
     return where, calls.largest(of_inputs, rows.is_input)[np.where(calls.forward[ops] >= 0, calls.forward[ops], ops)]
+
+
+def _in_rectifiers(run: Measured) -> tuple[Flags, Numbers]:
+    """They may shut most of a large input out. Over one round-off of allowance would hide a wrong activation."""
+    rows, calls = run.rows, run.calls
+    where = rows.like("op_type", _RECTIFYING) & rows.is_output & ~rows.is_backward & (run.off.magnitude > 0)
+    of_inputs = calls.largest(run.off.rmse, rows.is_input & rows.is_real)[calls.of_row[where]]
+    return where, np.minimum(of_inputs / run.off.magnitude[where], run.noise.floor[where])
 
 
 def _in_sums(run: Measured, rmse: Numbers) -> tuple[Flags, Numbers]:
