@@ -38,13 +38,10 @@ def write(name: str, noise: float) -> None:
 
 if __name__ == "__main__":
     sides = FOLDER / "target.json", FOLDER / "golden.json"
-    if sys.argv[1:] == ["--write"]:  # in a process of its own, as a child's peak memory starts from its parent's
+    if not sides[1].exists():
         FOLDER.mkdir(parents=True, exist_ok=True)
         write("target", 1e-6)
         write("golden", 0)
-        sys.exit()
-    if not sides[1].exists():
-        time_command([sys.executable, "-m", "benchmarks.polygraphy_results", "--write"])
     commands = {"tensordrift --direct": [*TENSORDRIFT, "compare", *sides, "--direct", "--store", FOLDER / "store"]}
     if sys.argv[1:]:
         commands["Polygraphy"] = [sys.argv[1], "-c", THEIRS, *sides]

@@ -10,9 +10,9 @@ _LOSSES = ("*loss*", "*entropy*")
 # Their output can be far smaller than their inputs.
 _ADDING = ("*add", "*add_", "*add__", "*sub", "*sub_", "*sub__", "*mean*", "*avg*pool*", "*reduce*", *_LOSSES)
 _SUMMING = ("*sum", "*sumd")
+_RECTIFYING = ("*relu*", "*gelu*", "*silu*", "*swish*", "*.mish*")
 # They turn absolute error into relative error.
 _AMPLIFYING = ("*softmax*", "*exp", "*exp_", "*sigmoid*", "*tanh*", "*.sin", "*.cos", *_LOSSES)
-_RECTIFYING = ("*relu*", "*gelu*", "*silu*", "*swish*", "*.mish*")
 _MOST_AMPLIFIED = 100  # round-offs
 _MOST_IN_ATTENTION = 0.1
 # An optimizer's step divides by numbers near zero. Its result is judged as a weight, in the next step.
