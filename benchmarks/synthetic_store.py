@@ -48,7 +48,7 @@ def write_run(
     columns |= {"rel_l2": pa.array(error), "evidence": constant("values")}
     columns |= {"dtype": constant("bfloat16"), "golden_dtype": constant("float32"), "shape": constant([8, 512, 768])}
     statuses = pa.array(["ok", "fault", "inherited"]).take(status)
-    judgement = Judgement(statuses, pa.nulls(len(seq), pa.string()), [fault] * faulty, [], [], constant(_LIMIT))
+    judgement = Judgement({"status": statuses, "limit_rel_l2": constant(_LIMIT)}, [fault] * faulty, [], [])
     run_id = folders.new_run_id(started_at)
     record = {"run_id": run_id, "kind": "nightly", "name": "synthetic", "started_at": started_at, "seconds": 0.0}
     record |= {"target": f"/dumps/{started_at:%F}", "golden": "/dumps/golden", "problems": [], "notes": []}

@@ -32,7 +32,7 @@ rules:
   # null: estimated from the run.
   precision: null
 
-  # Fixed limits, in place of all the tests below. The first entry that matches a tensor's name counts.
+  # Fixed limits, in place of all the checks. The first entry that matches a tensor's name counts.
   #   - match: "*.lm_head.*.output.0"
   #     rel_l2: 0.01      # at most
   #     cosine: 0.9999    # at least
@@ -41,24 +41,24 @@ rules:
   #     exact: true       # equal values
   overrides: []
 
-  # Lower ones find smaller faults, and raise more false alarms. docs/diagnosis.md gives the tests that they set.
+  # Lower ones find smaller faults, and raise more false alarms. docs/diagnosis.md gives the checks that they set.
   margins:
     # An op's output may be this many times as far off as what lies upstream of it. The limits for gradients, for
-    # statistics, for a bias and for a bad row are fixed multiples of it.
+    # statistics, for a bias and for a bad token are fixed multiples of it.
     gain: 4
     # The round-offs allowed where nothing is known upstream, as in loose files; 125 times as many in float32.
     bound: 16
     # With --noise-run, a tensor may be this many times as far off as it is there.
     noise_run: 3
 
-  # Op types that need more room, as patterns in any letter case. A module's type is its class. A list that you give
-  # takes the place of the one here.
+  # Op types that need more room. A module's type is its class. `builtin` stands for the types that tensordrift knows,
+  # by the whole words in their names. Any other entry is a pattern, in any letter case: [builtin, "*Dispatcher"].
+  # A list without `builtin` takes the place of the known types.
   ops:
-    # They choose, so that rounding can tip a near tie and put a few elements far off.
-    choosing: ["*moe", "*moeblock*", "*moelayer*", "*moe*gate", "*gating*", "*router*", "*expert*",
-               "*topk*", "*top_k*", "*sort*", "*.round*", "*.floor", "*.ceil", "*.sign"]
-    # They take a softmax of products, whose error grows with the size of the factors.
-    attending: ["*attention*", "*attn*"]
+    # They choose, so that rounding can tip a near tie and put a few elements far off: routers, experts, top-k, sorts.
+    choosing: [builtin]
+    # They take a softmax of products, whose error grows with the size of the factors: attentions.
+    attending: [builtin]
 
 checkpoint:
   # A key passes with a relative L2 error up to this. 0: it must be equal, after rounding where the dtypes differ.

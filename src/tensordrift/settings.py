@@ -60,7 +60,7 @@ class Resources(Strict):
 
 
 class Override(Strict):
-    """Fixed limits for the tensors whose name matches. They take the place of every other test."""
+    """Fixed limits for the tensors whose name matches. They take the place of every check."""
 
     match: str
     rel_l2: NotNegative | None = None

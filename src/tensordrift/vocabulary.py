@@ -21,6 +21,23 @@ class Status(StrEnum):
     UNREADABLE = "unreadable"
 
 
+class Check(StrEnum):
+    OVERRIDE = "override"
+    SHAPE = "shape"
+    NONFINITE = "nonfinite"
+    GROWTH = "growth"
+    STATISTICS = "statistics"
+    ARGUMENT = "argument"
+    BOUND = "bound"
+    PARAMETER = "parameter"
+    REPLICA = "replica"
+    EXACT = "exact"
+    NOISE_RUN = "noise_run"
+    BIAS = "bias"
+    WORST_TOKEN = "worst_token"
+    WORST_ELEMENT = "worst_element"
+
+
 class Evidence(StrEnum):
     VALUES = "values"
     STATISTICS = "statistics"
@@ -49,3 +66,5 @@ class Side(StrEnum):
 
 # The statuses that judging gives, and may change. The others are facts about the dumps.
 JUDGED = (Status.IDENTICAL, Status.OK, Status.FAULT, Status.INHERITED)
+
+UNREAD = "paired, but not read: --pairs-only"  # a `reason` that the judge knows, in stored runs too: never reword it

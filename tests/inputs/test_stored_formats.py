@@ -65,6 +65,14 @@ def test_a_run_is_judged_reported_and_exported(cli, runs, tmp_path, number):
         assert database.sql("SELECT verdict FROM runs").fetchall() == [(verdict,)]
 
 
+def test_judging_again_fills_the_columns_that_were_not_stored(cli, sql):
+    query = "SELECT failed_check FROM tensors JOIN runs USING (run_id) WHERE status = 'fault' AND runs.name = '{}'"
+    assert sql(query.format("scaled")) == [{"failed_check": None}]
+    before, after = (cli(*line.split(), "--json").json for line in ("runs scaled", "judge scaled --name again"))
+    assert sql(query.format("again")) == [{"failed_check": "growth"}]
+    assert after["first_fault"]["detail"].startswith(before["first_fault"]["detail"] + " (check: growth")
+
+
 def test_judging_again_replaces_the_remarks_of_an_earlier_judge(cli, sql, store, runs):
     path = store / "runs" / runs[1]["run_id"] / "runs.parquet"
     [record] = (table := pq.read_table(path)).to_pylist()

@@ -20,7 +20,7 @@ from tensordrift.pipeline.nightly.suite import SuiteFile
 from tensordrift.reports.nights import Outcome
 from tensordrift.settings import Settings
 from tensordrift.store.sql import connect
-from tensordrift.vocabulary import Evidence, Phase, Role, Status, Verdict
+from tensordrift.vocabulary import Check, Evidence, Phase, Role, Status, Verdict
 from tests.nightly.sites import SECOND, Site
 
 ROOT = Path(__file__).parents[2]
@@ -101,7 +101,7 @@ def test_what_is_offered_is_what_was_promised(tmp_path, cli, compare, store):
         offered += [(name, keys(schema := model.model_json_schema(), schema.get("$defs")))]
     offered += [
         (f"words of {words.__name__.lower()}", words)
-        for words in (Verdict, Status, Evidence, Phase, Role, Kind, Outcome)
+        for words in (Verdict, Status, Check, Evidence, Phase, Role, Kind, Outcome)
     ]
     offered += [("exit codes", [f"{code.name}:{code.value}" for code in Exit])]
     found = {f"{title}: {name}" for title, names in offered for name in names}

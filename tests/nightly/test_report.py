@@ -69,6 +69,7 @@ def test_the_verdict_comes_first_then_the_charts_then_the_table(report, compare)
     assert (fault.rank, fault.op) in zip(crosses["y"], crosses["customdata"], strict=True)
 
     assert column(page, "name")[0] == fault.tensor
+    assert f"(check: {column(page, 'failed_check')[0]}" in fault.detail
     page.click("th:has-text('max_abs_err')")
     errors = [float(text) for text in column(page, "max_abs_err") if text]
     assert errors == sorted(errors, reverse=True)

@@ -87,7 +87,8 @@ def test_one_command_serves_the_schedule_and_the_ui(site, sql, tmp_path, monkeyp
         until(lambda: process.poll() is not None or "Prefect's UI" in log.read_text(), 240)
         assert process.poll() is None, log.read_text()
         children = psutil.Process(process.pid).children()
-        sockets = [found for child in children for found in child.net_connections() if found.status == "LISTEN"]
+        pids = {child.pid for child in children}  # some may end at any moment
+        sockets = [found for found in psutil.net_connections() if found.pid in pids and found.status == "LISTEN"]
         assert [tuple(found.laddr) for found in sockets] == [("127.0.0.1", port)]
         home = f"http://127.0.0.1:{port}"
         assert "Prefect" in httpx.get(home, trust_env=False, follow_redirects=True).text

@@ -12,28 +12,29 @@ Indices = NDArray[np.integer[Any]]
 
 
 def narrow(errors: Numbers) -> Numbers:
-    """Relative errors need few digits and little range. Keeping them as float32 halves the memory of a large run."""
+    """Return the errors as float32, which is enough for relative ones and halves the memory of a large run."""
     return errors.astype(np.float32, copy=False)
 
 
 def constant(value: float, length: int) -> Numbers:
-    """It takes no memory."""
+    """Return a read-only array of one value, which takes no memory."""
     return np.broadcast_to(np.float32(value), length)
 
 
 def looked_up(values: NDArray[Any], where: Indices, absent: int = False) -> NDArray[Any]:
+    """Return `values[where]`, with `absent` for an index of -1."""
     return np.append(values, values.dtype.type(absent))[where]
 
 
 def gathered(values: Numbers, owners: Indices) -> Numbers:
-    """For each item, the largest value among the items that it owns; 0 if it owns none."""
+    """Return, for each item, the largest value among the items that it owns; 0 if it owns none."""
     largest = np.zeros(len(values) + 1, values.dtype)
     np.maximum.at(largest, owners, values)  # those with no owner fall into the spare item
     return largest[:-1]
 
 
 def changes(*keys: NDArray[Any]) -> Flags:
-    """Where a run of equal keys begins."""
+    """Return where each run of equal keys begins."""
     changed = np.zeros(len(keys[0]), bool)
     changed[:1] = True
     for key in keys:
@@ -42,14 +43,14 @@ def changes(*keys: NDArray[Any]) -> Flags:
 
 
 def turns(keys: NDArray[Any]) -> Indices:
-    """For each item, how many before it have the same key."""
+    """Return, for each item, how many before it have the same key."""
     order, found = np.argsort(keys, kind="stable"), np.empty(len(keys), int)
     found[order] = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
     return found
 
 
 def medians(values: Numbers, groups: Indices, chosen: Flags) -> Numbers:
-    """For each group, the upper median of its chosen values; 0 if it has none."""
+    """Return, for each group, the upper median of its chosen values; 0 if it has none."""
     found = np.zeros(groups.max() + 1)
     values, groups = values[chosen], groups[chosen]
     ends = np.cumsum(np.bincount(groups, minlength=len(found)))
@@ -61,7 +62,7 @@ def medians(values: Numbers, groups: Indices, chosen: Flags) -> Numbers:
 
 
 def fingerprints(marks: Iterable[ArrayLike]) -> NDArray[np.int64]:
-    """One number for each item's whole-numbered marks."""
+    """Return, for each item, a hash of its integer marks."""
     key = np.zeros(1, np.uint64)
     for mark in marks:
         key = key + np.asarray(mark).astype(np.int64).view(np.uint64)

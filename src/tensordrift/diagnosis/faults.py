@@ -1,7 +1,8 @@
 """What judging finds."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import StrEnum
+from typing import Any
 
 import pyarrow as pa
 
@@ -41,6 +42,9 @@ class Fault:
     module: str | None = None  # the enclosing module
     model: str | None = None
     seq: int | None = None  # the tensor's row
+    kind_detail: str | None = None  # a few words on its kind, such as "scaled by 2.00"
+    failed_check: str | None = None
+    allowance: str | None = None
 
     @property
     def place(self) -> tuple[int, int | None, str | None, int | None]:
@@ -52,20 +56,17 @@ class Fault:
         """Whether a second look at the pair could say more."""
         return self.kind in (Kind.UNEXPLAINED, Kind.PARAMETER)
 
-    def named(self, kind: str, words: str) -> "Fault":
-        return replace(self, kind=kind, detail=f"{self.detail}: {words}")
+    def record(self) -> dict[str, Any]:
+        """Return its row of `faults`, whose `detail` also tells its kind, its check and its allowance."""
+        named = {"check": self.failed_check, "allowance": self.allowance}
+        names = ", ".join(f"{label}: {name}" for label, name in named.items() if name)
+        detail = f"{self.detail}: {self.kind_detail}" if self.kind_detail else self.detail
+        return vars(self) | {"detail": f"{detail} ({names})" if names else detail}
 
 
 @dataclass(frozen=True)
 class Judgement:
-    statuses: pa.Array  # an item a row of `tensors`
-    reasons: pa.Array
+    columns: dict[str, pa.Array]  # of `tensors`: status, reason, limit_rel_l2, failed_check and allowance
     faults: list[Fault]  # the first fault first
     problems: list[str]  # each makes the run incomplete
     notes: list[str]
-    limits: pa.Array | None = None  # the relative error up to which each row would have passed
-
-    def columns(self) -> dict[str, pa.Array]:
-        """What it puts into `tensors`."""
-        limits = pa.nulls(len(self.statuses), pa.float64()) if self.limits is None else self.limits
-        return {"status": self.statuses, "reason": self.reasons, "limit_rel_l2": limits}

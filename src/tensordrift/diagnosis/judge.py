@@ -1,39 +1,65 @@
-"""Judging a run: a status for every row, and the faults. docs/diagnosis.md gives the method."""
+"""The method, from top to bottom. docs/diagnosis.md gives its numbers.
+
+Two healthy runs differ by rounding, and that error grows from op to op. So a tensor is not a fault for being far off,
+but for being much further off than what lies upstream of it explains.
+"""
+
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
 
-from tensordrift.diagnosis import completeness, overrides, remarks
-from tensordrift.diagnosis.blame import Blame
+from tensordrift.diagnosis import overrides
+from tensordrift.diagnosis.allowances import ALLOWANCES
+from tensordrift.diagnosis.divergence import excuse_divergence
+from tensordrift.diagnosis.facts import Facts
 from tensordrift.diagnosis.faults import Judgement
-from tensordrift.diagnosis.measured import Measured
+from tensordrift.diagnosis.findings import apply_checks
 from tensordrift.diagnosis.rows import Rows
-from tensordrift.diagnosis.signals import Findings
-from tensordrift.diagnosis.statuses import statuses
+from tensordrift.diagnosis.tolerance import Allowance, Tolerance
+from tensordrift.diagnosis.verdict import completeness, remarks
+from tensordrift.diagnosis.verdict.blame import Blame
+from tensordrift.diagnosis.verdict.statuses import judged_columns
 from tensordrift.settings import Rules
 
 
 @np.errstate(all="ignore")
-def judge(tensors: pa.Table, rules: Rules) -> Judgement:
+def judge(tensors: pa.Table, rules: Rules, allowances: Sequence[Allowance] = ALLOWANCES) -> Judgement:
+    """Return the faults, a status for each row, and the problems.
+
+    A run with a fault fails. One with no fault but a problem is incomplete. Any other passes.
+    """
     rows = Rows(tensors)
+
+    # 1. Was enough compared? An unreadable file, a missing rank and too many unpaired tensors are problems.
     problems = completeness.problems(rows, rules)
     if not len(rows):
-        return Judgement(tensors["status"], tensors["reason"], [], problems, [])
-    run = Measured(rows, rules)
-    findings, fixed = Findings(run), overrides.apply(rows, run.off, rules.overrides)
-    problems += fixed.problems
-    blame = Blame(run, findings.suspect & ~fixed.covered, list(fixed.failures))
-    if not len(blame.order):
-        # Whatever seemed to explain it, NaN or Inf on one side never passes.
-        broken = np.isinf(run.off.total) & ~findings.absorbed & ~rows.is_scalar
-        blame = Blame(run, blame.born, np.flatnonzero(broken)[:1].tolist())
-        problems += remarks.doubts(run, findings, fixed.covered)
-    problems += remarks.lone_gradients(run)
-    unlimited = fixed.covered | ~rows.compared | ~np.isfinite(findings.limit) | (run.scales.share == 0)
+        return Judgement({}, [], problems, [])
+
+    # 2. Work out what feeds what, each row's error, and the rounding noise of the precision that the run computes in.
+    run = Facts(rows, rules)
+
+    # 3. A row may have the error upstream of it, and more where an allowance knows a healthy cause.
+    tolerance = Tolerance(run, allowances)
+
+    # 4. Once the runs differ in a shape, an index or a near tie, what follows may hold other tokens, and is excused.
+    divergence = excuse_divergence(run, tolerance)
+
+    # 5. Hold each row to one check of the size of its error, and to the checks of its pattern: see checks.py.
+    findings = apply_checks(run, tolerance, divergence.began)
+
+    # 6. The user's fixed limits take the place of the checks, for the names that they match.
+    fixed = overrides.apply(rows, run.errors, rules.overrides)
+
+    # 7. Of the rows that failed, those where error is born are the faults, earliest first. The others inherit it.
+    blame = Blame(run, tolerance, findings, fixed)
+
+    # 8. Finding no fault means little if the error has grown so large that it would hide one.
+    doubts = [] if len(blame.order) else remarks.doubts(run, tolerance, divergence.tipped, fixed.covered)
+
     return Judgement(
-        *statuses(run, findings, blame, fixed.covered),
-        blame.faults(findings, fixed.failures),
-        problems,
-        [*run.noise.notes, *fixed.notes, *remarks.notes(rows, findings, blame)],
-        pa.array(np.divide(findings.limit, run.scales.share, dtype=float), mask=unlimited),
+        columns=judged_columns(run, tolerance, findings, blame, divergence.tipped, fixed.covered),
+        faults=blame.faults(),
+        problems=[*problems, *fixed.problems, *doubts, *remarks.lone_gradients(run)],
+        notes=[*run.noise.notes, *fixed.notes, *remarks.notes(rows, tolerance, divergence.tipped, blame.order)],
     )

@@ -14,9 +14,15 @@ from tensordrift.columns import among, flags, numbers, text
 from tensordrift.diagnosis.faults import Fault, Judgement, Kind
 from tensordrift.pairing.key_checks import CheckKind
 from tensordrift.pairing.keys import KeyClass
-from tensordrift.vocabulary import Evidence, Status
+from tensordrift.vocabulary import Check, Evidence, Status
 
 _SHOWN = 3
+_CHECKS: dict[str | None, Check] = {
+    Kind.SHAPE: Check.SHAPE,
+    Kind.NONFINITE: Check.NONFINITE,
+    Kind.UNEXPLAINED: Check.EXACT,
+    Kind.REPLICA_DRIFT: Check.REPLICA,
+}
 _NOT_COMPARED = (KeyClass.INITIALISED, KeyClass.REMOVED, KeyClass.STATE)
 
 
@@ -58,7 +64,7 @@ _SHAPES_AGREE = _Finding(Status.OK, "the shapes agree; no values were read")
 
 
 def judge_keys(tensors: pa.Table, key_checks: pa.Table | None, tolerance: float) -> Judgement:
-    """The faults of values come first: a wrong name is plain to see in any report, and a wrong value is not."""
+    """Return the faults, and a status for each key. Wrong values come first, as wrong names are plain to see."""
     checks = defaultdict(list)
     for check in map(_Check._make, _values(key_checks, _Check._fields) if key_checks else ()):
         checks[check.seq].append(check)
@@ -79,12 +85,14 @@ def judge_keys(tensors: pa.Table, key_checks: pa.Table | None, tolerance: float)
     faults.sort(key=lambda fault: fault.kind in (Kind.MISSING, Kind.UNEXPECTED))
     statuses, reasons = ([finding[at] for finding in findings] for at in (0, 1))
     problems = _problems(list(dict.fromkeys(damage)), set(statuses))
-    limits = pa.repeat(pa.scalar(tolerance or None, pa.float64()), len(tensors))
-    return Judgement(pa.array(statuses, pa.string()), pa.array(reasons, pa.string()), faults, problems, [], limits)
+    texts = {"status": statuses, "reason": reasons, "failed_check": [_CHECKS.get(each.kind) for each in findings]}
+    columns = {name: pa.array(words, pa.string()) for name, words in texts.items()}
+    columns["limit_rel_l2"] = pa.repeat(pa.scalar(tolerance or None, pa.float64()), len(tensors))
+    return Judgement(columns, faults, problems, [])
 
 
 def _plainly_sound(tensors: pa.Table) -> NDArray[np.bool_]:
-    """The keys of one dtype and shape that are equal, or were not to be read. Most are, and need no closer look."""
+    """Return the keys of one dtype and shape that are equal, or were not to be read. They need no closer look."""
     shapes = [
         pc.binary_join(tensors[name].cast(pa.list_(pa.string())), text(",")) for name in ("shape", "golden_shape")
     ]

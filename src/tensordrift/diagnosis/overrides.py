@@ -7,7 +7,7 @@ import numpy as np
 
 from tensordrift import patterns
 from tensordrift.diagnosis.arrays import Flags, Indices
-from tensordrift.diagnosis.deviations import Deviations
+from tensordrift.diagnosis.measures.errors import Errors
 from tensordrift.diagnosis.rows import Rows
 from tensordrift.settings import Override
 
@@ -20,7 +20,7 @@ class Fixed(NamedTuple):
 
 
 def matched(rows: Rows, overrides: Sequence[Override]) -> Iterator[tuple[Override, Indices]]:
-    """Each override, with the rows for which it is the first to match."""
+    """Yield each override, with the rows for which it is the first to match."""
     if not overrides:
         return
 
@@ -29,22 +29,23 @@ def matched(rows: Rows, overrides: Sequence[Override]) -> Iterator[tuple[Overrid
 
     chosen = rows.mapped("name", first, int)
     for at, override in enumerate(overrides):
-        yield override, np.flatnonzero((chosen == at) & (rows.compared | rows.is_alone) & ~rows.is_check)
+        yield override, np.flatnonzero((chosen == at) & (rows.compared | rows.is_alone) & ~rows.is_cross_check)
 
 
 def is_settled(rows: Rows, override: Override) -> tuple[Flags, Flags]:
-    """Which rows surely keep to atol and rtol, and which surely do not. The rest need their values read.
+    """Return the rows that surely keep to atol and rtol, and those that surely do not. The rest need a second look.
 
     `excess` is the largest abs(d) - rtol * abs(g), for the rtol that it was measured with. It falls as rtol grows.
     """
     atol, rtol = override.atol or 0.0, override.rtol or 0.0
     largest, excess, measured_with = rows["max_abs_err"], rows["excess"], rows["excess_rtol"]
     keeps = ~(largest > atol) | ((excess <= atol) & (measured_with <= rtol))
-    breaks = (largest > atol + rtol * rows.reach()) | ((excess > atol) & (measured_with >= rtol))
+    breaks = (largest > atol + rtol * rows.golden_max_abs()) | ((excess > atol) & (measured_with >= rtol))
     return keeps, breaks
 
 
-def apply(rows: Rows, off: Deviations, overrides: Sequence[Override]) -> Fixed:
+def apply(rows: Rows, errors: Errors, overrides: Sequence[Override]) -> Fixed:
+    """Return the rows that the overrides decide, and why each that fails does."""
     fixed = Fixed(np.zeros(len(rows), bool), {}, [], [])
     for override, where in matched(rows, overrides):
         if alone := np.count_nonzero(rows.is_alone[where]):
@@ -53,21 +54,23 @@ def apply(rows: Rows, off: Deviations, overrides: Sequence[Override]) -> Fixed:
         if not len(where):
             fixed.notes.append(f"The override {override.match!r} matches no tensor that was compared.")
         fixed.covered[where] = True
-        tests = [(np.isinf(off.total), "NaN or Inf on one side")]
+        conditions = [(np.isinf(errors.total), "NaN or Inf on one side")]
         unknown = rows.by_statistics.copy()
         if override.exact:
-            tests.append((~off.identical & (~rows.by_statistics | (off.total > 0)), "not exactly equal"))
+            conditions.append((~errors.identical & (~rows.by_statistics | (errors.total > 0)), "not exactly equal"))
         if override.rel_l2 is not None:
-            tests.append((off.total > override.rel_l2, f"rel_l2 is above {override.rel_l2:g}"))
+            conditions.append((errors.total > override.rel_l2, f"rel_l2 is above {override.rel_l2:g}"))
         if override.cosine is not None:
-            low = ~(rows["cosine"] >= override.cosine) & ~off.identical & ~rows.by_statistics
-            tests.append((low, f"the cosine is below {override.cosine:g}"))
+            low = ~(rows["cosine"] >= override.cosine) & ~errors.identical & ~rows.by_statistics
+            conditions.append((low, f"the cosine is below {override.cosine:g}"))
         if override.atol is not None or override.rtol is not None:
             keeps, breaks = is_settled(rows, override)
             limits = f"atol {override.atol or 0:g} and rtol {override.rtol or 0:g}"
-            tests.append((np.where(rows.by_values, breaks, ~rows.by_statistics & ~off.identical), f"outside {limits}"))
+            conditions.append(
+                (np.where(rows.by_values, breaks, ~rows.by_statistics & ~errors.identical), f"outside {limits}")
+            )
             unknown |= rows.by_values & ~keeps & ~breaks
-        for failed, cause in reversed(tests):
+        for failed, cause in reversed(conditions):
             reason = f"{cause}, by the override {override.match!r}"
             fixed.failures.update(dict.fromkeys(where[failed[where]].tolist(), reason))
             unknown &= ~failed

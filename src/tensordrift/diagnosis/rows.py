@@ -1,19 +1,27 @@
 """What each row of the `tensors` table is, and what evidence it rests on."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 
 from tensordrift import columns
 from tensordrift.diagnosis.arrays import Flags, Indices, Numbers
 from tensordrift.diagnosis.table import Table
+from tensordrift.ops import lookup
+from tensordrift.ops.spec import Trait
 from tensordrift.tensors import dtypes
 from tensordrift.vocabulary import JUDGED, Evidence, Phase, Role, Status
 
-_PRODUCTS = ("*linear*", "*conv*d", "*matmul*", "*.addmm", "*.bmm", "*.mm", "*.baddbmm", "*.einsum", "dense")
+Row = Mapping[str, Any]  # of `tensors`, by column
+
 _MASK, _MASK_DOMINATES = -9e3, 10  # a mask lies below this, and this many times further from zero than any score
 
 
 class Rows(Table):
+    """Arrays with an item a row."""
+
     def __init__(self, table: pa.Table) -> None:
         super().__init__(table)
         open_to_judging = ~self.has("status") | self.among("status", *JUDGED)
@@ -21,14 +29,14 @@ class Rows(Table):
         # An earlier judgement may have excused a shape; the row then has a status, and no evidence.
         self.misshapen = self.among("status", Status.SHAPE_MISMATCH) | (open_to_judging & ~self.compared)
         self.is_alone = self.among("status", Status.ONLY_TARGET, Status.ONLY_GOLDEN)
-        self.is_check = self.has("check_kind")
+        self.is_cross_check = self.has("check_kind")  # of the target against itself, as between replicas
         self.is_input = self.among("role", Role.INPUT)
         self.is_parameter = self.among("role", Role.PARAMETER)
         self.is_gradient = self.among("role", Role.GRADIENT)
         self.is_output = ~(self.is_input | self.is_parameter)
         self.is_backward = self.among("phase", Phase.BACKWARD) | self.is_gradient
-        self.is_api = self.like("op_type", ["*.*"])  # such as Torch.addmm, where a module has its class
-        self.is_product = self.like("op_type", _PRODUCTS)
+        self.is_api = self.mapped("op_type", lookup.is_api, bool)
+        self.is_product = self.is_a("product", "convolution")
         # An API's backward record is of its last autograd node, which another kernel need not share.
         self.unrelated = self.misshapen & self.is_api & self.is_backward & self.is_output
         self.misshapen &= ~self.unrelated
@@ -39,36 +47,49 @@ class Rows(Table):
         self.by_values = self.compared & self.has("rel_l2")
         self.by_statistics = self.compared & ~(self.by_values | self.by_checksum | self.is_scalar)
         self.is_discrete = self._are_whole_numbers() & ~self.is_scalar & ~self.has("round_off")
-        self.is_real: Flags = (self.by_values | self.by_statistics) & ~self.is_discrete & ~self.is_check
+        self.is_exact: Flags = self.is_discrete | self.by_checksum
+        self.is_real: Flags = (self.by_values | self.by_statistics) & ~self.is_discrete & ~self.is_cross_check
         # The kernel leaves out only a dtype's lowest number. A mask of -1e4 or -1e9 stays in, and swamps the rest.
         self.holds_mask: Flags = self["golden_min"] < np.minimum(_MASK, -_MASK_DOMINATES * np.abs(self["golden_max"]))
-        # Of a tensor's shape: its axes, the length of the last, and the elements that were compared.
         self.axes = np.empty(len(self), np.uint8)
         self.last_axis, self.size = np.empty((2, len(self)), np.float32)
         for where, block in self.blocks():
             self.axes[where], self.last_axis[where], self.size[where] = _shapes(block)
+        # Dumps of APIs know no parameters: they are among the inputs, and their gradients among the outputs.
+        may_be_weight = self.is_trained & self.is_api & self.is_input & ~self.is_backward & (self.axes > 0)
+        self.is_weight: Flags = (self.is_parameter | may_be_weight) & self.is_real
+        self.is_summed: Flags = self.is_gradient | (self.is_backward & self.is_output & (self.axes == 1))  # over tokens
+
+    def is_a(self, *kinds: str | Trait) -> Flags:
+        """Return the rows whose op is of any of these families, or has any of these traits."""
+        return self.mapped("op_type", lambda op_type: lookup.is_a(op_type, *kinds), bool)
+
+    def is_listed(self, trait: Trait, listed: tuple[str, ...]) -> Flags:
+        """Return the rows whose op has the trait, by a list of `rules.ops`."""
+        return self.mapped("op_type", lambda op_type: lookup.is_listed(op_type, trait, listed), bool)
 
     def round_off(self) -> Numbers:
-        """Of the coarser of a row's two dtypes; 0 for integers."""
+        """Return the round-off of the coarser of each row's two dtypes; 0 for integers."""
         ours, theirs = (self.mapped(name, dtypes.round_off, np.float32) for name in ("dtype", "golden_dtype"))
         coarser: Numbers = np.maximum(ours, theirs)
         return coarser
 
-    def reach(self) -> Numbers:
-        """The golden's largest absolute value."""
+    def golden_max_abs(self) -> Numbers:
+        """Return the golden's largest absolute value."""
         return np.maximum(np.abs(self["golden_min"]), np.abs(self["golden_max"]))
 
     def _are_whole_numbers(self) -> Flags:
-        """Integers or booleans: on both sides, or on one while the other's float dtype holds them exactly."""
+        """Return the rows of integers or booleans: on both sides, or on one if the other's dtype holds them exactly."""
         ours, theirs = (self.mapped(name, dtypes.is_discrete, bool) for name in ("dtype", "golden_dtype"))
         mixed = (ours != theirs) & self.by_values
         if mixed.any():
-            mixed &= self.reach() * self.round_off() <= 1
+            mixed &= self.golden_max_abs() * self.round_off() <= 1
         whole: Flags = (ours & theirs) | mixed
         return whole
 
 
 def _shapes(rows: Table) -> tuple[Indices, Numbers, Numbers]:
+    """Return each row's number of axes, the length of its last axis, and the number of elements compared."""
     axes, items = rows.flattened("shape")
     sizes, ends = np.append(np.maximum(columns.numbers(items), 1), 1), np.cumsum(axes)
     elements = np.where(axes > 0, np.multiply.reduceat(sizes, ends - axes), 1)

@@ -1,6 +1,6 @@
 """An Arrow table as NumPy columns. Judging works on whole columns, so that a million rows take a moment."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from tensordrift import columns, patterns
+from tensordrift import columns
 from tensordrift.diagnosis.arrays import Flags, Indices, Numbers, constant
 
 _BLOCK = 1 << 15  # rows
@@ -25,7 +25,7 @@ class Table:
         return len(self.arrow)
 
     def __getitem__(self, name: str) -> Numbers:
-        """A column of numbers, with NaN for NULL."""
+        """Return a column of numbers, with NaN for NULL."""
         column = self.arrow[name]
         return constant(np.nan, len(self)) if column.null_count == len(self) else columns.numbers(column)
 
@@ -42,7 +42,7 @@ class Table:
         return self._codes[name]
 
     def mapped(self, name: str, function: Callable[[Any], Any], dtype: type = float) -> NDArray[Any]:
-        """A function of a column of words, called once for each distinct word."""
+        """Return a function of each item of a column of words. It is called once for each distinct word."""
         codes, words = self.codes(name)
         results: NDArray[Any] = np.array([function(word) for word in words], dtype)
         return results.take(codes) if results.any() else np.zeros(len(self), dtype)
@@ -50,12 +50,8 @@ class Table:
     def among(self, name: str, *words: str) -> Flags:
         return self.mapped(name, frozenset(words).__contains__, bool)
 
-    def like(self, name: str, wanted: Sequence[str]) -> Flags:
-        """Whether a column matches any of the patterns, in any letter case."""
-        return self.mapped(name, lambda word: patterns.matches_any(wanted, word or ""), bool)
-
     def words(self, name: str, chosen: Flags) -> set[Any]:
-        """The distinct words of the chosen rows."""
+        """Return the distinct words of the chosen rows."""
         codes, words = self.codes(name)
         return {words[code] for code in np.flatnonzero(np.bincount(codes[chosen]))}
 
@@ -63,12 +59,12 @@ class Table:
         return columns.flags(pc.equal(self.arrow[first], self.arrow[second]))
 
     def flattened(self, name: str) -> tuple[Indices, columns.Column]:
-        """A column of lists, as their lengths and all their items."""
+        """Return the lengths of a column's lists, and all their items."""
         lists = self.arrow[name]
         return columns.numbers(pc.list_value_length(lists), null=0).astype(int), pc.list_flatten(lists)
 
     def only(self, where: Indices, *names: str) -> "Table":
-        """Some rows, in the order given, of the named columns or of all."""
+        """Return some rows, in the order given, of the named columns or of all."""
         distinct, order = np.unique(where, return_inverse=True)
         chosen = np.zeros(len(self), bool)
         chosen[distinct] = True
@@ -79,6 +75,6 @@ class Table:
         return self.only(where, name).arrow[name].to_pylist() if len(where) else []
 
     def blocks(self) -> Iterator[tuple[slice, "Table"]]:
-        """For work on many columns at once, which would not fit in the cache, or in memory."""
+        """Yield the table in blocks, so that work on many columns at once fits in the cache and in memory."""
         for start in range(0, len(self), _BLOCK):
             yield slice(start, start + _BLOCK), Table(self.arrow.slice(start, _BLOCK))

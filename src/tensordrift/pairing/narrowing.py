@@ -6,12 +6,11 @@ from tensordrift.formats.records import Tensor, Trace
 from tensordrift.pairing.evidence import basis
 from tensordrift.pairing.traces import Paired, Pairing, TensorPair
 from tensordrift.tensors.transforms import crop, reshape
-
-UNREAD = "paired, but not read: --pairs-only"
+from tensordrift.vocabulary import UNREAD
 
 
 def narrowed(pairing: Pairing, elements: int | None) -> Pairing:
-    """A pairing that reads the first `elements` of each tensor: with None all, and with 0 none."""
+    """Return a pairing that reads the first `elements` of each tensor: with None all, and with 0 none."""
     return pairing if elements is None else _Narrowed(pairing, elements)
 
 

@@ -10,10 +10,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tensordrift.diagnosis import kinds, overrides, survey
+from tensordrift.diagnosis import overrides
 from tensordrift.diagnosis.faults import Fault, Judgement
-from tensordrift.diagnosis.rows import Rows
+from tensordrift.diagnosis.rows import Row, Rows
+from tensordrift.diagnosis.verdict.kinds import Named, from_metrics
 from tensordrift.errors import UnreadableError, WorkerLostError
+from tensordrift.inspection import profile
+from tensordrift.inspection.kinds import from_values
 from tensordrift.pipeline.plans import UnitPlan
 from tensordrift.pipeline.run import Run
 from tensordrift.store import arrow
@@ -31,7 +34,7 @@ def explain(run: Run, plans: Sequence[UnitPlan], tensors: pa.Table, judgement: J
     vague = [fault for fault in judgement.faults if fault.is_vague][:most]
     if not vague:
         return judgement
-    table, asked = arrow.with_columns(tensors, judgement.columns()), {}
+    table, asked = arrow.with_columns(tensors, judgement.columns), {}
     candidates = pc.is_in(table["seq"], pa.array([fault.seq or 0 for fault in vague], pa.int64()))
     wanted = {fault.place for fault in vague}
     for row in table.filter(candidates).to_pylist():
@@ -42,7 +45,7 @@ def explain(run: Run, plans: Sequence[UnitPlan], tensors: pa.Table, judgement: J
 
     def named(fault: Fault) -> Fault:
         name = found.get(fault.place)
-        return fault.named(*name) if name and fault.is_vague else fault
+        return replace(fault, kind=name[0], kind_detail=name[1]) if name and fault.is_vague else fault
 
     return replace(judgement, faults=[named(fault) for fault in judgement.faults])
 
@@ -60,15 +63,15 @@ def with_excess(run: Run, plans: Sequence[UnitPlan], tensors: pa.Table) -> pa.Ta
         return tensors
     where = np.array(list(rtols))
     places = list(zip(*(rows.take(name, where) for name in _PLACE), strict=True))
-    found = _look(run, plans, survey.excess, dict(zip(places, zip(rtols.values()), strict=True)))
+    found = _look(run, plans, profile.excess, dict(zip(places, zip(rtols.values()), strict=True)))
     columns = np.full((2, len(rows)), np.nan)
     columns[:, where] = list(rtols.values()), [found.get(place, np.nan) for place in places]
     excess_rtol, excess = (pa.array(column, mask=np.isnan(columns[1])) for column in columns)
     return arrow.with_columns(tensors, {"excess_rtol": excess_rtol, "excess": excess})
 
 
-def _name(target: View, golden: View, row: kinds.Row, noise: float) -> kinds.Named | None:
-    return kinds.from_metrics(row, noise) or kinds.from_values(target, golden, row, noise)
+def _name(target: View, golden: View, row: Row, noise: float) -> Named | None:
+    return from_metrics(row, noise) or from_values(target, golden, row, noise)
 
 
 def _look(

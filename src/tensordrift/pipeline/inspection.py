@@ -12,11 +12,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tensordrift.columns import among, numbers
-from tensordrift.diagnosis.kinds import Row
-from tensordrift.diagnosis.survey import survey
+from tensordrift.diagnosis.rows import Row
 from tensordrift.errors import InputError, UnreadableError
 from tensordrift.files import storable
 from tensordrift.formats import writing
+from tensordrift.inspection.profile import error_profile
 from tensordrift.pairing.parts import Unit
 from tensordrift.paths import make_folder
 from tensordrift.pipeline import checkpoint
@@ -46,8 +46,8 @@ def inspect(store: Path, run_id: str, name: str, place: Mapping[str, int | None]
     [record] = parquet.read(store, run_id, "runs").drop_columns("started_at").to_pylist()
     try:
         job = _paired_again(record, row)
-        found = survey(job.target, job.golden, row)
-        distance, rounding = math.sqrt(found.error) * found.unit, 1e-15 * (row["golden_norm"] or 0)
+        found = error_profile(job.target, job.golden, row)
+        distance, rounding = math.sqrt(found.error) * found.scale, 1e-15 * (row["golden_norm"] or 0)
         if not math.isclose(distance, row["l2_dist"] or 0, rel_tol=1e-3, abs_tol=rounding):
             raise InputError(f"{row['name']} no longer has the error that was stored. {_CHANGED}")
         return Inspection(row, found, _save(job, save) if save else [])

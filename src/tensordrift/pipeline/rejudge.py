@@ -67,7 +67,7 @@ def _judge(record: Mapping[str, Any], tables: Mapping[str, pa.Table], settings: 
 
 
 def _with_earlier_kinds(judgement: Judgement, earlier: pa.Table) -> Judgement:
-    """Some kinds took a second look at the dumps. A fault that is one still keeps its kind."""
+    """Return the judgement, in which a fault keeps the kind that a second look at the dumps gave it."""
     named = {
         (row["step"], row["rank"], row["model"], row["seq"]): row
         for row in earlier.to_pylist()
@@ -76,8 +76,11 @@ def _with_earlier_kinds(judgement: Judgement, earlier: pa.Table) -> Judgement:
 
     def kept(fault: Fault) -> Fault:
         row = named.get(fault.place)
-        if row and fault.is_vague:
-            return fault.named(row["kind"], row["detail"].rpartition(": ")[2])
-        return fault
+        return replace(fault, kind=row["kind"], kind_detail=_kind_detail(row)) if row and fault.is_vague else fault
 
     return replace(judgement, faults=list(map(kept, judgement.faults)))
+
+
+def _kind_detail(fault: Mapping[str, Any]) -> str:
+    """Return the column, migrating a run that was stored without it: there, `detail` ends with a colon and its text."""
+    return str(fault["kind_detail"] or fault["detail"].rpartition(": ")[2])

@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from tensordrift.diagnosis.kinds import Row, ranges_in_brief
-from tensordrift.diagnosis.survey import DECADES, Survey
-from tensordrift.diagnosis.wording import percent
+from tensordrift.diagnosis.rows import Row
+from tensordrift.diagnosis.verdict.wording import percent
+from tensordrift.inspection.kinds import ranges_in_brief
+from tensordrift.inspection.profile import DECADES, ErrorProfile
 from tensordrift.reports.console import cell, show
 from tensordrift.reports.terminal import show_facts, show_table
 
+_IN_JSON = ("run_id", "step", "rank", "name", "status", "reason", "failed_check", "allowance", "rel_l2")
 _FORM = ("dtype", "shape")
 _OF_SIDE = ("min", "max", "mean", "norm", "checksum", "value")
 _WORST = 10
@@ -25,24 +27,24 @@ _OFF = 3  # times the median error along an axis
 @dataclass(frozen=True)
 class Inspection:
     row: Row
-    survey: Survey | None  # None where the pair has no values
+    profile: ErrorProfile | None  # None where the pair has no values
     saved: list[Path]
 
     def as_json(self) -> dict[str, Any]:
-        facts = {name: self.row[name] for name in ("run_id", "step", "rank", "name", "status", "reason", "rel_l2")}
-        if self.survey is None:
+        facts = {name: self.row[name] for name in _IN_JSON}
+        if self.profile is None:
             return facts
-        worst = self.survey.worst[:_WORST]
+        worst = self.profile.worst[:_WORST]
         return facts | {
             "worst": [{"index": e.place, "target": e.target, "golden": e.golden, "abs_err": e.error} for e in worst],
-            "histogram": dict(_histogram(self.survey)),
-            "axes": [{"axis": axis, "off": off.tolist()} for axis, off, _ in _axes(self.survey)],
+            "histogram": dict(_histogram(self.profile)),
+            "axes": [{"axis": axis, "off": off.tolist()} for axis, off, _ in _axes(self.profile)],
             "saved": list(map(str, self.saved)),
         }
 
 
 def print_inspection(inspection: Inspection) -> None:
-    row, found = inspection.row, inspection.survey
+    row, found = inspection.row, inspection.profile
     rank = "" if row["rank"] is None else f", rank {row['rank']}"
     show((row["name"], "bold"), f"  (step {row['step']}{rank})")
     show_facts([(label, value) for label, value in _facts(row) if value])
@@ -63,6 +65,8 @@ def print_inspection(inspection: Inspection) -> None:
 def _facts(row: Row) -> list[tuple[str, str]]:
     return [
         ("Status", row["status"] + (f": {row['reason']}" if row["reason"] else "")),
+        ("Failed check", row["failed_check"]),
+        ("Allowance", row["allowance"]),
         ("Partner", row["golden_name"] if row["golden_name"] != row["name"] else ""),
         ("Error", _listed(row, "", ("rel_l2", "limit_rel_l2", "cosine", "max_abs_err"))),
         ("Target", f"{_listed(row, '', _FORM)}  {_listed(row, 'target_', _OF_SIDE)}".strip()),
@@ -75,15 +79,15 @@ def _listed(row: Row, prefix: str, names: tuple[str, ...]) -> str:
     return ", ".join(f"{name} {cell(row[prefix + name])}" for name in names if row[prefix + name] is not None)
 
 
-def _histogram(found: Survey) -> list[tuple[str, int]]:
-    edges = [f"{found.unit * 10.0**decade:.1e}" for decade in DECADES]
+def _histogram(found: ErrorProfile) -> list[tuple[str, int]]:
+    edges = [f"{found.scale * 10.0**decade:.1e}" for decade in DECADES]
     between = [f"{low} to {high}" for low, high in pairwise(edges)]
     labels = ["equal", f"under {edges[0]}", *between, f"over {edges[-1]}", "NaN or Inf"]
     return [(label, count) for label, count in zip(labels, found.histogram, strict=True) if count]
 
 
-def _axes(found: Survey) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-    """Each axis, the indices that stand out along it, and the relative error at every index."""
+def _axes(found: ErrorProfile) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    """Yield each axis, the indices that stand out along it, and the relative error at every index."""
     for axis, sums in found.axes.items():
         # A slice that is nearly zero is measured against the average one.
         errors = np.sqrt(sums.errors / np.maximum(sums.goldens, sums.goldens.mean() or 1))

@@ -1,7 +1,7 @@
 """The few facts about a run that every report begins with."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from tensordrift.diagnosis.faults import Fault
 from tensordrift.vocabulary import Evidence, Status, Verdict
 
 _WORST = 5
+_OF_FAULT = ["step", "rank", "op", "tensor", "kind", "detail", "source", "module", "model", "seq"]
 _OF_WORST = ["step", "rank", "name", "status", "rel_l2", "cosine", "max_abs_err"]
 
 
@@ -41,7 +42,7 @@ class Summary:
 def summarise(store: Path, tables: Mapping[str, pa.Table]) -> Summary:
     [run] = tables["runs"].drop_columns("started_at").to_pylist()
     tensors, faults = tables["tensors"], tables["faults"]
-    first = faults.slice(0, 1).select([field.name for field in fields(Fault)]).to_pylist()
+    first = faults.slice(0, 1).select(_OF_FAULT).to_pylist()
     return Summary(
         **{key: run[key] for key in ("run_id", "target", "golden", "seconds", "problems", "notes")},
         store=store,
@@ -60,7 +61,7 @@ def _tally(column: pa.ChunkedArray, order: list[str]) -> dict[str, int]:
 
 
 def _worst(tensors: pa.Table) -> list[dict[str, Any]]:
-    """The tensors with the largest error; faults come before the rest."""
+    """Return the tensors with the largest error; faults come before the rest."""
     off = tensors.select(_OF_WORST).filter(pc.greater(tensors["rel_l2"], pa.scalar(0, pa.float64())))
     off = off.append_column("born", among(off["status"], Status.FAULT))
     order = pc.sort_indices(off, [("born", "descending"), ("rel_l2", "descending")])

@@ -13,7 +13,7 @@ _MOST_REMARKS = 100
 
 
 def assemble(record: Mapping[str, Any], measured: Mapping[str, pa.Table], judgement: Judgement) -> dict[str, pa.Table]:
-    """`record` is the row of `runs`, less what the judgement adds. `measured` holds `tensors` and any others."""
+    """Return all tables of a run. `record` is its row of `runs`, and `measured` holds `tensors` and any others."""
     problems, notes = (
         list(dict.fromkeys([*record[key], *judged]))[:_MOST_REMARKS]
         for key, judged in (("problems", judgement.problems), ("notes", judgement.notes))
@@ -22,11 +22,11 @@ def assemble(record: Mapping[str, Any], measured: Mapping[str, pa.Table], judgem
     run = {**record, "verdict": verdict, "problems": problems, "notes": notes, "format_version": schema.FORMAT_VERSION}
     own = {*record["problems"], *record["notes"]}
     run["judged_remarks"] = [remark for remark in (*problems, *notes) if remark not in own]
-    faults = [{"position": position, **vars(fault)} for position, fault in enumerate(judgement.faults, 1)]
+    faults = [{"position": position, **fault.record()} for position, fault in enumerate(judgement.faults, 1)]
     tables = {
         **measured,
         "runs": arrow.from_records(schema.RUNS, [run]),
-        "tensors": arrow.with_columns(measured["tensors"], judgement.columns()),
+        "tensors": arrow.with_columns(measured["tensors"], judgement.columns),
         "faults": arrow.from_records(schema.FAULTS, faults),
     }
     run_id = pa.array([record["run_id"]], pa.string()).dictionary_encode()[0]

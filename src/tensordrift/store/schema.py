@@ -38,7 +38,7 @@ TENSORS = {
     **_columns(INT, "golden_step golden_rank"),
     **_columns(TEXT, "evidence dtype golden_dtype"),
     **_columns(INTS, "shape golden_shape"),
-    **_columns(TEXT, "status reason"),
+    **_columns(TEXT, "status reason failed_check allowance"),
     **_columns(FLOAT, "rel_l2 cosine l2_dist rmse max_abs_err mean_abs_err"),
     "worst_index": INT,
     **_columns(FLOAT, "max_rel_err mean_rel_err sum_rel_err within_1e3 within_5e3 kl_divergence"),
@@ -66,6 +66,7 @@ FAULTS = {
     **_columns(INT, "position step rank"),
     **_columns(TEXT, "op tensor kind detail source module model"),
     "seq": INT,
+    "kind_detail": TEXT,  # the part of `detail` that may have taken a second look, and that judging again keeps
 }
 
 # Of checkpoints: the boxes of the target that a mapping puts into each golden key, and the checks made of a key.

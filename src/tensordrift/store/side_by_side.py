@@ -36,10 +36,12 @@ METRICS = {
 
 _OF_RUN = "FROM tensors WHERE run_id = '{run_id}'"
 _CELLS = """
+CREATE TEMP TABLE held AS  -- the rank-steps that the target has
+SELECT DISTINCT (step, coalesce(rank, -1), coalesce(model, '')) {of_run} AND (dtype IS NOT NULL OR golden_name IS NULL);
 CREATE TEMP TABLE cells AS
 SELECT step, model, name, group_ranks, coalesce(rank, -1) AS rank, seq, coalesce(rel_l2, {norm}, {largest}) AS error,
        status IN ('fault', 'inherited', 'shape_mismatch') AS is_off, coalesce(target_value, status) AS word,
-       NOT starts_with(coalesce(reason, ''), 'the target has no step') AS is_held, {metrics}
+       (step, coalesce(rank, -1), coalesce(model, '')) IN (FROM held) AS is_held, {metrics}
 {of_run} AND check_kind IS NULL AND {chosen};
 CREATE TEMP TABLE keys AS
 SELECT step, model, name, list(DISTINCT group_ranks) FILTER (group_ranks IS NOT NULL) AS groups,

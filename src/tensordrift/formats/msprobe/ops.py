@@ -5,41 +5,34 @@ from functools import lru_cache
 
 from tensordrift.formats.msprobe.names import OpName
 from tensordrift.formats.records import Communication, Tensor
+from tensordrift.ops.lookup import named
 from tensordrift.vocabulary import Phase, Role
 
 _DISTRIBUTED = "Distributed."
-_POINT_TO_POINT = {"send": "send", "isend": "send", "recv": "recv", "irecv": "recv"}
-_ALLOCATES = {"empty", "empty_like", "empty_strided", "empty_with_format", "new_empty", "new_empty_strided"}
-_TAKES_SHAPE_ONLY = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "new_tensor"}
-_OVERWRITES = {
-    *("copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "random_"),
-    *("__setitem__", "index_copy_", "index_put_", "scatter_", "masked_scatter_"),
-}
-_RECEIVES = {
-    *("recv", "irecv", "scatter", "all_gather", "all_gather_into_tensor", "_all_gather_base", "all_to_all"),
-    *("all_to_all_single", "reduce_scatter", "reduce_scatter_tensor", "_reduce_scatter_base", "broadcast"),
-}
-_IGNORES_FIRST_ARGUMENT = _TAKES_SHAPE_ONLY | _OVERWRITES | _RECEIVES
 _OUT = ("input.out.",)
+_EVERY = {"*inputs": "input.", "*outputs": "output."}
 _BUFFER = "an uninitialised buffer, or one whose values the op does not use"
 
 
 def communication(name: OpName, tensors: Sequence[Tensor]) -> Communication | None:
+    """Return what the op exchanges with other ranks, if it is an API of torch.distributed."""
     if not (name.is_api and name.phase is Phase.FORWARD and name.signature.startswith(_DISTRIBUTED)):
         return None
-    api = _api(name.type)
+    api = _api(name)
+    spec = named(api)
     arguments = {tensor.slot: tensor for tensor in tensors if tensor.role is Role.INPUT and tensor.scalar}
     groups = (_ranks(tensor.scalar) for tensor in arguments.values() if str(tensor.dtype).endswith("ProcessGroup"))
     peers = (arguments[slot].scalar or "" for slot in ("input.dst", "input.src", "input.1") if slot in arguments)
     peer = next((int(text) for text in peers if text.isdecimal() and len(text) < 10), None)
-    return Communication(_POINT_TO_POINT.get(api, api), next(groups, None), peer)
+    kind = spec.family if spec and spec.family in ("send", "recv") else api.rpartition(".")[2]
+    return Communication(kind, next(groups, None), peer)
 
 
 def without_buffers(name: OpName, tensors: list[Tensor]) -> list[Tensor]:
-    """The tensors of an op, with those that may hold leftover memory marked to be skipped."""
+    """Return the tensors of an op, with those that may hold leftover memory marked to be skipped."""
     if not name.is_api or name.phase is not Phase.FORWARD:
         return tensors
-    unused = _unused_slots(name.type)
+    unused = _unused_slots(_api(name))
     if unused == _OUT and "input.out" not in [tensor.slot for tensor in tensors]:
         return tensors
     return [
@@ -49,19 +42,20 @@ def without_buffers(name: OpName, tensors: list[Tensor]) -> list[Tensor]:
 
 
 @lru_cache(maxsize=4096)
-def _unused_slots(kind: str) -> tuple[str, ...]:
-    api = _api(kind)
-    if api in _ALLOCATES:
-        return "input.", "output."
-    if api == "batch_isend_irecv":  # its buffers to fill are among those to send
-        return ("input.",)
-    if api in _IGNORES_FIRST_ARGUMENT and (api not in _RECEIVES or _DISTRIBUTED in kind):
-        return "input.0.", *_OUT
-    return _OUT
+def _unused_slots(api: str) -> tuple[str, ...]:
+    """Return how the slots of the API's buffers begin. msprobe names an argument by its position or its keyword."""
+    slots = list(_OUT)
+    for buffer in spec.buffers.split() if (spec := named(api)) else ():
+        if buffer in _EVERY:
+            slots.append(_EVERY[buffer])
+        elif spec:
+            slots += f"input.{spec.signature.split().index(buffer)}.", f"input.{buffer}."
+    return tuple(slots)
 
 
-def _api(kind: str | None) -> str:
-    return (kind or "").rpartition(".")[2]
+def _api(name: OpName) -> str:
+    """Return the API under its PyTorch name, such as Distributed.recv."""
+    return name.signature.rpartition(".")[0]
 
 
 @lru_cache(maxsize=256)

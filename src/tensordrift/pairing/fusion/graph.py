@@ -6,19 +6,9 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import NamedTuple
 
+from tensordrift.ops.lookup import is_a
+from tensordrift.ops.spec import Trait
 from tensordrift.tensors.boxes import Shape
-
-_CONSTANTS = ("Const", "Constant", "ConstantOp", "FileConstant", "Variable", "VariableV2")
-# These run no kernel, so the device has nothing to dump.
-_TASKLESS = frozenset(
-    (
-        *_CONSTANTS,
-        *("NetOutput", "NoOp", "Send", "Recv", "SendNotify", "RecvNotify", "AtomicAddrClean", "MemSet", "EndGraph"),
-        *("StreamActive", "StreamSwitch", "LabelSet", "LabelGoto", "LabelGotoEx", "LabelSwitchByIndex"),
-        *("Reshape", "ReFormat", "Squeeze", "SqueezeV2", "SqueezeV3", "Unsqueeze", "UnsqueezeV2", "UnsqueezeV3"),
-        *("ExpandDims", "FlattenV2", "PhonyConcat", "PhonySplit"),
-    )
-)
 
 
 class Relation(StrEnum):
@@ -72,16 +62,16 @@ class Node:
 
     @property
     def is_constant(self) -> bool:
-        return self.type in _CONSTANTS
+        return is_a(self.type, "constant")
 
     @property
     def runs(self) -> bool:
-        return not (self.no_task or self.type in _TASKLESS)
+        return not (self.no_task or is_a(self.type, Trait.NO_KERNEL))
 
     @property
     def passes_through(self) -> bool:
-        """It changes only the dtype or the layout, so its output has the golden of its input."""
-        return self.type in ("Cast", "TransData") and not self.fused and bool(self.inputs)
+        """Whether it changes only the dtype or the layout, so that its output has the golden of its input."""
+        return is_a(self.type, "cast") and not self.fused and bool(self.inputs)
 
 
 class Source(NamedTuple):

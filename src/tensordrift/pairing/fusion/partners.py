@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from tensordrift.formats.ascend.reading import Placed, holding
 from tensordrift.formats.records import Tensor
+from tensordrift.ops import amct
+from tensordrift.ops.lookup import is_a
 from tensordrift.pairing.fusion import quantisation
 from tensordrift.pairing.fusion.aligning import as_produced, unpacked_for
 from tensordrift.pairing.fusion.goldens import Goldens
@@ -43,7 +45,7 @@ def settle(node: Node, found: Partners, goldens: Goldens, scales: Sequence[Quant
         return found._replace(target=unchosen(target), golden=unchosen(golden))
     if exclusion in (Exclusion.INNER_NODE, Exclusion.L1_MEMBER):
         return found.skipped(REASONS[exclusion])
-    if node.type == "AscendQuant" if target.role is Role.OUTPUT else quantisation.takes_accumulators(node):
+    if is_a(node.type, "quantise") if target.role is Role.OUTPUT else amct.takes_accumulators(node.name, node.type):
         found = found._replace(exclusion=(exclusion := exclusion or Exclusion.QUANT_EDGE))
     if (lack := goldens.lack(source)) or not (source and golden and golden.view and target.view):
         return found.skipped(REASONS[exclusion] if exclusion else lack)

@@ -1,11 +1,12 @@
 """Which tensors of a graph hold quantised codes, and how a quantised model's ops map to the unquantised one's."""
 
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from tensordrift import patterns
 from tensordrift.formats.records import Tensor
+from tensordrift.ops import amct
+from tensordrift.ops.lookup import is_a
 from tensordrift.pairing.fusion.graph import Edge, Graph, Node, Output, Source, grouped
 from tensordrift.settings import Quantisation
 from tensordrift.tensors import dtypes
@@ -14,14 +15,11 @@ from tensordrift.tensors import dtypes
 ROUND_OFF = 2.0**-6
 CODES = "quantised codes, against real values; the setting `quantisation` can give their scale"
 
-# The marks that AMCT leaves in names, also as file names spell them.
-_QUANT = re.compile(r"(?<!_anti)_quant_layer|Ascend(Weight)?Quant|\.(weight_)?quant(?![a-z])|(?<!_anti)_quant$")
-_DEQUANT = re.compile(r"_dequant_layer|_anti_quant_layer|AscendDequant|AntiQuant|\.(de|anti_)quant|_dequant$")
 _INTEGERS = ("DT_INT4", "DT_INT8", "DT_INT16", "DT_INT32")
 
 
 def is_marked(names: Iterable[str]) -> bool:
-    return any(_QUANT.search(name) or _DEQUANT.search(name) for name in names)
+    return any(amct.quantises(name) or amct.dequantises(name) for name in names)
 
 
 def is_quantised(graph: Graph) -> bool:
@@ -29,12 +27,8 @@ def is_quantised(graph: Graph) -> bool:
 
 
 def holds_real_values(op: str, tensor: Tensor) -> bool:
-    """A quantised framework run keeps codes in floats too, under its quantising op's name."""
-    return dtypes.round_off(tensor.dtype) > 0 and not _QUANT.search(op)
-
-
-def takes_accumulators(node: Node) -> bool:
-    return node.type == "AscendDequant" or node.name.endswith(("_dequant_layer", "AscendDequant", "_dequant"))
+    """Return whether the tensor is no codes. A framework keeps codes in floats too, under its quantising op's name."""
+    return dtypes.round_off(tensor.dtype) > 0 and not amct.quantises(op)
 
 
 def scale_for(source: Source, scales: Sequence[Quantisation]) -> Quantisation | None:
@@ -43,15 +37,15 @@ def scale_for(source: Source, scales: Sequence[Quantisation]) -> Quantisation | 
 
 
 def with_pairs(graph: Graph) -> Graph:
-    """Follow the codes from each quantising op. Any output that is not an integer holds real values again."""
+    """Return the graph, with the codes followed from each quantising op as far as the outputs are integers."""
     nodes, holding_codes = [], set[Edge]()
     for node in graph.nodes:
         names = node.name, node.type, *node.originals
-        quantises, dequantises = (any(map(marks.search, names)) for marks in (_QUANT, _DEQUANT))
+        quantises, dequantises = amct.quantises(*names), amct.dequantises(*names)
         passes_on = not dequantises and not holding_codes.isdisjoint(node.inputs)
         outputs = list(node.outputs)
         for number, output in enumerate(outputs):
-            made = quantises and (output.dtype in _INTEGERS[:2] or node.type == "AscendQuant")
+            made = quantises and (output.dtype in _INTEGERS[:2] or is_a(node.type, "quantise"))
             if made or (passes_on and output.dtype in _INTEGERS):
                 outputs[number] = replace(output, codes=output.origin or node.name)
                 holding_codes.add(Edge(node.name, number))
@@ -63,7 +57,7 @@ def with_pairs(graph: Graph) -> Graph:
 
 
 def unquantised(compiled: Graph, quantised: Graph) -> Graph:
-    """The compiled graph, with its originals and origins taken through to the unquantised model."""
+    """Return the compiled graph, with its originals and origins taken through to the unquantised model."""
 
     def originals(name: str) -> Sequence[str]:
         node = quantised.by_name.get(name)

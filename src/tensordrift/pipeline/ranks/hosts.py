@@ -8,11 +8,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tensordrift.columns import flags, numbers, text
+from tensordrift.columns import numbers
+from tensordrift.diagnosis.table import Table
+from tensordrift.diagnosis.verdict.completeness import is_missing
 from tensordrift.errors import InputError
 from tensordrift.pairing.parts import number_ranges
 from tensordrift.pipeline.rejudge import judge_anew, unjudged
 from tensordrift.settings import Config
+from tensordrift.vocabulary import Side
 
 _RANKS = 1 << 30  # a step and a rank make one number, a place
 
@@ -23,7 +26,7 @@ class StoredRun(NamedTuple):
 
 
 def join_hosts(runs: Sequence[StoredRun], store: Path, config: Config, flow_run_id: str | None = None) -> str:
-    """The id of the new run. It is judged under the first run's settings, with `config` laid over them."""
+    """Return the id of the new run. It is judged under the first run's settings, with `config` laid over them."""
     records, parts = zip(*(unjudged(*run) for run in runs), strict=True)
     owners = _owners(runs, [tables["tensors"] for tables in parts])
     tables = {}
@@ -51,13 +54,12 @@ def _owned(rows: pa.Table, places: set[int]) -> pa.Table:
 
 
 def _owners(runs: Sequence[StoredRun], tensors: Sequence[pa.Table]) -> list[set[int]]:
-    """The places that each run gives. A host's run lists the others' ranks too, as missing, if the golden has them."""
+    """Return the places that each run gives. A host's run may list the other hosts' ranks too, as missing."""
     covered: list[set[int]] = []
     for run, rows in zip(runs, tensors, strict=True):
         if rows["rank"].null_count or not len(rows):
             raise InputError(f"Run {run.run_id} has no ranks to merge. Compare a sharded run whole, in one folder.")
-        reasons = pc.fill_null(rows["reason"], text(""))
-        absent = flags(pc.match_substring_regex(reasons, "^the (target|golden) has no step"))
+        absent = is_missing(Table(rows), Side.TARGET) | is_missing(Table(rows), Side.GOLDEN)
         own = set(np.unique(_places(rows)[~absent]).tolist())
         for other, theirs in zip(runs, covered, strict=False):
             if both := own & theirs:
@@ -74,7 +76,7 @@ def _owners(runs: Sequence[StoredRun], tensors: Sequence[pa.Table]) -> list[set[
 
 
 def _gaps(rows: pa.Table) -> list[str]:
-    """A host that was forgotten shows as a gap in the numbers, in a step, or in a communication group."""
+    """Return a problem if a host was forgotten: a rank is absent from a step, or from a communication group."""
     places = set(np.unique(_places(rows)).tolist())
     grouped = pc.max(pc.list_flatten(rows["group_ranks"])).as_py() or 0
     count = min(max(grouped, *(place % _RANKS for place in places)) + 1, 1 << 20)

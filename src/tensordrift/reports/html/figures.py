@@ -19,7 +19,7 @@ _RUN = """
 CREATE TEMP TABLE run AS
 WITH own AS (
     SELECT step, rank, coalesce(model, '') AS model, seq, coalesce(op_seq, seq) AS op_seq, op, name, role, status,
-           reason, rel_l2, limit_rel_l2, cosine, max_abs_err, dtype, shape, ordered
+           reason, failed_check, allowance, rel_l2, limit_rel_l2, cosine, max_abs_err, dtype, shape, ordered
     FROM tensors
 ), parts AS (
     SELECT step, model, sum(max(op_seq) + 1) OVER (ORDER BY step, model) - max(op_seq) - 1 AS start
@@ -51,7 +51,8 @@ GROUP BY "column", band ORDER BY band, "column"
 _STEPS = "SELECT step, min(place) AS place FROM run GROUP BY step ORDER BY step"
 # Every status gets its share of the rows: the earliest faults, and the largest errors of the others.
 _TABLE = f"""
-SELECT step, rank, name, status, rel_l2, limit_rel_l2, cosine, max_abs_err, dtype, shape, reason
+SELECT step, rank, name, status, failed_check, allowance, rel_l2, limit_rel_l2, cosine, max_abs_err,
+       dtype, shape, reason
 FROM run WHERE rowid IN (
     SELECT id FROM (
         SELECT unnest(ids) AS id, generate_subscripts(ids, 1) AS turn, status FROM (

@@ -26,7 +26,7 @@ const searchTable = (() => {
 
   for (const row of rows) {
     row.shape &&= `[${row.shape.join(", ")}]`;
-    row.words = [row.name, row.status, row.dtype, row.reason].join(" ").toLowerCase();
+    row.words = [row.name, row.status, row.failed_check, row.allowance, row.dtype, row.reason].join(" ").toLowerCase();
   }
 
   function draw() {

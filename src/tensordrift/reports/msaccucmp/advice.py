@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tensordrift.ops.lookup import is_a
 from tensordrift.reports.msaccucmp.lines import Line
 from tensordrift.reports.msaccucmp.results import is_measured
 from tensordrift.vocabulary import Status
@@ -25,7 +26,7 @@ def _detect(lines: Sequence[Line]) -> tuple[str, Line | None, str]:
     # A cosine is blind to a wrong scale, which the diagnosis is not.
     bad = [line for line in lines if _is_off(line)] or [line for line in lines if line.row["status"] == Status.FAULT]
     for line in bad:
-        if line.row["op_type"] == "Data":
+        if is_a(line.row["op_type"], "graph input"):
             return "Input Inconsistent", line, f"The input {line.row['op']} differs. Feed both runs the same data."
     if not bad:
         return _GLOBAL, None, "Every compared tensor agrees. If results still differ, look at the post-processing."

@@ -1,0 +1,9 @@
+"""The allowances: healthy causes of an error that the checks alone would call a fault.
+
+To add one, write a function that returns `Allowed`, and list it at the end of its file and in docs/diagnosis.md.
+"""
+
+from tensordrift.diagnosis.allowances import near_ties, ops, small, values, weights
+
+# In this order: the ops and weights need the scales of the small tensors, and near ties the error upstream.
+ALLOWANCES = (*small.ALLOWANCES, *values.ALLOWANCES, *ops.ALLOWANCES, *weights.ALLOWANCES, *near_ties.ALLOWANCES)

@@ -1,0 +1,137 @@
+"""The checks. Each returns the rows that it applies to, a value and a limit. Its name is a word of `Check`."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tensordrift.diagnosis.arrays import Flags, Numbers
+from tensordrift.diagnosis.facts import Facts
+from tensordrift.diagnosis.tolerance import Tolerance
+
+# Margins, as multiples of `rules.margins.gain`.
+ACROSS_GAP = 1.5  # for a gradient, and wherever several steps lie between two dumped tensors
+_SUMMED = 2.5  # for a parameter's gradient: a sum over all tokens, in which much cancels
+_STATISTICS, _BACKWARD_STATISTICS = 2, 4
+_BIAS, _TOKEN, _ELEMENT = 0.625, 2, 4
+
+TINY = 64  # elements: the error of fewer is too much a matter of chance
+_ROUNDINGS = 2  # that a weight may have been through
+_DOMINANT = 0.75  # the share of the squared error that makes a scale or an offset its cause
+_BLIND_BIAS, _BLIND_ELEMENT = 0.25, 0.5  # of the bound: they stand in where nothing is known upstream
+_WRONG_WEIGHT = 0.4  # a scale or an offset that no drift in training gives a weight
+_RISE = 1.5  # times: a pattern counts only if the error of the whole has grown too
+
+
+class Outcome(NamedTuple):
+    """A row fails if the check applies to it, and its value is not within its limit. So NaN fails."""
+
+    applies: Flags
+    value: Numbers
+    limit: Numbers
+
+
+def growth(run: Facts, tolerance: Tolerance) -> Outcome:
+    """Return each row's error, against a margin times the error that is expected of it."""
+    rows = run.rows
+    many_steps = run.upstream.is_gap | run.attends[run.calls.of_row] | rows.is_a("recurrent")
+    margin = np.select([rows.is_summed, rows.is_backward | many_steps], np.array([_SUMMED, ACROSS_GAP], np.float32), 1)
+    return Outcome(rows.compared, tolerance.error, run.rules.margins.gain * margin * tolerance.expected)
+
+
+def statistics(run: Facts, tolerance: Tolerance) -> Outcome:
+    """Return the change in the norm, mean and extremes, against a wider margin: they show only part of an error."""
+    margin = np.where(run.rows.is_backward, np.float32(_BACKWARD_STATISTICS), _STATISTICS)
+    return Outcome(run.rows.by_statistics, tolerance.error, run.rules.margins.gain * margin * tolerance.expected)
+
+
+def argument(run: Facts, tolerance: Tolerance) -> Outcome:
+    """Return the error of each plain value, such as an epsilon, against the limit of `growth`."""
+    return growth(run, tolerance)._replace(applies=run.rows.is_scalar)
+
+
+def bound(run: Facts, tolerance: Tolerance) -> Outcome:
+    """Return the error of the rows that have no order, or nothing upstream, against a fixed number of round-offs."""
+    grown = np.where(run.rows.by_statistics, statistics(run, tolerance).limit, growth(run, tolerance).limit)
+    return Outcome(~run.rows.is_ordered | (run.is_blind & (grown < run.noise.bound)), tolerance.error, run.noise.bound)
+
+
+def parameter(run: Facts, tolerance: Tolerance) -> Outcome:
+    """Return each parameter's error, against what rounding alone gives."""
+    return Outcome(run.rows.is_parameter, tolerance.error, _ROUNDINGS * run.noise.floor)
+
+
+def replica(run: Facts, tolerance: Tolerance) -> Outcome:
+    """Return the error of each cross-check, such as one replica against another, against a few round-offs."""
+    return Outcome(run.rows.is_cross_check, tolerance.error, run.rules.margins.gain * run.noise.floor)
+
+
+def exact(run: Facts, tolerance: Tolerance) -> Outcome:
+    """Return the error of integers and checksums, against none, unless something upstream is wholly different."""
+    return Outcome(run.rows.is_exact, tolerance.error, np.where(tolerance.upstream >= 1, np.float32("inf"), 0))
+
+
+def noise_run(run: Facts, tolerance: Tolerance) -> Outcome:
+    """Return each row's error, against a margin times the error that it has in the noise run."""
+    rows = run.rows
+    limit = run.rules.margins.noise_run * (rows["noise_rel_l2"] + run.noise.floor / 2)
+    return Outcome(rows.by_values & ~rows.is_discrete & rows.has("noise_rel_l2"), tolerance.error, limit)
+
+
+def shape(run: Facts, tolerance: Tolerance) -> Outcome:
+    """Return the rows whose shapes differ, against a limit that they cannot meet."""
+    return Outcome(run.rows.misshapen, np.ones_like(tolerance.error), np.zeros_like(tolerance.error))
+
+
+def nonfinite(run: Facts, tolerance: Tolerance) -> Outcome:
+    """Return the rows with a NaN or Inf that the other side lacks. They pass only if one lies upstream too."""
+    limit = np.where(np.isinf(tolerance.upstream), np.float32("inf"), 0)
+    return Outcome(np.isinf(tolerance.error) & ~run.rows.is_scalar, tolerance.error, limit)
+
+
+def bias(run: Facts, tolerance: Tolerance) -> Outcome:
+    """Return the part of the error that is a scale or an offset, against what bias upstream and chance give.
+
+    Noise does not line up with the golden, nor keep one sign. A wrong scale or offset does, however small it is.
+    """
+    rows, biased = run.rows, run.errors.bias()
+    # Noise does line up when few elements or few tokens carry it. And a large error shrinks what is left.
+    error = np.maximum(tolerance.upstream_of_whole, tolerance.explains)
+    independent = np.fmin(1 / rows["err_concentration"], 4 * rows.size / rows.last_axis)  # four to a token, at most
+    two_deviations, shrinking = 2 / np.sqrt(independent), 4 * error
+    by_chance = error * np.minimum(two_deviations + shrinking, 2)
+    limit = run.rules.margins.gain * _BIAS * (run.upstream(biased * tolerance.share) + by_chance + run.noise.floor / 2)
+    np.maximum(limit, run.noise.bound * _BLIND_BIAS, out=limit, where=run.is_blind)
+    limit[rows.is_weight & (rows.is_parameter | (rows.axes == 1))] = _WRONG_WEIGHT
+    applies = _shows_pattern(run) & (rows.size >= TINY) & (biased**2 > _DOMINANT * run.errors.total**2)
+    return Outcome(applies, biased, limit)
+
+
+def worst_token(run: Facts, tolerance: Tolerance) -> Outcome:
+    """Return the worst token's error, against the worst upstream. One token can hardly move the error of the whole."""
+    rows, errors = run.rows, run.errors
+    before = np.maximum(run.upstream(errors.worst_token), tolerance.expected)
+    np.maximum(run.noise.bound, errors.mean_token, out=before, where=run.is_blind)
+    applies = _shows_pattern(run) & ~rows.is_summed & ~rows.is_weight & (tolerance.error > _RISE * tolerance.expected)
+    return Outcome(applies, errors.worst_token, run.rules.margins.gain * _TOKEN * before)
+
+
+def worst_element(run: Facts, tolerance: Tolerance) -> Outcome:
+    """Return the worst element's error, against the worst upstream. One channel can hardly move even its token."""
+    rows, worst = run.rows, run.errors.worst_element() * tolerance.share
+    before = np.maximum(run.upstream(np.maximum(worst, run.errors.worst_token)), tolerance.expected)
+    np.maximum(before, run.noise.bound * _BLIND_ELEMENT, out=before, where=run.is_blind)
+    # Each element of a parameter differs by rounding alone.
+    limit = run.rules.margins.gain * np.where(rows.is_parameter, run.noise.floor, _ELEMENT * before)
+    return Outcome(_shows_pattern(run) & ~rows.is_summed, worst, limit)
+
+
+def _shows_pattern(run: Facts) -> Flags:
+    """Return the rows of real values, less those that are hardly further off than in the noise run."""
+    rows = run.rows
+    return rows.by_values & ~rows.is_discrete & ~(run.errors.total <= _RISE * rows["noise_rel_l2"])
+
+
+# A row answers to one check of size: the last of these that applies to it, or else to `noise_run`.
+OF_SIZE = (growth, statistics, argument, bound, parameter, replica, exact)
+OF_FORM = (shape, nonfinite)
+OF_PATTERN = (bias, worst_token, worst_element)  # they need values

@@ -1,0 +1,44 @@
+"""What is known of a run before any limit is set."""
+
+from functools import cached_property
+
+import numpy as np
+
+from tensordrift.diagnosis.arrays import Flags, Numbers
+from tensordrift.diagnosis.graph.calls import Calls
+from tensordrift.diagnosis.graph.exchanges import Exchanges
+from tensordrift.diagnosis.graph.upstream import Upstream
+from tensordrift.diagnosis.measures.errors import Errors
+from tensordrift.diagnosis.measures.peers import Peers
+from tensordrift.diagnosis.measures.precision import noise
+from tensordrift.diagnosis.rows import Rows
+from tensordrift.ops.spec import Trait
+from tensordrift.settings import Rules
+
+
+class Facts:
+    """What every check and allowance is given, as `run`."""
+
+    def __init__(self, rows: Rows, rules: Rules) -> None:
+        self.rows, self.rules = rows, rules
+        self.calls = Calls(rows)
+        self.exchanges = Exchanges(rows, self.calls)
+        self.upstream = Upstream(rows, self.calls, self.exchanges)
+        self.errors = Errors(rows)
+        self.peers = Peers(rows, self.calls, self.errors)
+        self.noise = noise(rows, self.calls, self.errors, rules)
+        self.attends = self.calls.any(rows.is_listed(Trait.ATTENDS, rules.ops.attending))  # an item an op
+
+    @cached_property
+    def rounded_rmse(self) -> Numbers:
+        """The absolute error of each real tensor once an op has rounded it: at least half a round-off of its size."""
+        rounded = np.maximum(self.errors.golden_rms * (self.noise.floor / 2), self.errors.rmse)
+        return np.where(self.rows.is_real, rounded, 0)
+
+    @cached_property
+    def is_blind(self) -> Flags:
+        """The rows whose error nothing predicts: no real numbers come before them, or the dump leaves ops out."""
+        rows, calls = self.rows, self.calls
+        left_out = rows.has("parent") & (calls.parent < 0)[calls.of_row] & rows.is_input & ~rows.is_backward
+        blind: Flags = left_out | ~self.upstream.any(rows.compared & ~rows.is_discrete & ~rows.is_scalar)
+        return blind

@@ -1,0 +1,1 @@
+"""The graph of a run: its calls, what feeds what, and when."""

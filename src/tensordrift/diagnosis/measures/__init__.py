@@ -1,0 +1,1 @@
+"""What the stored measurements say of each row: its error, its rounding noise, and the size of its peers."""

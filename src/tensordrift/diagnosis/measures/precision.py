@@ -1,0 +1,109 @@
+"""The precision that a run computes in, which may be coarser than its tensors' dtypes."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tensordrift.diagnosis.arrays import Flags, Numbers, narrow
+from tensordrift.diagnosis.graph.calls import Calls
+from tensordrift.diagnosis.measures.errors import Errors
+from tensordrift.diagnosis.rows import Rows
+from tensordrift.settings import Rules
+from tensordrift.tensors import dtypes
+
+_FLOAT32 = dtypes.round_off("float32")
+_WIDE_FLOOR, _WIDE_BOUND = 16, 125  # times: float32 and float64 sums differ by their order
+_FLOAT16_STEP, _MOST_SUBNORMAL = 2.0**-24, 0.03
+_NARROW = ("bfloat16", "float16")
+_COMMON = 0.25  # a 16-bit dtype in this share of the outputs, or in any product, is the run's, as under autocast
+_MOST = 0.7  # of the outputs
+
+# What shows that the operands of all products were rounded.
+_FEWEST_PRODUCTS = 4
+_OPERAND_ROUNDING = (0.25, 1.6)  # the error of the first, in round-offs
+_MOST_ALIGNED = 0.9  # with the golden, or that error is a wrong scale
+_PILING_UP = 1.15  # the error of the later ones, against it
+
+
+class Noise(NamedTuple):
+    floor: Numbers  # for each row, the error that its op may add by rounding
+    bound: Numbers  # and the most that it may have when nothing is known of what came before it
+    notes: list[str]
+
+
+def noise(rows: Rows, calls: Calls, errors: Errors, rules: Rules) -> Noise:
+    """Return each row's noise, from the coarsest of its dtypes, its op's dtypes and the run's working precision."""
+    stored = rows.round_off()
+    working, notes = (_round_off(rules.precision), []) if rules.precision else _estimate(rows, errors, stored)
+    own = narrow(np.fmax(stored, rows["round_off"]))
+    of_op = calls.largest(own, rows.compared & ~rows.is_cross_check)[calls.of_row]
+    rounding = np.maximum(np.where(rows.is_output, of_op, own), working)
+    rounding[rows.is_scalar] = max(working, _FLOAT32)
+
+    # Updates bring the working precision's noise into weights of any dtype. One may also be saved widened.
+    as_stored, touched = rows.is_parameter | rows.is_cross_check, rows.is_parameter & rows.is_trained
+    for name in _NARROW:
+        if _round_off(name) == working:
+            touched |= _fits(rows, "target", name, as_stored & (stored < working))
+    np.copyto(rounding, stored, where=as_stored)
+    rounding[touched] = np.maximum(rounding[touched], working)
+    rounding[rows.is_exact] = 0
+
+    # Below its normal range, float16 keeps fewer digits.
+    halves = rows.is_real & rows.among("dtype", "float16")
+    subnormal = np.minimum(np.nan_to_num(_FLOAT16_STEP / 2 / errors.golden_rms[halves], posinf=0), _MOST_SUBNORMAL)
+    rounding[halves] = np.maximum(rounding[halves], subnormal)
+    wide = rounding <= _FLOAT32
+    floor, bound = (np.where(wide, times * rounding, rounding) for times in (_WIDE_FLOOR, _WIDE_BOUND))
+    return Noise(floor, rules.margins.bound * bound, notes)
+
+
+def _round_off(precision: str) -> float:
+    return dtypes.round_off("float16" if precision == "tfloat32" else precision)
+
+
+def _estimate(rows: Rows, errors: Errors, stored: Numbers) -> tuple[float, list[str]]:
+    """Return the round-off of the working precision, or 0 if the dtypes tell it; and a note if that is a guess."""
+    outputs = rows.compared & rows.is_output & (stored > 0) & ~errors.identical
+    for chosen, share in (outputs, _COMMON), (outputs & rows.is_product, 0):
+        for name in _NARROW:
+            if np.count_nonzero(chosen & (stored == _round_off(name))) > share * np.count_nonzero(chosen):
+                return _round_off(name), []
+    remedy = "so that was taken for the working precision. Set rules.precision to float32 to hold the run to that."
+    singles = rows.is_output & (stored == _FLOAT32)
+    if widened := _saved_wider(rows, singles & rows.is_real & (errors.total > 0)):
+        return _round_off(widened), [f"The target's float32 tensors hold {widened} values, {remedy}"]
+    if hidden := _hidden_in_products(rows, errors, singles):
+        return _round_off(hidden), [f"Every product is as far off as {hidden} makes it, {remedy}"]
+    return 0.0, []
+
+
+def _saved_wider(rows: Rows, differing: Flags) -> str | None:
+    """Return the 16-bit dtype that holds most of the target's extremes exactly, as if it was saved widened."""
+    telling = differing & (rows["target_min"] < rows["target_max"])
+    for name in _NARROW:
+        only_target = _fits(rows, "target", name, telling) & ~_fits(rows, "golden", name, telling)
+        if np.count_nonzero(only_target) > _MOST * np.count_nonzero(telling):
+            return name
+    return None
+
+
+def _fits(rows: Rows, side: str, dtype: str, chosen: Flags) -> Flags:
+    """Return the chosen rows whose extremes the dtype holds exactly."""
+    fits = chosen.copy()
+    for name in ("min", "max") if chosen.any() else ():
+        extremes = rows[f"{side}_{name}"][chosen]
+        fits[chosen] &= extremes.astype(dtypes.to_numpy(dtype)).astype(float) == extremes
+    return fits
+
+
+def _hidden_in_products(rows: Rows, errors: Errors, singles: Flags) -> str | None:
+    """Return the precision that products round their operands to: the first is off by one rounding, later ones more."""
+    products = singles & rows.is_product & rows.by_values & rows.is_ordered & ~rows.is_backward
+    found = errors.total[products]
+    if len(found) < _FEWEST_PRODUCTS or np.median(found[1:]) < _PILING_UP * found[0]:
+        return None
+    if rows["err_alignment"][products][0] > _MOST_ALIGNED:
+        return None
+    low, high = _OPERAND_ROUNDING
+    return next((name for name in ("tfloat32", "bfloat16") if low < found[0] / _round_off(name) < high), None)

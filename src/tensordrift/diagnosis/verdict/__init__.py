@@ -1,0 +1,1 @@
+"""From the rows that fail a check to what a user is told: faults, statuses, problems and notes."""

@@ -1,0 +1,121 @@
+"""From the rows where error is born to the list of faults: one an op, in the order in which they happened."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from tensordrift.diagnosis.arrays import Flags, Indices
+from tensordrift.diagnosis.facts import Facts
+from tensordrift.diagnosis.faults import Fault, Kind
+from tensordrift.diagnosis.findings import CODES, Findings
+from tensordrift.diagnosis.graph.timeline import Timeline
+from tensordrift.diagnosis.overrides import Fixed
+from tensordrift.diagnosis.rows import Row
+from tensordrift.diagnosis.tolerance import Tolerance
+from tensordrift.diagnosis.verdict import wording
+from tensordrift.vocabulary import Check
+
+
+class Blame:
+    """`born` marks the rows that are faults. `order` lists them, earliest first, and `shown` the rows to name."""
+
+    def __init__(self, run: Facts, tolerance: Tolerance, findings: Findings, fixed: Fixed) -> None:
+        rows, calls = run.rows, run.calls
+        self._run, self._rows, self._calls = run, rows, calls
+        self._tolerance, self._findings, self._overridden = tolerance, findings, fixed.failures
+        suspects, forced = (findings.failed >= 0) & ~fixed.covered, list(fixed.failures)
+        self.timeline, self.born, self._is_data = Timeline(rows, calls, run.exchanges), suspects.copy(), suspects.copy()
+        innermost: dict[int, int] = {}
+        if suspects.any():
+            again, origins = self.timeline.seen_again(suspects)
+            self.born[again] = False
+            self._is_data = self.born & self._comes_from_outside()
+            self.born &= ~self._follows(self.born)
+            # A wrong input is seen by every module on its way in. The innermost is the one to name.
+            inner = rows.is_input[again] & (self.born & rows.is_input & ~self._is_data)[origins]
+            inner &= (again < origins) & ~np.isin(origins, forced)
+            innermost = dict(zip(origins[inner][::-1].tolist(), again[inner][::-1].tolist(), strict=True))
+        self.failed: Indices = findings.failed.copy()
+        self.born[forced], self.failed[forced] = True, CODES[Check.OVERRIDE]
+        if not self.born.any():
+            # Whatever seemed to explain it, NaN or Inf on one side never passes.
+            broken = np.flatnonzero(np.isinf(run.errors.total) & ~tolerance.waives(Check.NONFINITE) & ~rows.is_scalar)
+            self.born[broken[:1]], self.failed[broken[:1]] = True, CODES[Check.NONFINITE]
+        self.order = found = np.flatnonzero(self.born)
+        if len(found):
+            ties = calls.rank_step_of_row[found], ~rows.is_cross_check[found]
+            when = self.timeline.shared(found), ~self._is_data[found], rows["step"][found]
+            self.order = found[np.lexsort((*ties, *when))]
+        self.shown: Indices = np.array([innermost.get(row, row) for row in self.order.tolist()], int)
+
+    def faults(self) -> list[Fault]:
+        """Return a fault for each op in which error is born, the first fault first."""
+        firsts = np.sort(np.unique(self._calls.of_row[self.shown], return_index=True)[1])
+        leading, rows = self.order[firsts], self._records(self.shown[firsts])
+        arguments = self._differing_arguments(leading)
+        return [
+            self._fault(at, row, arguments[self._calls.of_row[at]])
+            for at, row in zip(leading.tolist(), rows, strict=True)
+        ]
+
+    def _fault(self, at: int, row: Row, arguments: list[Row]) -> Fault:
+        """Return the fault that is born in row `at`, under the name of `row`."""
+        run, findings = self._run, self._findings
+        error, upstream, limit = (
+            float(each[at]) for each in (run.errors.total, self._tolerance.upstream, findings.limit)
+        )
+        ranks = len(run.rows.codes("rank")[1])
+        kind, detail, words = wording.describe(
+            row, wording.Context(error, upstream, limit, run.upstream.is_gap[at], arguments, ranks)
+        )
+        op, rank, place, allowance = row["op"], row["rank"], (row["source"], row["parent"]), findings.allowance[at]
+        if at in self._overridden:
+            detail, allowance = f"{self._overridden[at]}; {detail}", -1
+        elif self._is_data[at]:
+            op, kind, detail, words, place = None, Kind.INPUTS_DIFFER, wording.different_inputs(row), None, (None, None)
+        elif row["check_kind"]:
+            kind, detail, rank = Kind(row["check_kind"]), f"{row['check_detail']}: {detail}", row["check_rank"]
+        names = list(Check)[self.failed[at]], findings.allowances[allowance] if allowance >= 0 else None
+        return Fault(row["step"], rank, op, row["name"], kind, detail, *place, row["model"], row["seq"], words, *names)
+
+    def _differing_arguments(self, faults: Indices) -> dict[int, list[Row]]:
+        """Return the plain arguments that differ, by op, for the ops of these rows."""
+        rows, ops, found = self._rows, self._calls.of_row, defaultdict(list)
+        differing = np.flatnonzero(rows.is_scalar & rows.is_input & (self._run.errors.total > 0))
+        differing = differing[np.isin(ops[differing], ops[faults])]
+        for at, row in zip(differing, self._records(differing), strict=True):
+            found[ops[at]].append(row)
+        return found
+
+    def _records(self, where: Indices) -> Iterator[Row]:
+        for _, block in self._rows.only(where).blocks() if len(where) else ():
+            yield from block.arrow.to_pylist()
+
+    def _comes_from_outside(self) -> Flags:
+        """Return the rows that enter the model: integers, the very first tensor, and all inputs of a root module."""
+        rows, calls = self._rows, self._calls
+        outermost, tensors = (
+            ~rows.has("parent") & ~rows.is_backward,
+            rows.is_input & ~rows.is_scalar & ~rows.is_cross_check,
+        )
+        outer = outermost & tensors & rows.is_ordered & rows.compared & ~rows.has("producers")
+        candidates = np.flatnonzero(tensors & rows.has("shape") & calls.in_rank_step_of(outer & self.born))
+        first = np.zeros(len(rows), bool)
+        first[self.timeline.earliest(candidates, calls.rank_step_of_row[candidates])] = True
+        has_root = len(rows.words("op_type", outermost)) == 1
+        return outer & (rows.is_discrete | first | (has_root & calls.has_children[calls.of_row]))
+
+    def _follows(self, born: Flags) -> Flags:
+        """Return the rows that an earlier fault excuses, though it does not lie upstream of them."""
+        rows, calls, steps = self._rows, self._calls, self._rows["step"]
+        # With other inputs, only the parameters still compare.
+        follows = np.isin(steps, np.unique(steps[self._is_data])) & ~self._is_data & ~rows.is_parameter
+        # A fault spoils the next update.
+        follows |= rows.is_parameter & (steps > steps[born & rows.is_ordered].min(initial=np.inf))
+        # Replicas that have parted stay apart.
+        checks = np.flatnonzero(born & rows.is_cross_check & ~rows.is_parameter & rows.is_ordered)
+        rank_steps, first_check = calls.rank_step_of_row[checks], np.full(len(calls.first_op), len(calls))
+        np.minimum.at(first_check, rank_steps, calls.of_row[checks])
+        follows[checks] |= calls.of_row[checks] > first_check[rank_steps]
+        return follows

@@ -1,0 +1,74 @@
+"""What is said beside the faults: doubts, which make a run incomplete, and notes, which do not."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tensordrift.diagnosis.allowances.small import negligible
+from tensordrift.diagnosis.allowances.values import absorbed_overflow
+from tensordrift.diagnosis.arrays import Flags, Indices, looked_up
+from tensordrift.diagnosis.checks import TINY
+from tensordrift.diagnosis.facts import Facts
+from tensordrift.diagnosis.rows import Rows
+from tensordrift.diagnosis.tolerance import Tolerance
+from tensordrift.vocabulary import Status
+
+_HOPELESS = 0.7  # a relative error at which two tensors have little to do with each other
+_CEILING = 12  # times the bound: how far a forward pass may creep
+
+
+def doubts(run: Facts, tolerance: Tolerance, tipped: Flags, overridden: Flags) -> Iterator[str]:
+    """Yield the reasons why finding no fault may mean little."""
+    rows = run.rows
+    for name in _first(rows, _crept(run, tolerance, tipped) & ~overridden) if rows.by_values.any() else ():
+        yield (
+            f"No op stands out, but by {name} the error has grown so large that it would hide a fault. "
+            "Give a --noise-run, or compare in a finer precision."
+        )
+    noise = rows["noise_rel_l2"][rows.has("noise_rel_l2") & rows.is_real]
+    if len(noise) and np.median(noise) > _HOPELESS:
+        yield "The noise run has little to do with the golden, and would excuse anything. Give both the same inputs."
+
+
+def lone_gradients(run: Facts) -> Iterator[str]:
+    """Yield a problem if only one side trains a parameter, though both ran its module and a backward pass."""
+    rows, calls = run.rows, run.calls
+    ours, theirs = (calls.any(rows.among("status", status)) for status in (Status.ONLY_TARGET, Status.ONLY_GOLDEN))
+    ran, named_otherwise = looked_up(calls.any(rows.compared), calls.forward), ours & theirs
+    lone = rows.is_gradient & rows.is_alone & (ran & ~named_otherwise)[calls.of_row]
+    for name in _first(rows, lone & calls.in_rank_step_of(rows.compared & rows.is_backward)):
+        yield (
+            f"Only one side has a gradient for {name}, and {np.count_nonzero(lone) - 1:,} more. "
+            "Look for a frozen parameter or a detach, or `ignore` them in a --mapping."
+        )
+
+
+def notes(rows: Rows, tolerance: Tolerance, tipped: Flags, faults: Indices) -> Iterator[str]:
+    """Yield what a user should know of the run, whatever its verdict."""
+    if len(faults) > 1 and not rows.is_ordered[faults[0]]:
+        yield "The dumps give no order of execution. Faults are listed by name, and none is known to be the first."
+    for name in _first(rows, tipped & ~rows.is_backward):
+        yield f"The runs chose differently at a near tie, in {name}. What follows from it is judged leniently."
+    for name in _first(rows, rows["golden_nan"] > 0):
+        yield f"The golden itself holds NaN, first in {name}."
+    for name in _first(rows, tolerance.rows(absorbed_overflow)):
+        yield f"{name} overflows, and an op soon after brings it back in range with no harm done."
+
+
+def _crept(run: Facts, tolerance: Tolerance, tipped: Flags) -> Flags:
+    """Return the rows whose error has grown, op by op, to where it would hide any fault."""
+    rows, calls, error = run.rows, run.calls, tolerance.error
+    starts, backward_rows = calls.first_row[calls.first_op], np.cumsum(rows.is_backward)
+    first_pass = ~rows.is_backward & (backward_rows == backward_rows[starts][calls.rank_step_of_row])
+    forward = first_pass & rows.by_values & rows.is_real & rows.is_output & (rows.size >= TINY)
+    coarsest = np.maximum.reduceat(run.noise.bound, starts)[calls.rank_step_of_row]
+    ceiling = np.minimum(_CEILING * coarsest * (1 + rows["step"]) ** 2, _HOPELESS)
+    expected = run.rules.margins.noise_run * np.fmax(tolerance.explains, rows["noise_rel_l2"])
+    high = np.isfinite(error) & (error > np.maximum(ceiling, expected))
+    crept: Flags = forward & high & ~tolerance.rows(negligible) & ~calls.in_rank_step_of(tipped & ~rows.is_backward)
+    return crept
+
+
+def _first(rows: Rows, chosen: Flags) -> list[str]:
+    """Return the name of the first chosen row in a list, which is empty if none is chosen."""
+    return rows.take("name", np.flatnonzero(chosen)[:1])

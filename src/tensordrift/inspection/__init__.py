@@ -1,0 +1,1 @@
+"""Whatever reads the values of a pair a second time."""
