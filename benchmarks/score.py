@@ -29,9 +29,16 @@ class Answer(NamedTuple):
     op: str | None = None
 
 
+def make_zoo() -> list[Pair]:
+    """Return the zoo's pairs, having written those that are not there yet."""
+    for module in "make", "parallel":
+        make = [peer_python(), "-m", f"benchmarks.zoo.{module}", ZOO]
+        subprocess.run(make, check=True, cwd=ROOT, env=os.environ | {"PYTHONPATH": "src"})
+    return json.loads((ZOO / "pairs.json").read_text())
+
+
 def ours(pair: Pair, scratch: Path) -> Iterator[tuple[str, Answer]]:
-    shards = ZOO / pair["shards"] if "shards" in pair else None
-    result = tensordrift.compare(ZOO / pair["target"], ZOO / pair["golden"], shards=shards, store=scratch)
+    result = tensordrift.compare(ZOO / pair["target"], ZOO / pair["golden"], store=scratch)
     fault = result.first_fault
     answer = Answer(result.verdict, fault.step, fault.op) if fault else Answer(result.verdict)
     yield "tensordrift", answer
@@ -75,11 +82,9 @@ def main() -> None:
     parser.add_argument("--split", choices=["blind", "held_out", "calibration"], default="blind")
     parser.add_argument("--no-peer", action="store_true", help="score only tensordrift")
     options = parser.parse_args()
-    make = [peer_python(), "-m", "benchmarks.zoo.make", ZOO]
-    subprocess.run(make, check=True, cwd=ROOT, env=os.environ | {"PYTHONPATH": "src"})
     scores: dict[str, Counter[str]] = {}
-    for pair in json.loads((ZOO / "pairs.json").read_text()):
-        if pair["split"] != options.split:
+    for pair in make_zoo():
+        if pair["split"] != options.split or "shards" in pair:  # the sharded pairs were never blind
             continue
         for tool in [ours] if options.no_peer or pair["dumper"] != "msprobe" else [ours, theirs]:
             with tempfile.TemporaryDirectory() as scratch:
