@@ -2,14 +2,13 @@
 
 from typing import Any
 
-from tensordrift.flows.declaring import flow
-from tensordrift.flows.outages import run_flow
-from tensordrift.pipeline import sequences
+from tensordrift.flows.declaring import flow, open_flow_run
+from tensordrift.flows.server.outages import run_flow
 from tensordrift.pipeline.checkpoint import CheckpointRequest
 from tensordrift.pipeline.request import require_absolute
 from tensordrift.reports.summary import Summary
-from tensordrift.tasks.checkpoint import report_keys
-from tensordrift.tasks.stages import TASKS
+from tensordrift.tasks.checkpoint import discover, judge, report_keys
+from tensordrift.tasks.compare import convert_and_compare, merge_ranks, pair, publish, split
 
 
 @flow("checkpoint")
@@ -28,11 +27,18 @@ def checkpoint(
     require_absolute(target=target, golden=golden, store=store, aoa=aoa, config=config)
     shared = {"store": store, "config": config, "name": name, "labels": labels}
     request = CheckpointRequest.checked(target, golden, aoa=aoa, aoa_reverse=aoa_reverse, keys_only=keys_only, **shared)
-    summary = sequences.check(request, TASKS)
+    with open_flow_run(request) as run:
+        checkpoints = discover(run)
+        plans = pair(run, checkpoints)
+        batches = split(run, plans)
+        measured = run.map(convert_and_compare, batches)
+        tables = merge_ranks(run, plans, measured)
+        keys, judgement = judge(run, plans, tables)
+        summary = publish(run, keys, judgement)
     report_keys(summary)
     return summary
 
 
 def run_request(request: CheckpointRequest) -> Summary:
-    """Run the flow for a request that has been checked. Its parameters show in Prefect's UI."""
+    """Return the flow's result for a request that has been checked. Its parameters show in Prefect's UI."""
     return run_flow(checkpoint, request)

@@ -1,13 +1,15 @@
-"""The compare flow."""
+"""The compare flow: find where a target run's tensors first part from those of a golden run.
+
+A rank-step is one step of one rank. pipeline/compare.py takes the same steps with no Prefect, for `--direct`.
+"""
 
 from typing import Any
 
-from tensordrift.flows.declaring import flow
-from tensordrift.flows.outages import run_flow
-from tensordrift.pipeline import sequences
+from tensordrift.flows.declaring import flow, open_flow_run
+from tensordrift.flows.server.outages import run_flow
 from tensordrift.pipeline.request import Request
 from tensordrift.reports.summary import Summary
-from tensordrift.tasks.stages import TASKS
+from tensordrift.tasks import compare as tasks
 
 
 @flow("compare")
@@ -34,9 +36,26 @@ def compare(
     labels: dict[str, str] | None = None,
 ) -> Summary:
     """Compare two dumps into a store. Paths must be absolute, since a worker runs flows in a temporary folder."""
-    return sequences.compare(Request.of_flow(**locals()), TASKS)
+    request = Request.of_flow(**locals())
+    with open_flow_run(request) as run:
+        # Plan from metadata. No values are read yet.
+        rank_steps = tasks.discover(run)
+        if request.has_fusion_rules:
+            rank_steps = tasks.parse_fusion_rules(run, rank_steps)
+        if request.save_converted:
+            tasks.save_converted(run, rank_steps)
+        plans = tasks.pair(run, rank_steps)
+        batches = tasks.split(run, plans)
+
+        # Read each pair of tensors once: a task a batch, side by side in worker processes.
+        measured = run.map(tasks.convert_and_compare, batches)
+        tables = tasks.merge_ranks(run, plans, measured)
+
+        # Tell faults from noise, as diagnosis/judge.py describes, and write the Parquet tables.
+        judgement = tasks.judge(run, plans, tables)
+        return tasks.publish(run, tables, judgement)
 
 
 def run_request(request: Request) -> Summary:
-    """Run the flow for a request that has been checked. Its parameters show in Prefect's UI."""
+    """Return the flow's result for a request that has been checked. Its parameters show in Prefect's UI."""
     return run_flow(compare, request)

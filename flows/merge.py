@@ -1,11 +1,10 @@
 """The merge flow."""
 
 from tensordrift.flows.declaring import flow
-from tensordrift.pipeline.ranks import merging
-from tensordrift.pipeline.ranks.merging import Merged, MergeRequest
+from tensordrift.pipeline.merge.command import Merged, MergeRequest
 from tensordrift.pipeline.request import require_absolute
 from tensordrift.store import folders
-from tensordrift.tasks.ranks import arrange, import_source, join
+from tensordrift.tasks.merge import arrange, import_source, join
 
 
 @flow("merge")
@@ -21,11 +20,13 @@ def merge(
     """Put ranks side by side. A source is a run, or an absolute path: of msprobe's results, a store or a run."""
     require_absolute(store=store, config=config, out=out)
     request = MergeRequest.of(sources or [], store=store, ops=ops, metrics=metrics, steps=steps, config=config, out=out)
-    return merging.merge(request, import_source, join, arrange)
+    runs = [import_source(request, source) if isinstance(source, str) else source for source in request.sources]
+    run = join(request, runs) if len(runs) > 1 else runs[0]
+    return arrange(request, run)
 
 
 def run_request(request: MergeRequest) -> Merged:
-    """Run the flow for a request that has been checked. Its parameters show in Prefect's UI."""
+    """Return the flow's result for a request that has been checked. Its parameters show in Prefect's UI."""
     sources = [source if isinstance(source, str) else str(folders.run_folder(*source)) for source in request.sources]
     chosen, out = request.selection, request.out and str(request.out)
     lists = [*chosen.ops], [*chosen.names], [*chosen.steps]

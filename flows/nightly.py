@@ -4,24 +4,23 @@ Anything short of a pass ends a flow run in the plain state Failed, which is wha
 has retries: a fault would only be found again.
 """
 
-from functools import partial
+from contextlib import ExitStack
 from typing import Any
 
 from prefect import State
 from prefect.logging import get_run_logger
 from prefect.states import Completed, Failed
 
-from tensordrift.flows.declaring import flow
-from tensordrift.pipeline import sequences
-from tensordrift.pipeline.nightly.jobs import Steps, run_job
+from tensordrift.flows.declaring import flow, open_flow_run
+from tensordrift.pipeline.nightly.jobs import as_warning, night_of_error, prune
+from tensordrift.pipeline.nightly.request import NightRequest
 from tensordrift.pipeline.nightly.suite import Suite
 from tensordrift.pipeline.request import require_absolute
-from tensordrift.reports.nights import Night, Outcome, gravest, tally
+from tensordrift.reports.nights import Night, Outcome, gravest, night_of, tally
+from tensordrift.reports.summary import Summary
 from tensordrift.store import folders
-from tensordrift.tasks.nightly import find_dump, notify, report, show_nights
-from tensordrift.tasks.stages import TASKS
-
-_STEPS = Steps(find_dump, partial(sequences.compare, stages=TASKS), report, notify)
+from tensordrift.tasks import compare as tasks
+from tensordrift.tasks.nightly import add_history, find_dump, notify, report, show_nights
 
 
 class NotPassedError(Exception):
@@ -47,10 +46,35 @@ def nightly(
 @flow("job", run_name="{name}")
 def job(suite: str, name: str, store: str, again: bool, dask: str | None) -> State[Any]:
     """Compare a job's newest dump with its golden, write the report, and tell people what has changed."""
-    night = run_job(_STEPS, Suite(suite), name, folders.locate(store), again, dask)
+    jobs, folder = Suite(suite), folders.locate(store)
+    with ExitStack() as turn:
+        try:
+            turn.enter_context(folders.turn_of_job(folder, name))
+            request = find_dump(jobs, name, folder, again, dask)
+            night = night_of(_compare(request))
+        except Exception as error:
+            night = night_of_error(name, error)
+        if night.summary:
+            with as_warning(night, "The report was not written"):
+                night.report = report(night)
+        with as_warning(night, "Nobody was notified"):
+            night.warnings += notify(jobs, folder, night)
+        prune(jobs, folder, night)
     for warning in night.warnings:
         get_run_logger().warning("%s", warning)
     return _state(night.outcome, f"{night.outcome}: {night.brief}", night)
+
+
+def _compare(request: NightRequest) -> Summary:
+    """Return the summary of the compare flow's steps, with the job's history added before the judge."""
+    with open_flow_run(request) as run:
+        rank_steps = tasks.discover(run, wait_for=[request])
+        if request.has_fusion_rules:
+            rank_steps = tasks.parse_fusion_rules(run, rank_steps)
+        plans = tasks.pair(run, rank_steps)
+        measured = run.map(tasks.convert_and_compare, tasks.split(run, plans))
+        tables = add_history(run, tasks.merge_ranks(run, plans, measured))
+        return tasks.publish(run, tables, tasks.judge(run, plans, tables))
 
 
 def run_request(suite: str, store: str, jobs: list[str] | None, again: bool, dask: str | None) -> list[Night]:
@@ -65,7 +89,7 @@ def _state(outcome: Outcome, message: str, data: Any) -> State[Any]:
 
 
 def _data(state: State[Any]) -> Any:
-    """What a flow put into its state, failed or not. What it raised is raised again."""
+    """Return what a flow put into its state, failed or not. What it raised is raised again."""
     data = getattr(state.data, "result", state.data)
     if isinstance(data, NotPassedError):
         return data.data

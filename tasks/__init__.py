@@ -1,1 +1,1 @@
-"""Prefect tasks, a file a stage, installed as `tensordrift.tasks`. Each is a thin call into the library."""
+"""Prefect tasks, a module a flow, installed as `tensordrift.tasks`. Each is a thin call into the library."""

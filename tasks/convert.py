@@ -1,39 +1,43 @@
+"""The tasks of a conversion."""
+
 from collections.abc import Sequence
+from pathlib import Path
 
 from prefect.artifacts import create_table_artifact
 
-from tensordrift.pipeline.convert import conversion, stages
-from tensordrift.pipeline.convert.conversion import Source
+from tensordrift.pipeline.convert import sources as finding
+from tensordrift.pipeline.convert import stages
+from tensordrift.pipeline.convert.sources import Source
 from tensordrift.pipeline.convert.stages import Destination
-from tensordrift.pipeline.plans import UnitPlan
 from tensordrift.pipeline.run import Run
-from tensordrift.pipeline.split import Batch
 from tensordrift.reports.conversion import ConversionSummary
-from tensordrift.tasks.policy import is_last_attempt, stage
-from tensordrift.tasks.progress import best_effort
+from tensordrift.runtime.batches import Batch
+from tensordrift.runtime.plans import Plan
+from tensordrift.tasks.artifacts import best_effort
+from tensordrift.tasks.policy import task
 
 
-@stage("discover")
+@task("discover", retried=True)
 def discover(run: Run) -> list[Source]:
-    """Find the steps and ranks of the dump."""
-    return conversion.discover(run)
+    """Return the steps and ranks of the dump."""
+    return finding.discover(run)
 
 
-@stage("plan conversion")
-def plan(run: Run, to: Destination, sources: Sequence[Source]) -> list[UnitPlan]:
-    """List the tensors, and find those that an earlier run converted."""
-    return stages.plan(run, to, sources, is_last_attempt())
+@task("plan conversion", retried=True)
+def plan_conversion(run: Run, sources: Sequence[Source], to: Destination) -> list[Plan]:
+    """Return a plan for each source: its tensors, less those that an earlier run converted."""
+    return stages.plan_conversion(run, sources, to)
 
 
-@stage("convert", run_name="convert {batch.name}")
-def convert(run: Run, to: Destination, batch: Batch) -> None:
-    """Write one batch in a worker process."""
-    stages.convert(run, to, batch, is_last_attempt())
+@task("convert", run_name="convert {batch.name}", retried=True)
+def convert_batch(run: Run, batch: Batch, to: Destination) -> Path:
+    """Return the file that says what a worker process wrote of one batch."""
+    return stages.convert(run, batch, to)
 
 
-@stage("write manifest")
-def write_manifest(run: Run, to: Destination, plans: Sequence[UnitPlan], batches: Sequence[Batch]) -> ConversionSummary:
-    """Put the big files in place, and list what became of every tensor."""
-    summary = stages.write_manifest(run, to, plans, batches)
+@task("write manifest")
+def write_manifest(run: Run, plans: Sequence[Plan], written: Sequence[Path], to: Destination) -> ConversionSummary:
+    """Return the summary, once the big files are in place and the manifest lists every tensor."""
+    summary = stages.write_manifest(run, plans, written, to)
     best_effort(create_table_artifact, [summary.counts], key="tensordrift-converted", description="Tensors")
     return summary

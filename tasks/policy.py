@@ -1,7 +1,7 @@
 """How a stage becomes a Prefect task: its name, no caching, and which failures are retried."""
 
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, ParamSpec, TypeVar
 from uuid import UUID
 
@@ -9,8 +9,7 @@ from prefect import State, Task
 from prefect.cache_policies import NO_CACHE
 from prefect.context import TaskRunContext
 
-from tensordrift.pipeline.retries import TRANSIENT
-from tensordrift.pipeline.run import Run
+from tensordrift.runtime import retries
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -18,52 +17,44 @@ T = TypeVar("T")
 ENDED: set[UUID] = set()  # the task runs of this process, which a private server must record before it stops
 
 
-def stage(name: str, run_name: str | None = None) -> Callable[[Callable[P, T]], Task[P, T]]:
-    """Results are paths into a scratch folder, so a cached or persisted one would be stale."""
-    return lambda function: Task(
-        _noting_end(function),
-        name=name,
-        task_run_name=run_name or name,
-        cache_policy=NO_CACHE,
-        persist_result=False,
+def task(name: str, *, run_name: str | None = None, retried: bool = False) -> Callable[[Callable[P, T]], Task[P, T]]:
+    """Return Prefect's decorator, with no cache: results are paths into a scratch folder, and would be stale.
+
+    A `retried` task takes a run first. It is retried after an I/O error or a dead worker, as that run's settings say.
+    """
+    return lambda function: (_RetriedTask if retried else Task)(
+        _as_attempt(function), name=name, task_run_name=run_name or name, cache_policy=NO_CACHE, persist_result=False
     )
 
 
-def retried(task: Task[..., T]) -> Callable[..., T]:
-    """The task, retried after an I/O error or a dead worker, with the delays of the run's settings."""
-
-    def attempts(run: Run, *arguments: Any) -> T:
-        delays = list(run.settings.resources.retry_delays_seconds)
-        again = task.with_options(
+class _RetriedTask(Task[P, T]):
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        delays = list(arguments[0].settings.resources.retry_delays_seconds)
+        plain = self.with_options(
             retries=len(delays), retry_delay_seconds=delays or 0, retry_condition_fn=_is_transient
         )
-        return again(run, *arguments)
-
-    return attempts
-
-
-def is_last_attempt() -> bool:
-    context = TaskRunContext.get()
-    return context is None or context.task_run.run_count > context.task.retries
+        return plain(*arguments, **keywords)
 
 
 def _is_transient(_task: Any, _task_run: Any, state: State[Any]) -> bool:
-    return isinstance(state.data, TRANSIENT)
+    return isinstance(state.data, retries.TRANSIENT)
 
 
-def _noting_end(function: Callable[P, T]) -> Callable[P, T]:
-    """State hooks could do this, but each writes two lines into every task's log."""
+def _as_attempt(function: Callable[P, T]) -> Callable[P, T]:
+    """Return the function, which now knows its last attempt and notes its end. State hooks would clutter the log."""
 
     @wraps(function)
-    def noting(*arguments: P.args, **keywords: P.kwargs) -> T:
-        task_run = {context.task_run.id} if (context := TaskRunContext.get()) else set()
+    def attempt(*arguments: P.args, **keywords: P.kwargs) -> T:
+        context = TaskRunContext.get()
+        assert context
+        is_last = context.task_run.run_count > context.task.retries
         try:
-            result = function(*arguments, **keywords)
+            result = retries.attempt(partial(function, *arguments, **keywords), is_last)
         except Exception as error:
-            if is_last_attempt() or not isinstance(error, TRANSIENT):
-                ENDED.update(task_run)
+            if is_last or not isinstance(error, retries.TRANSIENT):
+                ENDED.add(context.task_run.id)
             raise
-        ENDED.update(task_run)
+        ENDED.add(context.task_run.id)
         return result
 
-    return noting
+    return attempt

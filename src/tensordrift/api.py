@@ -1,21 +1,19 @@
 """The Python interface."""
 
 from collections.abc import Iterable, Mapping
-from contextlib import nullcontext
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from tensordrift.files import StrPath
-from tensordrift.pipeline import sequences
+from tensordrift.pipeline import compare as pipeline
 from tensordrift.pipeline.request import Request
+from tensordrift.reports.progress import no_progress
 from tensordrift.reports.summary import Summary
 from tensordrift.store import parquet
 
 if TYPE_CHECKING:
     import pandas as pd
-
-_QUIET = replace(sequences.DIRECT, progress=lambda _total: nullcontext(lambda _size: None))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,4 +94,4 @@ def compare(
     The keywords are that command's flags. `config` is a YAML file of settings, or a mapping of the same shape.
     Raises InputError if it cannot run.
     """
-    return Result(sequences.compare(Request.of(**locals()), _QUIET))
+    return Result(pipeline.compare(Request.of(**locals()), no_progress))

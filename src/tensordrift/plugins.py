@@ -11,6 +11,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from tensordrift.errors import InputError
+from tensordrift.stamps import Stamp
 
 _METRIC = re.compile(r"alg_(\w+)\.py")
 _LAYOUT = re.compile(r"convert_(\w+?)_to_(\w+)\.py")
@@ -22,7 +23,7 @@ class Plugins(NamedTuple):
 
     @classmethod
     def of(cls, paths: Iterable[str]) -> "Plugins":
-        """Each script is loaded, so that a broken one ends the run before it begins."""
+        """Return the plug-ins by kind. Each is loaded, so that a broken one ends the run before it begins."""
         plugins = cls({}, {})
         for path in paths:
             if found := _METRIC.fullmatch(os.path.basename(path)):
@@ -36,11 +37,11 @@ class Plugins(NamedTuple):
 
 
 def function_in(path: str) -> Callable[..., Any]:
-    return _load(path, os.stat(path).st_mtime_ns)
+    return _load(path, Stamp.of(path))
 
 
 @lru_cache(maxsize=64)
-def _load(path: str, _modified: int) -> Callable[..., Any]:
+def _load(path: str, _stamp: Stamp) -> Callable[..., Any]:
     name = "compare" if _METRIC.fullmatch(os.path.basename(path)) else "convert"
     try:
         function: Callable[..., Any] | None = runpy.run_path(path).get(name)

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tensordrift.compat.msaccucmp.results import METRICS
 from tensordrift.pairing.fusion.graph import Edge
 from tensordrift.pairing.fusion.rule_files import read_rules
-from tensordrift.reports.msaccucmp.results import METRICS
 from tests.ascend.graphs import write_golden, write_op
 from tests.conftest import CASES
 from tests.dumps import normal

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from tensordrift.formats import discovery, safetensors
-from tensordrift.pipeline import sequences
-from tensordrift.pipeline.convert.conversion import ConvertRequest
+from tensordrift.pipeline.convert import command as conversion
+from tensordrift.pipeline.convert.request import ConvertRequest
 from tests.ascend.graphs import TIME, Dumped, laid, overflow_record, pack, write_op
 from tests.ascend.networks import IMAGE, compiled, framework
 from tests.dumps import BF16, forward, normal, write_msprobe, write_npy, write_safetensors
@@ -157,10 +157,14 @@ def test_the_flows_have_a_task_a_stage(tmp_path, server, sql, out):
     assert done.returncode == 0, done.stderr
     [run] = sql("SELECT flow_run_id FROM runs")
     names = {task["name"] for task in server.ended_tasks(run["flow_run_id"])}
-    assert names >= {"parse rules", "plan conversion", "convert 1", "write manifest", "convert and compare 1"}
+    assert names >= {"parse rules", "save converted", "convert and compare 1"}
+    assert (out / "golden/image.output.0.npy").exists()
     done = command("convert", golden, "--out", tmp_path / "again", "--json")
     assert (done.returncode, json.loads(done.stdout)["counts"]) == (0, {"converted": 6}), done.stderr
-    assert server.post("/flow_runs/count", flows={"name": {"any_": ["tensordrift-convert"]}}) == 1
+    [flow_run] = server.post("/flow_runs/filter", flows={"name": {"any_": ["tensordrift-convert"]}})
+    tasks = {task["name"]: task for task in server.ended_tasks(flow_run["id"], "write manifest")}
+    assert tasks.keys() == {"discover", "plan conversion", "split", "convert 1", "write manifest"}
+    assert [given["id"] for given in tasks["write manifest"]["task_inputs"]["written"]] == [tasks["convert 1"]["id"]]
 
 
 @pytest.mark.parametrize(
@@ -172,7 +176,7 @@ def test_an_io_error_is_retried_and_a_file_that_kills_its_worker_is_listed(scrip
     (source / "a").write_text(script)
     (source / "b").write_text("fine")
     resources = {"workers": int(script == "kill"), "retry_delays_seconds": [] if script == "kill" else [0]}
-    assert sequences.convert(ConvertRequest.checked(source, out, config={"resources": resources})).counts == counts
+    assert conversion.convert(ConvertRequest.checked(source, out, config={"resources": resources})).counts == counts
     assert len(list(out.rglob("*.npy"))) == counts["converted"]
 
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tensordrift.pipeline import sequences
+from tensordrift.pipeline import compare as pipeline
 from tests.dumps import normal, write_npy
 from tests.servers import TENSORDRIFT
 
@@ -71,7 +71,7 @@ def test_a_run_that_cannot_go_ahead_gives_one_message(tmp_path, golden, cli, in_
 
 
 def test_a_bug_of_ours_is_not_reported_as_a_fault(golden, cli, in_process, monkeypatch):
-    monkeypatch.setattr(sequences, "open_run", None)
+    monkeypatch.setattr(pipeline, "open_run", None)
     output = cli("compare", golden, golden, *in_process)
     assert (output.code, "bug in tensordrift" in output.err) == (4, True)
 

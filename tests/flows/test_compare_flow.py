@@ -114,7 +114,7 @@ def test_a_private_server_that_dies_is_started_again(slow_sides, tmp_path):
     process = start("compare", *slow_sides, "--json")
     until(lambda: measuring_worker(process))
     children = psutil.Process(process.pid).children()
-    [private] = [child for child in children if "tensordrift.flows.private_server" in child.cmdline()]
+    [private] = [child for child in children if "tensordrift.flows.server.private" in child.cmdline()]
     private.kill()
     out, err = process.communicate(timeout=200)
     assert (process.returncode, json.loads(out)["counts"]) == (0, {"identical": 1}), err

@@ -10,11 +10,12 @@ from pathlib import Path
 import yaml
 
 import tensordrift
-from tensordrift.cli import msaccucmp, msprobe
 from tensordrift.cli.exits import Exit
 from tensordrift.cli.main import app
+from tensordrift.compat.msaccucmp import flags as msaccucmp
+from tensordrift.compat.msprobe import flags as msprobe
 from tensordrift.diagnosis.faults import Kind
-from tensordrift.pairing.mapping.rules import MappingFile
+from tensordrift.pairing.mapping.entries import MappingFile
 from tensordrift.pairing.shards.declarations import _File as ShardFile
 from tensordrift.pipeline.nightly.suite import SuiteFile
 from tensordrift.reports.nights import Outcome

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::numpy
 def metrics(target, golden, chunk=1 << 19):
     t, g = view_of(target), view_of(golden)
     chunks = Chunks.of(t.shape, chunk)
-    merged = sums.merge(kernel.measure(t, g, chunks, range(chunks.count)), np.array([0]))
+    merged = sums.combine(kernel.measure(t, g, chunks, range(chunks.count)), np.array([0]))
     return {
         name: values[0].item() if defined[0] else None for name, (values, defined) in metric_columns(merged).items()
     }

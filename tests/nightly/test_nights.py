@@ -8,9 +8,9 @@ from xml.etree import ElementTree
 import pytest
 
 from tensordrift.errors import InputError
-from tensordrift.pipeline import sequences
 from tensordrift.pipeline.nightly import dumps
-from tensordrift.pipeline.nightly.request import prepare
+from tensordrift.pipeline.nightly.jobs import compare_night
+from tensordrift.pipeline.nightly.request import find_dump
 from tensordrift.pipeline.nightly.suite import Suite
 from tests.dumps import normal, write_npy
 from tests.nightly.sites import FIRST, SECOND, THIRD, write_model
@@ -86,9 +86,9 @@ def test_the_newest_dump_is_the_one_finished_last(tmp_path):
 def test_a_dump_that_changes_while_it_is_read_does_not_pass(site, store):
     site.night()
     folder = site.dump()
-    request = prepare(Suite(site.suite), "gpt", store, again=False, dask=None)
+    request = find_dump(Suite(site.suite), "gpt", store, again=False, dask=None)
     (folder / "late.log").touch()
-    summary = sequences.compare(request)
+    summary = compare_night(request)
     assert (summary.verdict, "changed while it was read" in summary.problems[0]) == ("incomplete", True)
 
 

@@ -80,7 +80,7 @@ def test_a_worker_that_cannot_see_a_path_says_so(cluster, cli, tmp_path, monkeyp
 
 
 def test_a_scheduler_that_does_not_answer_is_named(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("tensordrift.pipeline.cluster._CONNECT_SECONDS", 0.2)
+    monkeypatch.setattr("tensordrift.runtime.cluster._CONNECT_SECONDS", 0.2)
     side, address = write_npy(tmp_path / "t", {"a": normal(9)}), f"tcp://127.0.0.1:{free_port()}"
     output = cli("compare", side, side, "--direct", "--dask", address)
     assert (output.code, f"No Dask scheduler answers at {address}" in output.err) == (2, True)

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 import tensordrift
-from tensordrift.pipeline import budget
-from tensordrift.pipeline.discover import discover
-from tensordrift.pipeline.pair import pair
 from tensordrift.pipeline.request import Request
 from tensordrift.pipeline.run import open_run
-from tensordrift.pipeline.split import split
+from tensordrift.pipeline.stages.discover import discover
+from tensordrift.pipeline.stages.pair import pair
+from tensordrift.pipeline.stages.split import split
+from tensordrift.runtime import budget
 from tensordrift.settings import load_settings
 from tests.dumps import normal, write_npy
 
@@ -24,7 +24,7 @@ def sides(tmp_path):
 
 def test_small_tensors_are_packed_and_a_big_one_is_spread(sides):
     with open_run(Request.of(*sides, config={"resources": {"workers": 0, "memory_mb": 8}})) as run:
-        batches = split(run, pair(run, discover(run), True))
+        batches = split(run, pair(run, discover(run)))
         jobs = [batch.pieces()["job"].tolist() for batch in batches]
     assert sum(0 in batch for batch in jobs) == 3
     assert max(map(len, jobs)) > 5

@@ -7,9 +7,9 @@ import shutil
 import pytest
 import xlsxwriter
 
+from tensordrift.compat.msprobe.merging import write_merged
 from tensordrift.errors import UnreadableError
 from tensordrift.formats.msprobe.results import read_results
-from tensordrift.reports.msprobe.merging import write_merged
 from tensordrift.store import parquet
 from tests.workbooks import near, read_xlsx
 

@@ -39,12 +39,11 @@ def checkpoint(
     keys_only
         Check keys, shapes and dtypes, and read no values.
     """
-    from tensordrift.pipeline import sequences
-    from tensordrift.pipeline.checkpoint import CheckpointRequest
+    from tensordrift.pipeline.checkpoint import CheckpointRequest, check
     from tensordrift.reports.keys import print_keys
     from tensordrift.settings import with_dask
 
     shared = {"store": store, "config": with_dask(config, dask), "name": name, "labels": options.parse_labels(labels)}
     request = CheckpointRequest.checked(target, golden, aoa=aoa, aoa_reverse=aoa_reverse, keys_only=keys_only, **shared)
-    with running("checkpoint", sequences.check, request, direct=direct) as summary:
+    with running("checkpoint", check, request, direct=direct) as summary:
         return present(summary, as_json, print_keys)

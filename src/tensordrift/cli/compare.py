@@ -125,6 +125,6 @@ def comparison(request: "Request", direct: bool) -> AbstractContextManager["Summ
 
 
 def _directly(request: "Request") -> "Summary":
-    from tensordrift.pipeline import sequences  # a flow's server starts first, and loads while we import
+    from tensordrift.pipeline import compare as pipeline  # a flow's server starts first, and loads while we import
 
-    return sequences.compare(request)
+    return pipeline.compare(request)

@@ -36,9 +36,9 @@ def convert(
     plugins
         A script, convert_<FROM>_to_<TO>.py, that converts a layout. May be repeated.
     """
-    from tensordrift.pipeline import sequences
-    from tensordrift.pipeline.convert.conversion import ConvertRequest
+    from tensordrift.pipeline.convert import command
+    from tensordrift.pipeline.convert.request import ConvertRequest
 
     request = ConvertRequest.checked(source, out, layout, to, plugins, config)
-    with running("convert", sequences.convert, request, direct=direct) as summary:
+    with running("convert", command.convert, request, direct=direct) as summary:
         return present_conversion(summary, as_json)

@@ -39,12 +39,12 @@ def merge(
     out
         Write all of it to this .xlsx, .csv or .parquet file.
     """
-    from tensordrift.pipeline.ranks import merging
+    from tensordrift.pipeline.merge import command
     from tensordrift.reports.ranks import print_ranks
     from tensordrift.reports.terminal import print_briefly
 
-    request = merging.MergeRequest.of(sources, store=store, ops=op, metrics=metric, steps=steps, config=config, out=out)
-    with running("merge", merging.merge, request, direct=direct) as merged:
+    request = command.MergeRequest.of(sources, store=store, ops=op, metrics=metric, steps=steps, config=config, out=out)
+    with running("merge", command.merge, request, direct=direct) as merged:
         warn_idle(merged.idle)
         if not as_json:
             print_ranks(merged.view)

@@ -81,7 +81,7 @@ def serve(
     port
         Default: 4200.
     """
-    from tensordrift.flows.serving import serve_suite
+    from tensordrift.flows.server.serving import serve_suite
     from tensordrift.pipeline.nightly.suite import Suite
     from tensordrift.store import folders
 

@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 @contextmanager
 def running(flow: str, directly: Callable[..., T], *request: Any, direct: bool) -> Iterator[T]:
-    """The result is handed over first; a private server then takes a moment to record the last states.
+    """Yield the result. A private server then takes a moment more, to record the last states.
 
     The flow goes by its module's name, as it is imported only once the server is starting.
     """
@@ -20,7 +20,7 @@ def running(flow: str, directly: Callable[..., T], *request: Any, direct: bool) 
     if direct:
         yield directly(*request)
         return
-    from tensordrift.flows.server import prefect_server
+    from tensordrift.flows.server.choosing import prefect_server
 
     with prefect_server():
         yield import_module(f"tensordrift.flows.{flow}").run_request(*request)

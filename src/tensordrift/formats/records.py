@@ -27,7 +27,7 @@ class Checksum(NamedTuple):
     method: str  # digests compare only when made the same way
 
 
-class Check(NamedTuple):
+class CrossCheck(NamedTuple):
     """Marks a pair that tests something other than target against golden, such as a replica against its primary."""
 
     kind: str  # of the fault, if the two differ
@@ -49,7 +49,7 @@ class Tensor(NamedTuple):
     scalar: str | None = None  # an argument that is no tensor, as text
     skip: str | None = None  # why it is not to be compared
     damage: str | None = None  # why it cannot be read
-    check: Check | None = None
+    check: CrossCheck | None = None
     cuts: tuple[Cut, ...] | None = None  # how it is spread over ranks, where the dump says; () if all hold copies
 
     @property

@@ -1,19 +1,20 @@
 """Where the kernel's machine code is kept: outside the installation, which may be read-only."""
 
-import fcntl
 import hashlib
 import os
 import stat
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from pathlib import Path
+
+from tensordrift.locks import locked
 
 _DIGEST = hashlib.sha256().digest_size
 
 
 def cached(key: str, make: Callable[[], bytes]) -> bytes:
-    """A file holds its own digest first, so that a cut or damaged one is made again, and never run."""
+    """Return the code, from its file or else made. A file begins with its digest, so a damaged one is never run."""
     path = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "tensordrift", f"{key}.o")
     has_home = path.is_absolute()  # if not, `~` has stayed, and would name a folder in the current one
     if has_home and (code := _read(path)):
@@ -22,7 +23,9 @@ def cached(key: str, make: Callable[[], bytes]) -> bytes:
         if not (folder := _temporary_folder()):
             return make()
         path = folder / path.name
-    with _turn(path):
+    with ExitStack() as turn:  # workers that start together wait for the first to compile
+        with suppress(OSError):
+            turn.enter_context(locked(path))
         if code := _read(path):
             return code
         code = make()
@@ -46,7 +49,7 @@ def _can_write(folder: Path) -> bool:
 
 
 def _temporary_folder() -> Path | None:
-    """For a user with no home, as in many containers. It will hold machine code, so it must be ours alone."""
+    """Return a folder for a user with no home. It will hold machine code, so it must be ours alone."""
     with suppress(OSError):
         folder = Path(tempfile.gettempdir(), f"tensordrift-{os.getuid()}")
         folder.mkdir(exist_ok=True, mode=0o700)
@@ -54,12 +57,3 @@ def _temporary_folder() -> Path | None:
         if stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid() and not found.st_mode & 0o077:
             return folder
     return None
-
-
-@contextmanager
-def _turn(path: Path) -> Iterator[None]:
-    """Workers that start together wait for the first to compile."""
-    with ExitStack() as stack:
-        with suppress(OSError):
-            fcntl.flock(stack.enter_context(path.open("ab")), fcntl.LOCK_EX)
-        yield

@@ -45,7 +45,7 @@ class Extras:
             target, golden = (_Kept(view.dtype, view.shape, view, {}) for view in (target, golden))
         records = kernel.measure(target, golden, chunks, range(chunks.count))
         if self.kl:
-            [merged] = sums.merge(records, np.zeros(1, np.intp))
+            [merged] = sums.combine(records, np.zeros(1, np.intp))
             floors = dtypes.lowest(target.dtype), dtypes.lowest(golden.dtype)
             kl = kl_divergence(_flat(target, golden, chunks), merged, floors)
         return records, Found(kl, [self._custom(name, target, golden) for name in self.scripts])

@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 
 from tensordrift.metrics import native
-from tensordrift.metrics.sums import BFLOAT16, BLOCK, FLOAT16, FLOAT32, SUMS, Sums, merge
+from tensordrift.metrics.sums import BFLOAT16, BLOCK, FLOAT16, FLOAT32, SUMS, Sums, combine
 from tensordrift.tensors import dtypes
 from tensordrift.tensors.boxes import Chunks, Shape
 from tensordrift.tensors.views import Array, View
@@ -53,7 +53,7 @@ def measure(target: View, golden: View, chunks: Chunks, which: range) -> Sums:
 def measure_alone(view: View) -> Sums:
     """One record, of a tensor against itself: its own statistics."""
     chunks = Chunks.of(view.shape)
-    return merge(measure(view, view, chunks, range(chunks.count)), np.zeros(1, np.intp))
+    return combine(measure(view, view, chunks, range(chunks.count)), np.zeros(1, np.intp))
 
 
 @lru_cache(maxsize=1024)

@@ -1,4 +1,4 @@
-"""What the kernel records of a chunk, and how the records of a tensor's chunks merge.
+"""What the kernel records of a chunk, and how the records of a tensor's chunks combine.
 
 Records hold norms and cosines, not sums of squares, so that no finite tensor overflows or underflows them.
 """
@@ -32,35 +32,35 @@ SUMS = np.dtype(
 )
 
 
-def merge(chunks: Sums, starts: NDArray[np.intp]) -> Sums:
+def combine(chunks: Sums, starts: NDArray[np.intp]) -> Sums:
     """One record a tensor. `chunks` is in tensor order, then chunk order; `starts` gives each tensor's first."""
     if len(starts) == len(chunks):
         return chunks
-    merged = np.zeros(len(starts), SUMS)
+    combined = np.zeros(len(starts), SUMS)
     owner = np.repeat(np.arange(len(starts)), np.diff(starts, append=len(chunks)))
 
     def total(terms: Numbers) -> Numbers:
         return np.add.reduceat(terms, starts)
 
     def share(name: str) -> Numbers:
-        return ratio(chunks[name], merged[name][owner])
+        return ratio(chunks[name], combined[name][owner])
 
     with np.errstate(all="ignore"):
         folds = (np.add, _COUNTS + _TOTALS), (np.maximum, _MAXIMA), (np.minimum, _MINIMA), (np.hypot, _NORMS)
         for fold, names in folds:
             for name in names:
-                merged[name] = fold.reduceat(chunks[name], starts)
+                combined[name] = fold.reduceat(chunks[name], starts)
         for name in _MEANS:
-            merged[name] = total(chunks[name] * share("n"))
+            combined[name] = total(chunks[name] * share("n"))
         for side in ("target", "golden"):
-            spread = np.hypot(chunks[f"{side}_std"], chunks[f"{side}_mean"] - merged[f"{side}_mean"][owner])
-            merged[f"{side}_std"] = np.hypot.reduceat(spread * np.sqrt(share("n")), starts)
-        merged["cosine"] = total(chunks["cosine"] * share("target_norm") * share("golden_norm"))
-        merged["err_alignment"] = total(chunks["err_alignment"] * share("l2_dist") * share("golden_norm"))
-        merged["err_concentration"] = total(chunks["err_concentration"] * share("l2_dist") ** 4)
-    holds_worst = (chunks["max_abs_err"] == merged["max_abs_err"][owner]) & (chunks["n"] > 0)
-    merged["worst_index"] = np.minimum.reduceat(np.where(holds_worst, chunks["worst_index"], 2**62), starts)
-    return merged
+            spread = np.hypot(chunks[f"{side}_std"], chunks[f"{side}_mean"] - combined[f"{side}_mean"][owner])
+            combined[f"{side}_std"] = np.hypot.reduceat(spread * np.sqrt(share("n")), starts)
+        combined["cosine"] = total(chunks["cosine"] * share("target_norm") * share("golden_norm"))
+        combined["err_alignment"] = total(chunks["err_alignment"] * share("l2_dist") * share("golden_norm"))
+        combined["err_concentration"] = total(chunks["err_concentration"] * share("l2_dist") ** 4)
+    holds_worst = (chunks["max_abs_err"] == combined["max_abs_err"][owner]) & (chunks["n"] > 0)
+    combined["worst_index"] = np.minimum.reduceat(np.where(holds_worst, chunks["worst_index"], 2**62), starts)
+    return combined
 
 
 def ratio(above: NDArray[Any], below: NDArray[Any]) -> Numbers:

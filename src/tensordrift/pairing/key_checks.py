@@ -5,7 +5,7 @@ from enum import StrEnum
 from functools import cache
 
 from tensordrift.formats.checkpoints.keys import Key
-from tensordrift.formats.records import Check, Tensor
+from tensordrift.formats.records import CrossCheck, Tensor
 from tensordrift.pairing.traces import TensorPair
 from tensordrift.tensors import dtypes
 from tensordrift.tensors.casts import cast, reinterpret
@@ -22,14 +22,14 @@ def rounding_checks(name: str, target: View, golden: View) -> Iterator[TensorPai
     """The finer side rounded to the other's dtype. Of float16 and bfloat16 neither is finer, so both are tried."""
     for side, own, other in ((Side.TARGET, target, golden), (Side.GOLDEN, golden, target)):
         if _is_rounding(own.dtype, other.dtype):
-            check = Check(CheckKind.ROUNDING, f"rounding the {side} to {other.dtype}")
+            check = CrossCheck(CheckKind.ROUNDING, f"rounding the {side} to {other.dtype}")
             yield _tensor(name, cast(own, other.dtype), check), _tensor(name, other, check)
 
 
 def replica_checks(name: str, side: Side, key: Key) -> Iterator[TensorPair]:
     """A replica must equal its primary bit for bit."""
     for replica in key.replicas:
-        check = Check(CheckKind.REPLICA, f"the {side}'s {replica.place}")
+        check = CrossCheck(CheckKind.REPLICA, f"the {side}'s {replica.place}")
         copy = _tensor(name, _bits(replica.copy or replica.primary), check)._replace(damage=replica.damage)
         yield copy, _tensor(name, _bits(replica.primary), check)
 
@@ -47,5 +47,5 @@ def _bits(view: View) -> View:
     return reinterpret(view, f"uint{8 * width}") if width <= 8 else view
 
 
-def _tensor(name: str, view: View, check: Check) -> Tensor:
+def _tensor(name: str, view: View, check: CrossCheck) -> Tensor:
     return Tensor(name, "", Role.PARAMETER, view.dtype, view.shape, view, check=check)

@@ -12,7 +12,7 @@ _Place = tuple[int, int, str]  # step, rank, model
 
 
 @dataclass(frozen=True)
-class Unit:
+class RankStep:
     """One step of one rank, or of all ranks of a sharded run. A side that lacks it is None."""
 
     step: int
@@ -24,14 +24,18 @@ class Unit:
     is_noise: bool = False  # its target is the noise run
     whole_golden: bool = False  # its golden is rebuilt from several ranks
 
+    @property
+    def place(self) -> tuple[int, int | None, str | None]:
+        return self.step, self.rank, self.model
+
     def pair(self, target: Trace, golden: Trace) -> Paired:
         paired = self.pairing(target, golden)
         lost = () if self.is_noise else losses(target, golden, paired)  # noise that is lost is estimated instead
         return replace(paired, problems=[*paired.problems, *lost])
 
 
-def pair_parts(target: Dump, golden: Dump, steps: Collection[int] = (), ranks: Collection[int] = ()) -> list[Unit]:
-    """Every part of either dump, in order, with its partner. `steps` and `ranks` choose some; empty means all."""
+def pair_parts(target: Dump, golden: Dump, steps: Collection[int] = (), ranks: Collection[int] = ()) -> list[RankStep]:
+    """Return every part of either dump, in order, with its partner. `steps` and `ranks` choose some, if given."""
     step_axis = _Axis([p.step for p in target.parts], target.one_step, [p.step for p in golden.parts], golden.one_step)
     rank_axis = _Axis([p.rank for p in target.parts], target.one_rank, [p.rank for p in golden.parts], golden.one_rank)
     targets = _by_place((part, part.step or 0, part.rank or 0) for part in target.parts)
@@ -44,14 +48,14 @@ def pair_parts(target: Dump, golden: Dump, steps: Collection[int] = (), ranks: C
     _require("step", steps, [step for step, _, _ in places])
     _require("rank", ranks, [rank for _, rank, _ in places])
     steps, ranks = steps or step_axis.chosen(), ranks or rank_axis.chosen()
-    units = [
-        Unit(step, rank, model or None, targets.get((step, rank, model)), goldens.get((step, rank, model)))
+    rank_steps = [
+        RankStep(step, rank, model or None, targets.get((step, rank, model)), goldens.get((step, rank, model)))
         for step, rank, model in places
         if (not steps or step in steps) and (not ranks or rank in ranks)
     ]
-    if not units:
+    if not rank_steps:
         raise InputError("Neither dump has the chosen ranks in the chosen steps. Change --step or --rank.")
-    return units
+    return rank_steps
 
 
 def number_ranges(numbers: Iterable[int]) -> str:

@@ -1,1 +1,1 @@
-"""The stages of a run as plain functions. `flows/` runs them as Prefect tasks, and `direct` runs them as they are."""
+"""The stages, and for each command the function that runs them with no orchestrator."""

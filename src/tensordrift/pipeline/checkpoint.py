@@ -1,4 +1,4 @@
-"""The stages that a check of two checkpoints has of its own: discover and judge. All others are a comparison's."""
+"""A check of two checkpoints. It has its own ways to discover and to judge; its other stages are a comparison's."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,14 +17,17 @@ from tensordrift.files import StrPath
 from tensordrift.formats.checkpoints.finding import find, is_sharded
 from tensordrift.pairing.aoa import syntax
 from tensordrift.pairing.keys import KeyPairing
-from tensordrift.pairing.parts import Unit
+from tensordrift.pairing.parts import RankStep
 from tensordrift.paths import existing
-from tensordrift.pipeline import scratch
-from tensordrift.pipeline.discover import note_same_path
-from tensordrift.pipeline.explain import explain
-from tensordrift.pipeline.plans import UnitPlan
+from tensordrift.pipeline.compare import measure_rank_steps
 from tensordrift.pipeline.request import Request
-from tensordrift.pipeline.run import Run
+from tensordrift.pipeline.run import Run, open_run, retried
+from tensordrift.pipeline.stages.discover import note_same_path
+from tensordrift.pipeline.stages.publish import publish
+from tensordrift.pipeline.stages.second_look import with_kinds
+from tensordrift.reports.summary import Summary
+from tensordrift.runtime import scratch
+from tensordrift.runtime.plans import Plan
 from tensordrift.store import arrow, schema
 from tensordrift.vocabulary import Evidence, Side, Status
 
@@ -49,7 +52,7 @@ class CheckpointRequest(Request):
         keys_only: bool = False,
         **shared: Any,
     ) -> "CheckpointRequest":
-        """`shared` is the store, the config, the name and the labels."""
+        """Return the request. `shared` is the store, the config, the name and the labels."""
         if aoa_reverse and aoa is None:
             raise InputError("--aoa-reverse turns an AOA file around. Give that file with --aoa.")
         for path, side in ((target, Side.TARGET), (golden, Side.GOLDEN)):
@@ -62,20 +65,27 @@ class CheckpointRequest(Request):
         return {"aoa": self.aoa, "aoa_reverse": self.aoa_reverse, "keys_only": self.keys_only}
 
 
-def discover(run: Run) -> list[Unit]:
-    """A checkpoint is one unit, however many ranks saved it."""
+def check(request: CheckpointRequest) -> Summary:
+    """Return the summary of a check with no orchestrator. It takes the steps of flows/checkpoint.py."""
+    with open_run(request) as run:
+        plans, tables = measure_rank_steps(run, retried(discover)(run))
+        return publish(run, *judge(run, plans, tables))
+
+
+def discover(run: Run) -> list[RankStep]:
+    """Return one rank-step, however many ranks saved the checkpoints."""
     request = run.request
     assert isinstance(request, CheckpointRequest)
     pairing = KeyPairing(syntax.load(request.aoa) if request.aoa else (), request.aoa_reverse, request.keys_only)
     note_same_path(run)
     target, golden = find(request.target, Side.TARGET), find(request.golden, Side.GOLDEN)
     rank = None if is_sharded(target.path) else 0
-    return [Unit(0, rank, None, target, golden, pairing, whole_golden=is_sharded(golden.path))]
+    return [RankStep(0, rank, None, target, golden, pairing, whole_golden=is_sharded(golden.path))]
 
 
-def judge(run: Run, plans: Sequence[UnitPlan], merged: Path) -> tuple[Path, Path]:
-    """The files of the tables, now with one row of `tensors` a key, and of the judgement."""
-    tables = scratch.load(merged)
+def judge(run: Run, plans: Sequence[Plan], collected: Path) -> tuple[Path, Path]:
+    """Return the files of the tables, now with one row of `tensors` a key, and of the judgement."""
+    tables = scratch.load(collected)
     tables |= _checks_apart(tables["tensors"])
     judgement = judge_keys(tables["tensors"], tables.get("key_checks"), run.settings.checkpoint.tolerance)
     judgement = _explained(run, plans, tables["tensors"], judgement)
@@ -85,18 +95,18 @@ def judge(run: Run, plans: Sequence[UnitPlan], merged: Path) -> tuple[Path, Path
     return paths
 
 
-def _explained(run: Run, plans: Sequence[UnitPlan], tensors: pa.Table, judgement: Judgement) -> Judgement:
-    """A second look is slower than the first, so when many keys differ only the first of them get one."""
+def _explained(run: Run, plans: Sequence[Plan], tensors: pa.Table, judgement: Judgement) -> Judgement:
+    """Return the judgement, with the kinds of the first differing keys. A second look is too slow for all."""
     seqs = np.array([fault.seq for fault in judgement.faults if fault.kind == Kind.UNEXPLAINED])
     elements = np.cumsum(numbers(tensors["n"])[np.isin(numbers(tensors["seq"]), seqs)])
     most = min(int(np.searchsorted(elements, _MOST_ELEMENTS)) + 1, _MOST_EXPLAINED)
     if most < len(seqs):
         run.notes.append(f"Only the first {most:,} of {len(seqs):,} differing keys were examined for their kind.")
-    return explain(run, plans, tensors, judgement, most)
+    return with_kinds(run, plans, tensors, judgement, most)
 
 
 def _checks_apart(rows: pa.Table) -> Mapping[str, pa.Table]:
-    """The rows of checks, which follow their key's, go to a table of their own."""
+    """Return the keys' rows as `tensors`, and the cross-checks that follow each as `key_checks`."""
     is_key = pc.is_null(rows["check_kind"])
     paired = pc.and_(pc.is_valid(rows["shape"]), pc.is_valid(rows["golden_shape"]))
     by_shape = pc.and_(paired, among(rows["status"], Status.SKIPPED, Status.SHAPE_MISMATCH))

@@ -17,18 +17,16 @@ from tensordrift.errors import InputError, UnreadableError
 from tensordrift.files import storable
 from tensordrift.formats import writing
 from tensordrift.inspection.profile import error_profile
-from tensordrift.pairing.parts import Unit
 from tensordrift.paths import make_folder
 from tensordrift.pipeline import checkpoint
-from tensordrift.pipeline.discover import discover
-from tensordrift.pipeline.pair import plan_unit
-from tensordrift.pipeline.plans import UnitPlan
+from tensordrift.pipeline.compare import find_rank_steps
 from tensordrift.pipeline.rejudge import is_of_checkpoints
 from tensordrift.pipeline.request import Request
-from tensordrift.pipeline.rows import Job
-from tensordrift.pipeline.rules import parse_rules
-from tensordrift.pipeline.run import Run, open_run
+from tensordrift.pipeline.run import open_run
+from tensordrift.pipeline.stages.pair import plan_rank_step
+from tensordrift.pipeline.stages.rows import Job
 from tensordrift.reports.inspection import Inspection
+from tensordrift.runtime.plans import Plan
 from tensordrift.store import parquet
 from tensordrift.tensors.boxes import Chunks
 from tensordrift.vocabulary import Evidence, Side, Status
@@ -37,7 +35,7 @@ _CHANGED = "The dumps have changed since the run. Compare them again."
 
 
 def inspect(store: Path, run_id: str, name: str, place: Mapping[str, int | None], save: Path | None) -> Inspection:
-    """`place` may fix the step and the rank."""
+    """Return a close look at the tensor. `place` may fix the step and the rank."""
     row = _choose(parquet.read(store, run_id, "tensors"), storable(name), place)
     if row["evidence"] != Evidence.VALUES:
         if save:
@@ -56,7 +54,7 @@ def inspect(store: Path, run_id: str, name: str, place: Mapping[str, int | None]
 
 
 def _choose(tensors: pa.Table, name: str, place: Mapping[str, int | None]) -> Row:
-    """The tensor of that name, or of the op of that name. Among several, the earliest faulty one, or the worst."""
+    """Return the row of that tensor or op. Among several, it is the earliest faulty one, or else the worst."""
     rows = tensors.filter(pc.is_null(tensors["check_kind"]))
     for column, number in place.items():
         if number is not None:
@@ -79,9 +77,9 @@ def _paired_again(record: Mapping[str, Any], row: Row) -> Job:
     if not record["arguments"]:
         raise InputError(f"Run {record['run_id']} was put together from others. Inspect the run that read the dumps.")
     with tempfile.TemporaryDirectory() as folder, open_run(_request(record, folder)) as run:
-        for unit in _units(run):
-            if (unit.step, unit.rank, unit.model, unit.is_noise) == (row["step"], row["rank"], row["model"], False):
-                plan_unit(unit, plan := UnitPlan(run.scratch, 0), last_attempt=True)
+        for rank_step in checkpoint.discover(run) if is_of_checkpoints(record) else find_rank_steps(run):
+            if rank_step.place == (row["step"], row["rank"], row["model"]):
+                plan_rank_step(rank_step, plan := Plan(run.scratch, 0), last_attempt=True)
                 planned = plan.rows().tables["tensors"].slice(row["seq"], 1)
                 jobs: list[Job] = list(plan.jobs([row["seq"]]))
                 if jobs and planned["name"].to_pylist() == [row["name"]]:
@@ -98,12 +96,6 @@ def _request(record: Mapping[str, Any], store: str) -> Request:
     # A stored run names scripts, and reading a file never runs code.
     arguments |= {"noise_run": None, "save_converted": None, "plugins": None}
     return Request.of(record["target"], record["golden"], store=store, config=settings, **arguments)
-
-
-def _units(run: Run) -> list[Unit]:
-    if isinstance(run.request, checkpoint.CheckpointRequest):
-        return checkpoint.discover(run)
-    return parse_rules(run, discover(run)) if run.request.has_rules else discover(run)
 
 
 def _save(job: Job, folder: Path) -> list[Path]:

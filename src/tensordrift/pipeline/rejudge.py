@@ -24,14 +24,14 @@ Record = dict[str, Any]  # a row of `runs`
 
 
 def rejudge(store: Path, run_id: str, config: Config, name: str | None) -> Summary:
-    """`config` is laid over the settings that the run was made with."""
+    """Return the summary of the new run. `config` is laid over the settings that the old one was made with."""
     record, tables = unjudged(store, run_id)
     changes = {"kind": "judge", "parent_run_ids": [run_id], "name": name, "flow_run_id": None}
     return judge_anew(store, record | changes, tables, config)
 
 
 def unjudged(store: Path, run_id: str) -> tuple[Record, dict[str, pa.Table]]:
-    """A stored run, less what its judgement remarked. What the dumps and the pairing gave stays."""
+    """Return a stored run, less the problems and notes that its judgement gave."""
     names = [name for name in parquet.stored_tables(store, run_id) if name != "night_inputs"]
     tables = {name: parquet.read(store, run_id, name) for name in names}
     [record] = tables.pop("runs").drop_columns("started_at").to_pylist()
@@ -56,7 +56,7 @@ def judge_anew(store: Path, record: Record, tables: Mapping[str, pa.Table], conf
 
 
 def is_of_checkpoints(record: Mapping[str, Any]) -> bool:
-    """Its kind does not tell, once it has been judged again."""
+    """Return whether the run checked checkpoints. Its kind does not tell, once it has been judged again."""
     return "keys_only" in json.loads(record["arguments"] or "{}")
 
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from tensordrift.errors import InputError
 from tensordrift.files import StrPath
@@ -13,9 +13,6 @@ from tensordrift.pairing.shards.declarations import is_word
 from tensordrift.paths import absolute, existing
 from tensordrift.settings import Config, Settings, load_settings
 from tensordrift.store import folders
-
-if TYPE_CHECKING:
-    import pyarrow as pa
 
 _RULES = "a JSON file, or a folder of them"
 _SHARDS = "a YAML file, auto or megatron"
@@ -50,7 +47,7 @@ class Request:
     def __post_init__(self) -> None:
         if self.unfused_rules and (self.quant_rules or not self.fusion_rules):
             raise InputError("--unfused-rules goes with --fusion-rules, and not with --quant-rules.")
-        if self.has_rules and (self.mapping or self.shards):
+        if self.has_fusion_rules and (self.mapping or self.shards):
             raise InputError("Rule files say how a graph's ops pair. Leave out --mapping and --shards.")
         if self.max_elements is not None and self.max_elements < 1:
             raise InputError("The number of elements to compare must be 1 or more.")
@@ -110,25 +107,22 @@ class Request:
         return cls.of(**given)
 
     @property
-    def has_rules(self) -> bool:
+    def has_fusion_rules(self) -> bool:
         return bool(self.fusion_rules or self.quant_rules)
 
     @property
     def elements(self) -> int | None:
-        """How many of each tensor are read, if not all."""
+        """The number of elements to read of each tensor, or None for all."""
         return 0 if self.pairs_only else self.max_elements
 
     def arguments(self) -> dict[str, Any]:
-        """What, with the two paths and the settings, says what was compared. `of` takes these as keywords."""
+        """Return the keywords of `of` that say what was compared, beside the two paths and the settings."""
         values = {field.name: getattr(self, field.name) for field in fields(Request) if field.name not in _OF_ANY_RUN}
         return {key: list(value) if isinstance(value, tuple) else value for key, value in values.items()}
 
-    def amend(self, tables: dict[str, "pa.Table"], notes: list[str], problems: list[str]) -> None:
-        """Add to the merged tables before they are judged. Only a night, which has a history, does."""
-
 
 def require_absolute(**paths: object) -> None:
-    """For a flow's parameters: a Prefect worker runs it in a temporary folder, and then deletes that folder."""
+    """Raise if a flow was given a relative path. A Prefect worker runs it in a folder that it then deletes."""
     for name, given in paths.items():
         for path in given if isinstance(given, list) else [given]:
             if isinstance(path, str) and not os.path.isabs(os.path.expanduser(path)):

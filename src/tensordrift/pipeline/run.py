@@ -2,17 +2,28 @@
 
 import errno
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from tensordrift.errors import InputError
-from tensordrift.pipeline.budget import Budget, budget_for
-from tensordrift.pipeline.cluster import Cluster
 from tensordrift.pipeline.request import Request
-from tensordrift.pipeline.workers import Pool, Workers
+from tensordrift.reports.progress import Progress, terminal_progress
+from tensordrift.runtime.batches import Batch
+from tensordrift.runtime.budget import Budget, budget_for
+from tensordrift.runtime.cluster import Cluster
+from tensordrift.runtime.dispatch import run_batches
+from tensordrift.runtime.retries import with_retries
+from tensordrift.runtime.workers import Pool, Workers
 from tensordrift.store import folders
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+WORKERS_IMPORT = "tensordrift.pipeline.stages.measure"
 
 
 class Run:
@@ -24,6 +35,7 @@ class Run:
         self.unfinished = folders.unfinished(request.store, request.target, request.golden)
         self.workers, self.budget = _workers(request, scratch)
         self.flow_run_id: str | None = None
+        self.progress: Progress = terminal_progress
         self.notes: list[str] = []  # for the user; they do not bear on the verdict
         self.problems: list[str] = []  # each makes the run incomplete
         self._began = time.monotonic()
@@ -32,14 +44,29 @@ class Run:
     def seconds(self) -> float:
         return time.monotonic() - self._began
 
+    def map(self, stage: Callable[..., Path], batches: Sequence[Batch], *arguments: Any) -> list[Path]:
+        """Return `stage(run, batch, *arguments)` of each batch, as many at a time as there are workers."""
+        with self.progress(sum(batch.bytes for batch in batches)) as advance:
+            return run_batches(self.workers, batches, lambda batch: stage(self, batch, *arguments), advance)
+
+
+def retried(stage: Callable[Concatenate[Run, P], T]) -> Callable[Concatenate[Run, P], T]:
+    """Return the stage with the retries that Prefect would give its task."""
+
+    def attempts(run: Run, /, *arguments: P.args, **keywords: P.kwargs) -> T:
+        return with_retries(partial(stage, run, *arguments, **keywords), run.settings.resources.retry_delays_seconds)
+
+    return attempts
+
 
 @contextmanager
-def open_run(request: Request) -> Iterator[Run]:
-    """At its end, however that comes, the workers are stopped and the scratch folder is gone."""
+def open_run(request: Request, flow_run_id: str | None = None, progress: Progress = terminal_progress) -> Iterator[Run]:
+    """Yield a new run. At its end, however that comes, the workers are stopped and the scratch folder is gone."""
     started_at = datetime.now(UTC)
     run_id = folders.new_run_id(started_at)
     with folders.staging(request.store, run_id) as scratch:
         run = Run(request, run_id, started_at, scratch)
+        run.flow_run_id, run.progress = flow_run_id, progress
         with closing(run.workers):
             try:
                 yield run
@@ -57,6 +84,6 @@ def _workers(request: Request, scratch: Path) -> tuple[Pool, Budget]:
         cluster = Cluster(resources.dask, resources.timeout_seconds, scratch, dumps)
         return cluster, cluster.budget
     budget = budget_for(resources)
-    workers = Workers(budget.workers, resources.timeout_seconds)
+    workers = Workers(budget.workers, resources.timeout_seconds, WORKERS_IMPORT)
     workers.warm_up()
     return workers, budget

@@ -3,11 +3,16 @@
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 Advance = Callable[[int], None]  # takes the bytes done since the last call
+Progress = Callable[[int], AbstractContextManager[Advance]]  # takes the total bytes
 
 _LINE_SECONDS = 5.0
+
+
+def no_progress(_total: int) -> AbstractContextManager[Advance]:
+    return nullcontext(lambda _: None)
 
 
 @contextmanager

@@ -41,7 +41,7 @@ def accept(store: Path, run: str, why: str) -> Baseline:
         raise InputError(f"The dump {path} has changed or gone since run {run_id} read it. Accept a later night.")
     with ThreadPoolExecutor(4) as pool:
         digests = pool.map(lambda name: _digest(path, name), files)
-        manifest = {name: [*stamp, digest] for (name, stamp), digest in zip(files.items(), digests, strict=True)}
+        manifest = {name: [*stamp[:3], digest] for (name, stamp), digest in zip(files.items(), digests, strict=True)}
     decision = {"job": night["job"], "run_id": run_id, "path": path, "suite_golden": night["suite_golden"], "why": why}
     return Baseline(_record(store, decision, manifest), night["job"], run_id, path)
 
@@ -80,7 +80,7 @@ def _differences(path: str, manifest: dict[str, list[Any]]) -> Iterator[str]:
     yield from (f"has lost {name}" for name in manifest if name not in files)
     yield from (f"has gained {name}" for name in files if name not in manifest)
     for name, (*stamp, digest) in manifest.items():
-        if files[name] != tuple(stamp) and _digest(path, name) != digest:
+        if files[name][:3] != tuple(stamp) and _digest(path, name) != digest:
             yield f"has changed in {name}"
 
 

@@ -8,7 +8,6 @@
 <store>/jobs/<job>/                                     locked while the job runs; holds what was notified
 """
 
-import fcntl
 import glob
 import hashlib
 import os
@@ -17,12 +16,13 @@ import secrets
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 
 from tensordrift.errors import InputError
 from tensordrift.files import StrPath, storable
+from tensordrift.locks import is_locked, locked
 from tensordrift.paths import absolute
 
 _DEFAULT = "data/store"
@@ -31,12 +31,12 @@ _RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}")
 
 
 def locate(store: StrPath | None) -> Path:
-    """The absolute path of the store that was given, or else named by TENSORDRIFT_STORE, or else the default."""
+    """Return the absolute path of the store that was given, or else named by TENSORDRIFT_STORE, or else the default."""
     return Path(absolute(store or os.environ.get("TENSORDRIFT_STORE") or _DEFAULT))
 
 
 def require_queryable(store: Path) -> None:
-    """DuckDB opens no file under such a path."""
+    """Raise if the store has a path under which DuckDB opens no file."""
     path = str(store)
     if storable(path) != path or ("\\" in path and glob.escape(path) != path):
         raise InputError(
@@ -54,7 +54,7 @@ def run_folder(store: Path, run_id: str) -> Path:
 
 
 def run_ids(store: Path) -> list[str]:
-    """A run that we may not read is an error: left out, it would make an older one the latest."""
+    """Return the ids of the runs. One that we may not read is an error, or an older one would seem the latest."""
     found = []
     try:
         for name in sorted(os.listdir(store / "runs")):
@@ -71,7 +71,7 @@ def unfinished(store: Path, target: str, golden: str) -> Path:
 
 
 def forget_unfinished(folder: Path) -> None:
-    """After a run is published: its own batches, and those of any run that was given up long ago."""
+    """Remove the kept batches of a run that was published, and those of any run that was given up long ago."""
     shutil.rmtree(folder, ignore_errors=True)
     with suppress(OSError):
         for other in folder.parent.iterdir():
@@ -98,31 +98,29 @@ def job_folder(store: Path, job: str) -> Path:
 
 @contextmanager
 def turn_of_job(store: Path, job: str) -> Iterator[None]:
-    """A job that is started twice waits for itself, and so never takes one dump twice."""
+    """Hold the job's lock, so that a job that is started twice never takes one dump twice."""
     with _writing(store):
         for made in (store / "runs", job_folder(store, job)):
             made.mkdir(parents=True, exist_ok=True)
-    with _locked(job_folder(store, job)):
+    with locked(job_folder(store, job)):
         yield
 
 
 @contextmanager
 def staging(store: Path, run_id: str) -> Iterator[Path]:
-    """A scratch folder on the store's file system, removed at the end. Those of killed runs are removed first."""
+    """Yield a scratch folder on the store's file system, removed at the end. Those of killed runs are removed first."""
     folder = store / "staging" / run_id
-    with _writing(store):
-        for made in (store / "runs", folder.parent):
-            made.mkdir(parents=True, exist_ok=True)
-        # Held while the folder is made and locked, so that another run cannot take it for abandoned in between.
-        with _locked(folder.parent):
-            _sweep(folder.parent)
-            folder.mkdir()
-            descriptor = _lock(folder, fcntl.LOCK_EX)
-    try:
+    with ExitStack() as stack:
+        with _writing(store):
+            for made in (store / "runs", folder.parent):
+                made.mkdir(parents=True, exist_ok=True)
+            # Held while the folder is made and locked, so that another run cannot take it for abandoned in between.
+            with locked(folder.parent):
+                _sweep(folder.parent)
+                folder.mkdir()
+                stack.enter_context(locked(folder))
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
         yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-        os.close(descriptor)
 
 
 @contextmanager
@@ -136,30 +134,5 @@ def _writing(store: Path) -> Iterator[None]:
 
 def _sweep(folder: Path) -> None:
     for other in folder.iterdir():
-        try:
-            os.close(_lock(other, fcntl.LOCK_EX | fcntl.LOCK_NB))
-        except OSError:
-            continue
-        if _RUN_ID.fullmatch(other.name):
+        if _RUN_ID.fullmatch(other.name) and is_locked(other) is False:
             shutil.rmtree(other, ignore_errors=True)
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    descriptor = _lock(folder, fcntl.LOCK_EX)
-    try:
-        yield
-    finally:
-        os.close(descriptor)
-
-
-def _lock(folder: Path, mode: int) -> int:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, mode)
-    except OSError:
-        # Some network file systems have no such locks. Runs go on there, and nothing is swept.
-        if mode & fcntl.LOCK_NB:
-            os.close(descriptor)
-            raise
-    return descriptor

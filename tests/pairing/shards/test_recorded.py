@@ -7,7 +7,7 @@ import pytest
 
 from tensordrift.formats.records import Dump, Op, Part, Tensor, Trace
 from tensordrift.pairing.mapping.mapped import NameMapping
-from tensordrift.pairing.shards.units import sharded_units
+from tensordrift.pairing.shards.rank_steps import sharded_rank_steps
 from tensordrift.tensors.placements import Cut, Partial, Shard
 from tensordrift.tensors.regions import MemoryRegion
 from tensordrift.tensors.views import stored
@@ -52,7 +52,7 @@ def test_a_readers_cuts_need_no_declaration():
     }
 
     def rows(pieces):
-        [unit] = sharded_units(dump_of(pieces), dump_of({0: (terms.sum(0), ())}), None, NameMapping(), (), ())
+        [unit] = sharded_rank_steps(dump_of(pieces), dump_of({0: (terms.sum(0), ())}), None, NameMapping(), (), ())
         return [target for target, _ in unit.pairing(unit.target.read(), unit.golden.read()).ops[0].tensors]
 
     *copies, whole = rows(pieces)

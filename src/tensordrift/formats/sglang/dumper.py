@@ -8,7 +8,7 @@ import numpy as np
 
 from tensordrift.errors import UnreadableError
 from tensordrift.formats.entries import damaged_op
-from tensordrift.formats.records import Check, Op, Tensor, Trace
+from tensordrift.formats.records import CrossCheck, Op, Tensor, Trace
 from tensordrift.formats.sglang.calls import Calls, role_of
 from tensordrift.formats.sglang.dims import cuts_of
 from tensordrift.formats.sglang.values import File, Value, read_value, repeated
@@ -35,7 +35,7 @@ def read_files(files: Sequence[File], sharded: bool, gap: str | None) -> Trace:
     for value in values:
         identity = value.name + value.tags
         if value.recomputed and originals[identity]:
-            check = Check(_DRIFT, f"rank {rank} recomputed it, and got another value than at first", rank)
+            check = CrossCheck(_DRIFT, f"rank {rank} recomputed it, and got another value than at first", rank)
             for again, first in zip(_tensors(value, identity), originals[identity].pop(0), strict=False):
                 checks[first.name] = [(again._replace(name=first.name, check=check), first._replace(cuts=None))]
             continue
@@ -45,7 +45,7 @@ def read_files(files: Sequence[File], sharded: bool, gap: str | None) -> Trace:
         if sharded:
             tensors = [_placed(tensor, value, lengths, lost) for tensor in tensors]
             # A damaged piece does not say where it belongs, and a copy on another rank would hide it.
-            check = Check(_DRIFT, f"rank {rank}'s piece", rank)
+            check = CrossCheck(_DRIFT, f"rank {rank}'s piece", rank)
             checks |= {piece.name: [(piece._replace(check=check), piece)] for piece in tensors if piece.damage}
         if not value.recomputed:
             originals[identity].append(tensors)

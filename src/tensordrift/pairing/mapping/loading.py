@@ -7,9 +7,9 @@ from typing import Any
 
 from tensordrift import patterns
 from tensordrift.errors import InputError
+from tensordrift.pairing.mapping.entries import MappingFile, Source, TensorRule
 from tensordrift.pairing.mapping.mapped import NameMapping
 from tensordrift.pairing.mapping.renaming import ApiEntry, ByApi, ByCell, ByLayer, ByPatterns
-from tensordrift.pairing.mapping.rules import MappingFile, Source, TensorRule
 from tensordrift.yaml_files import read_yaml, validate
 
 _ROW_NAME = re.compile(

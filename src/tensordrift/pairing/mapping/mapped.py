@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 
 from tensordrift import patterns
 from tensordrift.formats.records import Tensor, Trace
+from tensordrift.pairing.mapping.entries import Padding, TensorRule
 from tensordrift.pairing.mapping.padding import without_padding
 from tensordrift.pairing.mapping.rearranging import rearrange
 from tensordrift.pairing.mapping.renaming import Renaming
-from tensordrift.pairing.mapping.rules import Padding, TensorRule
 from tensordrift.pairing.mapping.suggestions import suggest
 from tensordrift.pairing.traces import OpPair, Paired, pair_traces
 

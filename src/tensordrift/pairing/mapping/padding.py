@@ -9,7 +9,7 @@ import numpy as np
 from tensordrift import patterns
 from tensordrift.formats import npy
 from tensordrift.formats.records import Tensor
-from tensordrift.pairing.mapping.rules import Padding
+from tensordrift.pairing.mapping.entries import Padding
 from tensordrift.pairing.traces import OpPair, TensorPair
 from tensordrift.tensors import dtypes
 from tensordrift.tensors.boxes import Box, Shape

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from tensordrift import patterns
 from tensordrift.formats.records import Tensor
-from tensordrift.pairing.mapping.rules import Source, Step, TensorRule
+from tensordrift.pairing.mapping.entries import Source, Step, TensorRule
 from tensordrift.pairing.traces import OpPair, TensorPair
 from tensordrift.tensors import transforms
 from tensordrift.tensors.boxes import whole

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from tensordrift import patterns
 from tensordrift.formats.records import Op, Tensor
-from tensordrift.pairing.mapping.rules import Rename
+from tensordrift.pairing.mapping.entries import Rename
 from tensordrift.vocabulary import Phase, Role
 from tensordrift.yaml_files import Strict
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import permutations, product
 
 from tensordrift.pairing.shards.reshapes import carry
-from tensordrift.pairing.shards.spreads import Spread
+from tensordrift.pairing.shards.sharded_tensors import ShardedTensor
 from tensordrift.tensors.boxes import Shape, squeezed
 from tensordrift.tensors.placements import Layout, Partial, Placement, Replicate, Shard
 
@@ -34,27 +34,29 @@ class Candidates:
         """The shards of the most recent tensor of this shape."""
         return next((shards for shards, shape in reversed(self._recent) if shape == whole), None)
 
-    def plain(self, spread: Spread, fixed: Layout, terms: dict[str, Partial], whole: Shape | None) -> list[Layout]:
+    def plain(
+        self, sharded: ShardedTensor, fixed: Layout, terms: dict[str, Partial], whole: Shape | None
+    ) -> list[Layout]:
         """Each way of copying or plainly cutting along the axes that are not `fixed`, or of adding along `terms`."""
-        shapes = {piece.shape for piece in spread.pieces.values() if piece.shape is not None}
+        shapes = {piece.shape for piece in sharded.pieces.values() if piece.shape is not None}
         dims = list(range(min(map(len, shapes), default=0)))
         if whole is not None and len(whole) == len(dims):
             dims = [dim for dim in dims if any(shape[dim] != whole[dim] for shape in shapes)]
-        free = [axis for axis in spread.grid.sizes if axis not in dict(fixed)]
+        free = [axis for axis in sharded.grid.sizes if axis not in dict(fixed)]
         choices: list[list[Placement]] = [
             [Replicate(), *map(Shard, dims), *([terms[axis]] if axis in terms else [])] for axis in free
         ]
-        layouts = (spread.effective((*fixed, *zip(free, chosen, strict=True))) for chosen in product(*choices))
-        return [ordered for layout in layouts for ordered in _orders(layout, fixed) if fits(spread, ordered, whole)]
+        layouts = (sharded.effective((*fixed, *zip(free, chosen, strict=True))) for chosen in product(*choices))
+        return [ordered for layout in layouts for ordered in _orders(layout, fixed) if fits(sharded, ordered, whole)]
 
-    def carried(self, spread: Spread, layout: Layout, fixed: Layout, whole: Shape) -> Iterator[Layout]:
+    def carried(self, sharded: ShardedTensor, layout: Layout, fixed: Layout, whole: Shape) -> Iterator[Layout]:
         """Strided forms of a plain layout: through a reshape of a recent tensor, or as a dim that long was cut."""
         cutting = {axis for axis, placement in layout if isinstance(placement, Shard)}
         others = tuple(entry for entry in layout if entry[0] not in cutting)
         for earlier, shape in reversed(self._recent):
             if shape != whole and math.prod(shape) == math.prod(whole) and dict(earlier).keys() == cutting:
-                found = carry(earlier, shape, whole, spread.grid.sizes)
-                if found is not None and set(spread.effective(fixed)) <= {*found, *others}:
+                found = carry(earlier, shape, whole, sharded.grid.sizes)
+                if found is not None and set(sharded.effective(fixed)) <= {*found, *others}:
                     yield (*found, *others)
         forms = [
             [(axis, how)] + [(axis, moved(known, how.dim)) for known in self._strides.get((axis, whole[how.dim]), ())]
@@ -65,8 +67,8 @@ class Candidates:
         yield from product(*forms)
 
 
-def fits(spread: Spread, layout: Layout, whole: Shape | None) -> bool:
-    shape = spread.shape(layout, whole)
+def fits(sharded: ShardedTensor, layout: Layout, whole: Shape | None) -> bool:
+    shape = sharded.shape(layout, whole)
     return shape is not None and (whole is None or squeezed(shape) == squeezed(whole))
 
 

@@ -14,7 +14,7 @@ from tensordrift.pairing.shards.declarations import STAGES, Declared
 from tensordrift.pairing.shards.gathering import Gathered
 from tensordrift.pairing.shards.placing import Case, Placer
 from tensordrift.pairing.shards.probing import EXPLAINED
-from tensordrift.pairing.shards.spreads import Grid, Spread
+from tensordrift.pairing.shards.sharded_tensors import Grid, ShardedTensor
 from tensordrift.tensors.placements import Layout, Mesh, Shard
 from tensordrift.vocabulary import Role
 
@@ -49,8 +49,8 @@ class Matched:
         grids = cache(partial(_grid, mesh))
 
         def whole(tensor: Tensor) -> Tensor:
-            spread, fixed = self._spread(self.golden, tensor, self.declared.matching(tensor.name), grids)
-            return spread.whole(spread.effective(fixed))
+            sharded, fixed = self._sharded(self.golden, tensor, self.declared.matching(tensor.name), grids)
+            return sharded.whole(sharded.effective(fixed))
 
         return lambda tensor: whole(tensor) if _is_array(tensor) else tensor
 
@@ -79,29 +79,29 @@ class Matched:
 
     def _case(self, tensor: Tensor, grids: _Grids, golden_grids: _Grids) -> Case:
         rules = self.declared.matching(tensor.name)
-        target, fixed = self._spread(self.target, tensor, rules, grids)
+        target, fixed = self._sharded(self.target, tensor, rules, grids)
         infer = any(self.declared.rules[rule] is None for rule in rules)
         partner = self.partners.get(tensor.name)
         if partner is None or not _is_array(partner):
             return Case(target, None, fixed, (), infer)
         if partner.name != tensor.name:
             rules = [*self.declared.matching(partner.name), *rules]
-        golden, golden_fixed = self._spread(self.golden, partner, rules, golden_grids)
+        golden, golden_fixed = self._sharded(self.golden, partner, rules, golden_grids)
         lost = next(iter([*self.target.problems, *self.golden.problems]), None)
         return Case(target, golden, fixed, golden_fixed, infer, lost and lost.removeprefix("Unreadable: "))
 
-    def _spread(self, side: Gathered, tensor: Tensor, rules: list[str], grids: _Grids) -> tuple[Spread, Layout]:
+    def _sharded(self, side: Gathered, tensor: Tensor, rules: list[str], grids: _Grids) -> tuple[ShardedTensor, Layout]:
         """With what is declared of its layout, or else what the dump records."""
         ranks, pieces = side.pieces[tensor.name]
         fixed = self.declared.layout(rules)
         if len(ranks) == 1 and tensor.cuts is None:  # it may be what a mapping made of the piece
-            return Spread(tensor, {ranks[0]: tensor if tensor.view else pieces[ranks[0]]}, grids(ranks)), ()
+            return ShardedTensor(tensor, {ranks[0]: tensor if tensor.view else pieces[ranks[0]]}, grids(ranks)), ()
         if fixed or tensor.cuts is None:
             grid = grids(ranks)
         else:
             grid = Grid.of_cuts({rank: piece.cuts or () for rank, piece in pieces.items()})
             fixed = tuple([(cut.axis, cut.placement) for cut in tensor.cuts])
-        return Spread(tensor, pieces, grid), _from_the_front(fixed, len(tensor.shape or ()))
+        return ShardedTensor(tensor, pieces, grid), _from_the_front(fixed, len(tensor.shape or ()))
 
 
 def place_all(ops: Iterator[tuple[Op, list[Case]]]) -> list[tuple[Op, list[Case]]]:

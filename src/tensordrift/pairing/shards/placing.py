@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tensordrift.formats.records import Tensor
 from tensordrift.pairing.shards.candidates import Candidates, cutters, fits, moved, restrided, strides
 from tensordrift.pairing.shards.probing import EXPLAINED, Probe, agree, damage_of
-from tensordrift.pairing.shards.spreads import Spread
+from tensordrift.pairing.shards.sharded_tensors import ShardedTensor
 from tensordrift.tensors.placements import Layout, Partial, Shard
 from tensordrift.vocabulary import Role
 
@@ -24,8 +24,8 @@ _MOST_FAILURES = 6  # searches for strides at one level of error: after a fault,
 class Case:
     """A tensor of both sides. Placing it fills in the layouts."""
 
-    target: Spread
-    golden: Spread | None
+    target: ShardedTensor
+    golden: ShardedTensor | None
     fixed: Layout  # declared or recorded
     golden_fixed: Layout
     infer: bool  # whether values may also show partial sums, and strides that nothing declared leads to
@@ -121,7 +121,7 @@ class Placer:
 class _Search:
     """Keeps the best option so far in the case."""
 
-    def __init__(self, case: Case, golden: Spread) -> None:
+    def __init__(self, case: Case, golden: ShardedTensor) -> None:
         self.case, self.golden = case, golden
         self.golden_cuts = set(_disagreeing(golden, case.golden_fixed))  # the golden is trusted: those are no replicas
         self._score = math.inf
@@ -190,7 +190,7 @@ class _Search:
         return min(probe.error(first), probe.error(last) if self._gaps[axes] else math.inf), self._gaps[axes]
 
 
-def _disagreeing(spread: Spread, fixed: Layout) -> list[str]:
+def _disagreeing(sharded: ShardedTensor, fixed: Layout) -> list[str]:
     """The free axes along which ranks do not hold copies, as far as can be seen."""
-    lines = {axis: spread.along(axis) for axis in spread.grid.sizes if axis not in dict(fixed)}
+    lines = {axis: sharded.along(axis) for axis in sharded.grid.sizes if axis not in dict(fixed)}
     return [axis for axis, pieces in lines.items() if len(pieces) < 2 or not agree(pieces)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tensordrift.formats.records import Check, Tensor
+from tensordrift.formats.records import CrossCheck, Tensor
 from tensordrift.pairing.shards.placing import Case
 from tensordrift.pairing.shards.probing import EXPLAINED, Probe
 from tensordrift.pairing.traces import TensorPair
@@ -14,36 +14,40 @@ _SUM_FITS = 0.25  # of the error of the nearest copy
 
 def rebuilt(case: Case) -> tuple[Tensor, list[TensorPair]]:
     """The whole tensor, and a pair for each further copy of a piece of it."""
-    spread, layout, reference = case.target, case.layout, case.reference()
-    copies = list(spread.copies(layout).values())
-    if case.doubt or not all(copies) or not (case.fitted or dict(case.fixed).keys() >= spread.grid.sizes.keys()):
-        whole = spread.whole(layout, expected=reference.shape if reference else None)
+    sharded, layout, reference = case.target, case.layout, case.reference()
+    copies = list(sharded.copies(layout).values())
+    if case.doubt or not all(copies) or not (case.fitted or dict(case.fixed).keys() >= sharded.grid.sizes.keys()):
+        whole = sharded.whole(layout, expected=reference.shape if reference else None)
         return whole._replace(damage=whole.damage or case.doubt), []
     chosen, unreduced = [ranks[0] for ranks in copies], case.unreduced
     for place, ranks in enumerate(copies):
-        if reference and (probe := _if_apart([spread.pieces[rank] for rank in ranks], reference)):
+        if reference and (probe := _if_apart([sharded.pieces[rank] for rank in ranks], reference)):
             swapped = ([*chosen[:place], rank, *chosen[place + 1 :]] for rank in ranks)
-            errors = [probe.error(spread.whole(layout, choice)) for choice in swapped]
-            chosen[place] = ranks[_primary([spread.pieces[rank] for rank in ranks], errors)]
+            errors = [probe.error(sharded.whole(layout, choice)) for choice in swapped]
+            chosen[place] = ranks[_primary([sharded.pieces[rank] for rank in ranks], errors)]
             unreduced = unreduced or _summing_axis(case, probe, min(errors))
-    groups = spread.grid.groups(tuple([axis for axis, _ in layout])).values()
+    groups = sharded.grid.groups(tuple([axis for axis, _ in layout])).values()
     pairs = [
-        _held_against(spread.pieces[rank], spread.pieces[primary], spread.lead.name, _check(rank, primary, unreduced))
+        _held_against(
+            sharded.pieces[rank], sharded.pieces[primary], sharded.lead.name, _check(rank, primary, unreduced)
+        )
         for ranks, primary in zip(groups, chosen, strict=True)
         for rank in ranks
-        if rank != primary and rank in spread.pieces
+        if rank != primary and rank in sharded.pieces
     ]
-    return spread.whole(layout, chosen), pairs
+    return sharded.whole(layout, chosen), pairs
 
 
-def _held_against(copy: Tensor, primary: Tensor, name: str, check: Check) -> TensorPair:
+def _held_against(copy: Tensor, primary: Tensor, name: str, check: CrossCheck) -> TensorPair:
     return copy._replace(name=name, check=check, cuts=None), primary._replace(name=name)
 
 
-def _check(rank: int, primary: int, unreduced: str | None) -> Check:
+def _check(rank: int, primary: int, unreduced: str | None) -> CrossCheck:
     if unreduced:
-        return Check("missing_reduction", f"the ranks along {unreduced} hold terms of it that no all-reduce has added")
-    return Check("replica_drift", f"rank {rank}'s copy differs from rank {primary}'s", rank)
+        return CrossCheck(
+            "missing_reduction", f"the ranks along {unreduced} hold terms of it that no all-reduce has added"
+        )
+    return CrossCheck("replica_drift", f"rank {rank}'s copy differs from rank {primary}'s", rank)
 
 
 def _if_apart(copies: Sequence[Tensor], reference: Tensor) -> Probe | None:

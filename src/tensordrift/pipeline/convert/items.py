@@ -60,7 +60,7 @@ def items_of(part: Part, folder: str, layout: str | None, form: str) -> list[Ite
 
 
 def record_items(payloads: Sequence[Payload], file: str) -> list[Item]:
-    """Overflow records, as JSON."""
+    """Return an item of JSON for each overflow record."""
     items = []
     for index, payload in enumerate(payloads):
         path, text = payload.region.path, json.dumps(overflow.decode(payload), indent=4).encode()
@@ -70,7 +70,7 @@ def record_items(payloads: Sequence[Payload], file: str) -> list[Item]:
 
 
 def folder_for(part: Part) -> str:
-    """As in a dump of loose files, so that what is converted can be compared."""
+    """Return the part's folder, as in a dump of loose files, so that what is converted can be compared."""
     numbers = [f"{axis}{number}/" for axis, number in (("step", part.step), ("rank", part.rank)) if number is not None]
     return "".join(numbers) + (f"{_file_name(part.model, set())}/" if part.model else "")
 
@@ -83,7 +83,7 @@ def _tensors(trace: Trace) -> Iterator[Tensor]:
 
 
 def _in_layout(item: Item, laid: layouts.Laid, wanted: str | None) -> Item:
-    """A tensor that lacks the wanted axes, as a matrix lacks NCHW's, comes out in its logical shape."""
+    """Return the item in the wanted layout; or in its logical shape if it lacks those axes, as a matrix does."""
     if wanted in (STORED, laid.layout):
         return item._replace(view=laid.view, layout=laid.layout)
     try:
@@ -99,7 +99,7 @@ def _in_layout(item: Item, laid: layouts.Laid, wanted: str | None) -> Item:
 
 
 def _file_name(name: str, taken: set[str]) -> str:
-    """A tensor's name as a path that stays inside the output folder, and that no other has in any letter case."""
+    """Return a path for the name that stays inside the output folder, and that no other has in any letter case."""
     digest = hashlib.sha256(name.encode(errors="backslashreplace")).hexdigest()[:12]
     parts = [re.sub(r"^\.|^$|[^\w .,+=@-]", "_", part.replace(":", ".")) for part in name.split("/")]
     file = "/".join(parts)

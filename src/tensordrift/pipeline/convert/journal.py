@@ -1,11 +1,11 @@
 """What has been converted already. A file counts as done while neither it, its source nor its recipe has changed."""
 
 import hashlib
-import os
 import pickle
 from pathlib import Path
 
 from tensordrift.pipeline.convert.items import Item
+from tensordrift.stamps import stamp
 
 
 def recipe(item: Item) -> bytes:
@@ -19,7 +19,7 @@ def entry(made_by: bytes, file: Path) -> bytes:
 
 
 def record(journal: Path, made_by: bytes, file: Path) -> None:
-    """Each line is appended whole, so workers need no lock, and a killed run loses nothing that it finished."""
+    """Note a file as done. Each line is appended whole, so workers need no lock, and a killed run loses none."""
     with journal.open("ab", buffering=0) as lines:
         lines.write(b"\n" + entry(made_by, file))
 
@@ -29,8 +29,5 @@ def read(journal: Path) -> set[bytes]:
 
 
 def _stamp(path: str | Path) -> tuple[int, ...] | None:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status.st_size, status.st_mtime_ns, status.st_ino
+    """Return the stamp less the inode's time, which a change of permissions moves."""
+    return (found.size, found.modified, found.inode) if (found := stamp(path)) else None

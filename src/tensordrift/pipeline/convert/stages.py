@@ -6,22 +6,25 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
 from tensordrift.errors import InputError, UnreadableError, WorkerLostError
 from tensordrift.formats.writing import Encoding, encoding, write_chunks
 from tensordrift.paths import make_folder
-from tensordrift.pipeline import scratch
 from tensordrift.pipeline.convert import journal
-from tensordrift.pipeline.convert.conversion import Source
 from tensordrift.pipeline.convert.items import Item
-from tensordrift.pipeline.measure import JobKey, Measured, work_through
-from tensordrift.pipeline.plans import UnitPlan, fill
+from tensordrift.pipeline.convert.request import STATE
+from tensordrift.pipeline.convert.sources import Source
 from tensordrift.pipeline.run import Run
-from tensordrift.pipeline.split import Batch
 from tensordrift.reports import conversion as report
 from tensordrift.reports.conversion import Converted, Outcome
+from tensordrift.runtime import scratch
+from tensordrift.runtime.batches import Batch
+from tensordrift.runtime.dispatch import BatchResult, JobKey, work_through
+from tensordrift.runtime.plans import Plan, fill
+from tensordrift.runtime.retries import is_last_attempt
 from tensordrift.store import folders
 from tensordrift.tensors.boxes import Chunks
 from tensordrift.tensors.views import View
@@ -36,8 +39,8 @@ class Destination:
     journal: Path
     inputs: tuple[str, ...]  # nothing is written inside these
 
-    def partial(self, unit: int, job: int) -> Path:
-        return self.staging / f"partial-{unit}-{job}"
+    def partial(self, plan: int, job: int) -> Path:
+        return self.staging / f"partial-{plan}-{job}"
 
 
 class _Job(NamedTuple):
@@ -49,53 +52,54 @@ class _Job(NamedTuple):
 
 
 @contextmanager
-def destination(run: Run, out: Path, state: Path, inputs: Sequence[str]) -> Iterator[Destination]:
-    make_folder(state)
-    with folders.staging(state, folders.new_run_id(run.started_at)) as staging:
+def destination(out: Path, inputs: Sequence[str], state: Path | None = None) -> Iterator[Destination]:
+    make_folder(state := state or out / STATE)
+    with folders.staging(state, folders.new_run_id(datetime.now(UTC))) as staging:
         yield Destination(out, staging, state / "journal", tuple(map(os.path.realpath, inputs)))
 
 
-def plan(run: Run, to: Destination, sources: Sequence[Source], last_attempt: bool) -> list[UnitPlan]:
-    """In the workers, list each source's tensors, and find those that are done already."""
-    plans = [UnitPlan(to.staging, number) for number in range(len(sources))]
+def plan_conversion(run: Run, sources: Sequence[Source], to: Destination) -> list[Plan]:
+    """Return a plan for each source, made in the workers. Tensors that are done already get no job."""
+    plans = [Plan(to.staging, number) for number in range(len(sources))]
 
-    def attempt(unit: UnitPlan) -> None:
-        source = sources[unit.number]
+    def attempt(plan: Plan) -> None:
+        source = sources[plan.number]
         try:
-            run.workers.call(_plan_source, source, to, unit)
+            run.workers.call(_plan_source, source, to, plan)
         except (UnreadableError, OSError, WorkerLostError) as error:
-            if not (last_attempt or isinstance(error, UnreadableError)):
+            if not (is_last_attempt() or isinstance(error, UnreadableError)):
                 raise
             cause = str(error) if isinstance(error, UnreadableError) else f"{source.path}: {error}"
-            _save([Item("", source.path, failure=cause)], to, unit)
+            _save([Item("", source.path, failure=cause)], to, plan)
 
     fill(run.workers, plans, attempt)
     return plans
 
 
-def convert(run: Run, to: Destination, batch: Batch, last_attempt: bool) -> None:
-    run.workers.call(_convert_batch, to, batch, last_attempt)
+def convert(run: Run, batch: Batch, to: Destination) -> Path:
+    """Return the file of the batch's result."""
+    return run.workers.call(_convert_batch, to, batch, is_last_attempt())
 
 
 def write_manifest(
-    run: Run, to: Destination, plans: Sequence[UnitPlan], batches: Sequence[Batch]
+    run: Run, plans: Sequence[Plan], written: Sequence[Path], to: Destination
 ) -> report.ConversionSummary:
-    return report.write_manifest(to.out, finish(to, plans, batches), tuple(run.notes))
+    return report.write_manifest(to.out, finish(plans, written, to), tuple(run.notes))
 
 
-def finish(to: Destination, plans: Sequence[UnitPlan], batches: Sequence[Batch]) -> list[Converted]:
-    """Put in place the files that several workers wrote. Gives a row for every tensor."""
-    results: list[Measured] = [scratch.load(batch.file("measured")) for batch in batches]
+def finish(plans: Sequence[Plan], written: Sequence[Path], to: Destination) -> list[Converted]:
+    """Return a row for every tensor, once the files that several workers wrote are in place."""
+    results: list[BatchResult] = list(map(scratch.load, written))
     failures = {key: reason for found in results for key, reason in found.failures.items()}
-    pieces = Counter(key for found in results for key in found.pieces[["unit", "job"]].tolist())
+    pieces = Counter(key for found in results for key in found.pieces[["plan", "job"]].tolist())
     rows = []
-    for unit in plans:
-        found: list[Converted] = unit.rows()
-        for number, job in enumerate(unit.jobs()):
-            failure = failures.get((unit.number, number))
-            if failure is None and pieces[unit.number, number] > 1:
+    for plan in plans:
+        found: list[Converted] = plan.rows()
+        for number, job in enumerate(plan.jobs()):
+            failure = failures.get((plan.number, number))
+            if failure is None and pieces[plan.number, number] > 1:
                 try:
-                    _place(to, to.partial(unit.number, number), job)
+                    _place(to, to.partial(plan.number, number), job)
                 except UnreadableError as error:
                     failure = str(error)
             if failure:
@@ -104,11 +108,11 @@ def finish(to: Destination, plans: Sequence[UnitPlan], batches: Sequence[Batch])
     return rows
 
 
-def _plan_source(source: Source, to: Destination, unit: UnitPlan) -> None:
-    _save(source.items(), to, unit)
+def _plan_source(source: Source, to: Destination, plan: Plan) -> None:
+    _save(source.items(), to, plan)
 
 
-def _save(items: Sequence[Item], to: Destination, unit: UnitPlan) -> None:
+def _save(items: Sequence[Item], to: Destination, plan: Plan) -> None:
     done, rows, jobs = journal.read(to.journal), list[Converted](), []
     for item in items:
         row = Converted(item.step, item.rank, item.model, item.name, item.source, Outcome.FAILED, item.failure)
@@ -126,7 +130,7 @@ def _save(items: Sequence[Item], to: Destination, unit: UnitPlan) -> None:
         rows.append(
             row._replace(status=status, file=job.file, dtype=job.encoded.dtype, shape=shape, layout=item.layout)
         )
-    unit.save(rows, jobs, [(job.row, job.view.nbytes, Chunks.of(job.view.shape).count) for job in jobs])
+    plan.save(rows, jobs, [(job.row, job.view.nbytes, Chunks.of(job.view.shape).count) for job in jobs])
 
 
 def _job(row: int, item: Item, view: View, to: Destination) -> _Job:
@@ -136,7 +140,7 @@ def _job(row: int, item: Item, view: View, to: Destination) -> _Job:
     return _Job(row, view, encoding(item.form, view, item.name), item.file, journal.recipe(item))
 
 
-def _convert_batch(to: Destination, batch: Batch, last_attempt: bool) -> None:
+def _convert_batch(to: Destination, batch: Batch, last_attempt: bool) -> Path:
     def write(job: _Job, key: JobKey, chunks: range) -> None:
         try:
             write_chunks(to.partial(*key), job.view, job.encoded, chunks)
@@ -147,7 +151,7 @@ def _convert_batch(to: Destination, batch: Batch, last_attempt: bool) -> None:
         if len(chunks) == Chunks.of(job.view.shape).count:
             _place(to, to.partial(*key), job)
 
-    scratch.save(batch.file("measured"), work_through(batch, last_attempt, write))
+    return work_through(batch, last_attempt, write).save(batch)
 
 
 def _place(to: Destination, written: Path, job: _Job) -> None:

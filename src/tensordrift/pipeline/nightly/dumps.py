@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tensordrift.formats.folders import natural
+from tensordrift.stamps import Stamp
 from tensordrift.store import listings
 
 
@@ -24,7 +25,7 @@ class Found(NamedTuple):
 
 
 def newest(folder: Path, pattern: str, marker: str | None, goldens: Collection[str]) -> Found:
-    """The match that was finished last, by the time of its marker, or else by its own. A golden is no candidate."""
+    """Return the match that was finished last, by its marker's time or else its own. A golden is no candidate."""
     pattern = os.path.expanduser(pattern)
     only_stars = "*".join(map(glob.escape, pattern.split("*")))
     matches = [os.path.normpath(folder / match) for match in glob.glob(only_stars, root_dir=folder)]
@@ -51,5 +52,5 @@ def _marker(dump: str, marker: str | None) -> str:
 
 def _modified(path: str) -> int | None:
     with suppress(FileNotFoundError, NotADirectoryError):
-        return max(os.stat(path).st_mtime_ns, 1)  # some archives set every time to 0
+        return max(Stamp.of(path).modified, 1)  # some archives set every time to 0
     return None

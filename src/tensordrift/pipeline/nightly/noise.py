@@ -23,13 +23,13 @@ ORDER BY place
 
 
 def nights(store: Path, job: str, golden: str, count: int) -> list[str]:
-    """None, until there are as many as wanted."""
+    """Return the ids of the first `count` passing nights, or none while there are fewer."""
     found = [row["run_id"] for row in sql.records(store, _NIGHTS, [job, golden, count])] if count else []
     return found if len(found) == count else []
 
 
 def with_noise_of(store: Path, run_ids: Sequence[str], tensors: pa.Table) -> pa.Table:
-    """Give each row the largest error that it had in those nights."""
+    """Return the rows, each with the largest error that it had in those nights."""
     with sql.connect(store, _NOISE, run_ids) as database:
         database.register("tonight", tensors.select(_KEY).append_column("place", pa.arange(0, len(tensors))))
         found: Any = database.sql(_NOISE).to_arrow_table()

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-
 from tensordrift.errors import InputError
 from tensordrift.pairing.shards.declarations import is_word
 from tensordrift.pipeline.nightly import dumps, noise
 from tensordrift.pipeline.nightly.suite import Job, Pairing, Suite
 from tensordrift.pipeline.request import Request
+from tensordrift.pipeline.run import Run
+from tensordrift.runtime import scratch
 from tensordrift.settings import Settings, load_settings, with_dask
 from tensordrift.store import arrow, baselines, listings, schema, sql
 from tensordrift.vocabulary import Side
@@ -23,17 +23,24 @@ class NightRequest(Request):
     inputs: dict[str, Any] = field(default_factory=dict)  # its row of night_inputs
     notes: tuple[str, ...] = ()
 
-    def amend(self, tables: dict[str, pa.Table], notes: list[str], problems: list[str]) -> None:
-        notes += self.notes
-        tables["night_inputs"] = arrow.from_records(schema.NIGHT_INPUTS, [self.inputs])
-        if nights := self.inputs["noise_run_ids"]:
-            tables["tensors"] = noise.with_noise_of(self.store, nights, tables["tensors"])
-        if listings.fingerprint(listings.listing(self.target)) != self.inputs["dump_fingerprint"]:
-            problems.append(f"{self.target} changed while it was read. Let `done` name the file that is written last.")
+
+def add_history(run: Run, collected: Path) -> Path:
+    """Return the file of a night's tables, with its inputs and with the noise that earlier nights had."""
+    request, tables = run.request, scratch.load(collected)
+    assert isinstance(request, NightRequest)
+    run.notes += request.notes
+    tables["night_inputs"] = arrow.from_records(schema.NIGHT_INPUTS, [request.inputs])
+    if nights := request.inputs["noise_run_ids"]:
+        tables["tensors"] = noise.with_noise_of(request.store, nights, tables["tensors"])
+    if listings.fingerprint(listings.listing(request.target)) != request.inputs["dump_fingerprint"]:
+        advice = "Let `done` name the file that is written last."
+        run.problems.append(f"{request.target} changed while it was read. {advice}")
+    scratch.save(path := run.scratch / "night", tables)
+    return path
 
 
-def prepare(suite: Suite, name: str, store: Path, again: bool, dask: str | None) -> NightRequest:
-    """Raises NoNewDumpError, or InputError if the job cannot run."""
+def find_dump(suite: Suite, name: str, store: Path, again: bool, dask: str | None) -> NightRequest:
+    """Return the request for the job's newest dump. Raises NoNewDumpError, or InputError if the job cannot run."""
     [job] = suite.chosen([name])
     suite_golden = suite.resolve(job.golden)
     settings = _settings(suite, job, dask)
@@ -62,7 +69,7 @@ def prepare(suite: Suite, name: str, store: Path, again: bool, dask: str | None)
 
 
 def _require_new(store: Path, job: str, found: dumps.Found) -> None:
-    """A dump older than one already taken is not new either: its pass would hide the later one's failure."""
+    """Raise if this dump or a later one was taken already: an older dump's pass would hide a later failure."""
     query = """
     SELECT run_id, verdict, target FROM nights JOIN night_inputs USING (run_id)
     WHERE job = $1 AND (dump_finished_at > $2 OR (dump_finished_at = $2 AND target = $3))

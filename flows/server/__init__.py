@@ -1,0 +1,1 @@
+"""The Prefect server that records a run: choosing, starting and reaching it."""

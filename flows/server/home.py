@@ -1,0 +1,55 @@
+"""What our servers keep in Prefect's home folder, beside its database."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from tensordrift.errors import InputError
+from tensordrift.locks import is_locked, locked
+
+_ANNOUNCEMENT, PASSWORD = "tensordrift-server.url", "tensordrift-password"
+
+
+def folder() -> Path:
+    return Path(os.environ.get("PREFECT_HOME") or "~/.prefect").expanduser()
+
+
+def new_secret() -> str:
+    """Return a new password. Whoever reaches a server can run code, and loopback is open to every local user."""
+    return f"tensordrift:{secrets.token_urlsafe()}"
+
+
+def password() -> str:
+    """Return the password of `tensordrift serve`, which is made on first use."""
+    path = folder() / PASSWORD
+    if not (path.exists() and path.read_text().strip()):
+        path.touch(0o600)
+        path.write_text(new_secret())
+    return path.read_text().strip()
+
+
+@contextmanager
+def announcing(url: str) -> Iterator[None]:
+    (folder() / _ANNOUNCEMENT).write_text(url)
+    with locked(folder() / _ANNOUNCEMENT):
+        yield
+
+
+def served_url() -> str | None:
+    """Return the address that `tensordrift serve` announced, if that still runs and so holds its lock."""
+    path = folder() / _ANNOUNCEMENT
+    return path.read_text().strip() if is_locked(path) else None
+
+
+@contextmanager
+def migration_lock() -> Iterator[None]:
+    """Hold a lock, as two servers that create the same database at once would race."""
+    with ExitStack() as stack:
+        try:
+            folder().mkdir(parents=True, exist_ok=True, mode=0o700)
+            stack.enter_context(locked(folder() / "tensordrift.lock"))
+        except OSError as error:
+            raise InputError(f"Prefect cannot write to {folder()}. Set PREFECT_HOME, or pass --direct.") from error
+        yield

@@ -1,0 +1,55 @@
+"""One process that holds a suite's schedule, and runs every flow that is asked for in Prefect's UI."""
+
+import shlex
+import sys
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+from zoneinfo import ZoneInfo
+
+from tensordrift.errors import InputError
+from tensordrift.flows.server.choosing import lasting_server
+
+ON_REQUEST = ("compare", "checkpoint", "convert", "merge")  # as in prefect.yaml
+
+
+def serve_suite(parameters: dict[str, Any], cron: str, timezone: str, host: str, port: int) -> None:
+    """Serve the flows until stopped. Stopping pauses the schedule, so that no nights pile up meanwhile."""
+    with lasting_server(host, port) as password:
+        from prefect import serve
+        from prefect.settings import get_current_settings
+
+        name = Path(parameters["suite"]).stem
+        nightly = _deployment("nightly", name, parameters, schedules=[_schedule(cron, timezone)], concurrency_limit=1)
+        others = [_deployment(flow, flow, {"store": parameters["store"]}) for flow in ON_REQUEST]
+        url = str(get_current_settings().api.url)
+        print(f"Running {parameters['suite']} at {cron!r} ({timezone}), into {parameters['store']}. Ctrl-C stops it.")
+        if password:
+            print(f"Prefect's UI: {url.removesuffix('/api')}  (the password is in {password})")
+            secret = f"$(cat {shlex.quote(str(password))})"
+            print(f'For `prefect` commands: export PREFECT_API_URL={url} PREFECT_API_AUTH_STRING="{secret}"')
+        else:
+            print("The schedule is on the Prefect server that was already there.")
+        sys.stdout.flush()
+        serve(nightly, *others, print_starting_message=False)
+
+
+def _deployment(flow: str, name: str, parameters: dict[str, Any], **options: Any) -> Any:
+    from prefect.types.entrypoint import EntrypointType
+
+    function = getattr(import_module(f"tensordrift.flows.{flow}"), flow)
+    parameters = {key: value for key, value in parameters.items() if key in function.parameters.properties}
+    return function.to_deployment(name, parameters=parameters, entrypoint_type=EntrypointType.MODULE_PATH, **options)
+
+
+def _schedule(cron: str, timezone: str) -> Any:
+    from prefect.client.schemas.schedules import CronSchedule
+
+    try:
+        ZoneInfo(timezone)
+    except (ValueError, KeyError, OSError) as error:
+        raise InputError(f"--timezone {timezone!r} is not known. Give a name such as Europe/Paris.") from error
+    try:
+        return CronSchedule(cron=cron, timezone=timezone)
+    except ValueError as error:
+        raise InputError(f'--cron {cron!r} is not valid. Give five fields, such as "0 2 * * *".') from error

@@ -1,1 +1,0 @@
-"""What `tensordrift msaccucmp` needs beyond a comparison and a conversion."""

@@ -1,0 +1,1 @@
+"""The stages of a comparison, as plain functions. flows/compare.py shows their order."""

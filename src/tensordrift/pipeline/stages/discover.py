@@ -1,0 +1,66 @@
+"""Discover: find the steps and ranks of both dumps, and pair them by number."""
+
+import os
+from dataclasses import replace
+
+from tensordrift.errors import InputError
+from tensordrift.formats import discovery
+from tensordrift.formats.ascend.converters import with_scripts
+from tensordrift.formats.records import Dump
+from tensordrift.pairing.fusion.rank_steps import graph_rank_steps, is_of_graph, needs_rules
+from tensordrift.pairing.mapping.loading import load_mapping
+from tensordrift.pairing.mapping.mapped import NameMapping
+from tensordrift.pairing.narrowing import narrowed
+from tensordrift.pairing.parts import RankStep, number_ranges, pair_parts
+from tensordrift.pairing.shards.rank_steps import sharded_rank_steps
+from tensordrift.pipeline.run import Run
+from tensordrift.pipeline.stages.noise import noise_rank_steps
+from tensordrift.vocabulary import Side
+
+
+def discover(run: Run) -> list[RankStep]:
+    request, mapping = run.request, load_mapping(run.request.mapping)
+    target, golden = _dump(run, request.target, Side.TARGET), _dump(run, request.golden, Side.GOLDEN)
+    note_same_path(run)
+    if request.pairs_only:
+        run.problems.append("No values were read, as --pairs-only asks. The pairs are in `tensors` and `op_mapping`.")
+    elif request.max_elements:
+        run.notes.append(f"Only the first {request.max_elements:,} elements of each tensor were compared.")
+    rank_steps = _rank_steps(run, target, golden, mapping)
+    if request.noise_run:
+        noise = discovery.discover(request.noise_run, Side.TARGET, run.settings)
+        rank_steps += noise_rank_steps(noise, golden, rank_steps, mapping)
+    return [replace(each, pairing=narrowed(each.pairing, request.elements)) for each in rank_steps]
+
+
+def note_same_path(run: Run) -> None:
+    request = run.request
+    if os.path.samefile(request.target, request.golden):
+        run.notes.append("The target and the golden are the same path.")
+    if request.noise_run and os.path.samefile(request.target, request.noise_run):
+        run.notes.append("The target is its own noise run, which excuses nearly any error of it.")
+
+
+def _dump(run: Run, path: str, side: Side) -> Dump:
+    dump, chosen = discovery.discover(path, side, run.settings), run.request.ranks
+    run.notes += dump.notes
+    if missing := [rank for rank in dump.missing_ranks if not chosen or rank in chosen]:
+        run.problems.append(
+            f"The {side}'s run had rank {number_ranges(missing)}, and {path} has none of its files. "
+            "Copy in every host's dump, or choose others with --rank."
+        )
+    return replace(dump, parts=with_scripts(dump.parts, run.request.plugins))
+
+
+def _rank_steps(run: Run, target: Dump, golden: Dump, mapping: NameMapping) -> list[RankStep]:
+    """Return the rank-steps, to be paired through a compiled graph, with their shards joined, or rank by rank."""
+    request = run.request
+    if not request.shards and (request.has_fusion_rules or is_of_graph(target, golden)):
+        if needs_rules(target, golden) and not request.has_fusion_rules:
+            run.notes.append("Ops were paired by name, which is wrong for fused ones. Give --fusion-rules.")
+        return graph_rank_steps(target, golden, mapping, request.ops, request.steps, request.ranks, run.notes)
+    if request.ops:
+        raise InputError("--op chooses among the ops of an Ascend graph. For other dumps, use `ignore` in a --mapping.")
+    if request.shards or target.sharded or golden.sharded:
+        return sharded_rank_steps(target, golden, request.shards, mapping, request.steps, request.ranks)
+    return [replace(each, pairing=mapping) for each in pair_parts(target, golden, request.steps, request.ranks)]

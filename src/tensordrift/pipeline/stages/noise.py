@@ -1,0 +1,60 @@
+"""A noise run: the golden's code in the target's precision. It goes through the same stages, as extra rank-steps."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+import pyarrow as pa
+
+from tensordrift.errors import InputError
+from tensordrift.formats.records import Dump, Part
+from tensordrift.pairing.mapping.mapped import NameMapping
+from tensordrift.pairing.parts import RankStep, pair_parts
+from tensordrift.pipeline.run import Run
+from tensordrift.store import arrow, schema
+from tensordrift.vocabulary import Status
+
+_KEY = ("golden_step", "golden_rank", "model", "golden_name")
+
+
+def noise_rank_steps(noise: Dump, golden: Dump, rank_steps: Sequence[RankStep], mapping: NameMapping) -> list[RankStep]:
+    """Return the noise run's rank-steps for the golden's compared parts, each with the key of the rows it serves."""
+    pairs = defaultdict(list)
+    for pair in pair_parts(noise, golden):
+        if pair.target and pair.golden:
+            pairs[_place(pair.golden, whole=False)].append(pair)
+            pairs[_place(pair.golden, whole=True)].append(pair)
+    # It has the golden's names, and so needs of a mapping only what says which positions count.
+    pairing = NameMapping(padding=mapping.padding)
+    served = dict.fromkeys((_place(u.golden, u.whole_golden), u.model, u.whole_golden) for u in rank_steps if u.golden)
+    found = [
+        replace(pair, model=model, whole_golden=whole, pairing=pairing, is_noise=True)
+        for place, model, whole in served
+        for pair in pairs[place]
+    ]
+    if not found:
+        raise InputError(f"The noise run {noise.path} has none of the golden's steps and ranks. Check its path.")
+    return found
+
+
+def _place(part: Part, whole: bool) -> tuple[object, ...]:
+    """Return the key of a part. A golden that is rebuilt from its ranks has the noise of the noisiest."""
+    return (part.step,) if whole else (part.step, part.rank or 0, part.path)
+
+
+def with_noise(run: Run, rows: pa.Table, noise: pa.Table) -> pa.Table:
+    """Return the rows, each with the error that its golden tensor has in the noise run."""
+    errors: dict[tuple[object, ...], float] = {}
+    for key, error in zip(_keys(noise), noise["rel_l2"].to_pylist(), strict=True):
+        if error is not None and error < float("inf"):
+            errors[key] = max(error, errors.get(key, 0.0))
+    column = arrow.column([errors.get(key) for key in _keys(rows)], schema.FLOAT)
+    if column.null_count == len(column):
+        run.problems.append("The noise run has no values in common with the golden. Check --noise-run.")
+    if unreadable := noise["status"].to_pylist().count(Status.UNREADABLE):
+        run.notes.append(f"{unreadable:,} tensors of the noise run cannot be read; their noise is estimated instead.")
+    return arrow.with_columns(rows, {"noise_rel_l2": column})
+
+
+def _keys(rows: pa.Table) -> "zip[tuple[object, ...]]":
+    return zip(*(rows[name].to_pylist() for name in _KEY), strict=True)

@@ -1,0 +1,111 @@
+"""Pair: in the workers, read each rank-step's metadata and pair its tensors. The result is a plan in files."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from tensordrift.errors import UnreadableError, WorkerLostError
+from tensordrift.formats.entries import damaged_op
+from tensordrift.formats.records import Part, Trace
+from tensordrift.pairing.imported import MeasuredPairs
+from tensordrift.pairing.parts import RankStep
+from tensordrift.pairing.shards.pinning import InferredPairs, as_yaml
+from tensordrift.pairing.traces import Paired, pair_ops, pair_traces, with_checks
+from tensordrift.pipeline.run import Run
+from tensordrift.pipeline.stages.rows import tabulate
+from tensordrift.runtime import scratch
+from tensordrift.runtime.plans import Plan, fill
+from tensordrift.runtime.retries import is_last_attempt
+from tensordrift.store import arrow, folders, parquet, schema
+from tensordrift.tensors.boxes import Chunks
+from tensordrift.vocabulary import Side
+
+_PINNED = "shards.yaml"
+
+
+class Planned(NamedTuple):
+    """What metadata alone says of a rank-step."""
+
+    tables: dict[str, pa.Table]
+    notes: Sequence[str]
+    problems: Sequence[str]
+
+
+def pair(run: Run, rank_steps: Sequence[RankStep]) -> list[Plan]:
+    """Return a plan for each rank-step. A retry keeps the finished ones; one that fails at last becomes a row."""
+    last_attempt = is_last_attempt()
+    places = [None if each.is_noise else each.place for each in rank_steps]
+    plans = [Plan(run.scratch, number, place) for number, place in enumerate(places)]
+
+    def attempt(plan: Plan) -> None:
+        rank_step = rank_steps[plan.number]
+        try:
+            run.workers.call(plan_rank_step, rank_step, plan, last_attempt)
+        except WorkerLostError as error:
+            if not last_attempt:
+                raise
+            paths = " and ".join(part.path for part in (rank_step.target, rank_step.golden) if part)
+            lost = damaged_op(os.path.basename(paths), f"{paths}: on every attempt to read it, {error}")
+            _save(rank_step, plan, Paired([pair_ops(lost, None)], ordered=False))
+
+    fill(run.workers, plans, attempt)
+    _pin(run, plans)
+    return plans
+
+
+def plan_rank_step(rank_step: RankStep, plan: Plan, last_attempt: bool) -> None:
+    target, target_absence = _read(rank_step.target, Side.TARGET, rank_step, last_attempt)
+    golden, golden_absence = _read(rank_step.golden, Side.GOLDEN, rank_step, last_attempt)
+    absence = target_absence or golden_absence
+    paired = (pair_traces if absence else rank_step.pair)(target, golden)
+    if target.checks:
+        paired = replace(paired, ops=[with_checks(op, target.checks) for op in paired.ops])
+    notes = [*target.notes, *golden.notes, *paired.notes]
+    if rank_step.target and rank_step.target.rank is not None and _looks_sharded(paired):
+        notes.append("Some of the target's tensors have the shapes of shards. If they are, give --shards auto.")
+    _save(rank_step, plan, replace(paired, notes=notes), absence)
+
+
+def _read(part: Part | None, side: Side, rank_step: RankStep, last_attempt: bool) -> tuple[Trace, str | None]:
+    """Return a part's trace; and, if it is missing or damaged, why the other side's tensors have no partners."""
+    if part is None:
+        rank = "" if rank_step.rank is None else f", rank {rank_step.rank}"
+        return Trace([], ordered=False), f"the {side} has no step {rank_step.step}{rank}"
+    try:
+        return part.read(), None
+    except (UnreadableError, OSError) as error:
+        if isinstance(error, OSError) and not last_attempt:
+            raise
+        cause = f"{part.path}: {error}" if isinstance(error, OSError) else str(error)
+        lost = damaged_op(os.path.basename(part.path), cause)
+        return Trace([lost], ordered=False), f"the {side}'s side cannot be read"
+
+
+def _looks_sharded(paired: Paired) -> bool:
+    shapes = {(t.shape, g.shape) for op in paired.ops for t, g in op.tensors if t and g and t.shape != g.shape}
+    sizes = ((math.prod(ours), math.prod(theirs)) for ours, theirs in shapes if ours and theirs)
+    return any(0 < ours < theirs and theirs % ours == 0 for ours, theirs in sizes)
+
+
+def _pin(run: Run, plans: Sequence[Plan]) -> None:
+    if found := [scratch.load(path) for plan in plans if (path := plan.file("inferred")).exists()]:
+        (parquet.staged(run.scratch) / _PINNED).write_text(as_yaml(found), "utf-8")
+        path = folders.run_folder(run.request.store, run.id) / _PINNED
+        run.notes.append(f"Placements were inferred. To pin them, copy {path} and give it to --shards.")
+
+
+def _save(rank_step: RankStep, plan: Plan, paired: Paired, absence: str | None = None) -> None:
+    columns, jobs = tabulate(rank_step, paired.ops, paired.ordered, absence or "no partner of this name")
+    columns |= paired.metrics if isinstance(paired, MeasuredPairs) else {}
+    tables = {"tensors": arrow.table({name: schema.TENSORS[name] for name in columns}, columns)}
+    place = {"step": rank_step.step, "rank": rank_step.rank, "model": rank_step.model}
+    for name, records in paired.tables.items():
+        tables[name] = arrow.from_records(schema.TABLES[name], [{**place, **record} for record in records])
+    if isinstance(paired, InferredPairs):
+        scratch.save(plan.file("inferred"), paired.inferred)
+    sizes = [(row, target.nbytes + golden.nbytes, Chunks.of(target.shape).count) for row, target, golden in jobs]
+    plan.save(Planned(tables, paired.notes, paired.problems), jobs, sizes)

@@ -1,0 +1,36 @@
+"""Publish: write the judged tables as a run of the store."""
+
+import json
+from pathlib import Path
+
+from tensordrift.pipeline.run import Run
+from tensordrift.reports.summary import Summary, summarise
+from tensordrift.runtime import scratch
+from tensordrift.store import parquet, runs
+
+
+def publish(run: Run, collected: Path, judgement: Path) -> Summary:
+    request = run.request
+    record = {
+        "run_id": run.id,
+        "kind": request.kind,
+        "parent_run_ids": [],
+        "name": request.name,
+        "started_at": run.started_at,
+        "seconds": run.seconds,
+        "target": request.target,
+        "golden": request.golden,
+        "flow_run_id": run.flow_run_id,
+        "labels": list(request.labels.items()),
+        "settings": json.dumps(run.settings.model_dump(mode="json")),
+        "arguments": json.dumps(request.arguments()),
+        "problems": run.problems,
+        "notes": run.notes,
+    }
+    tables = runs.assemble(record, scratch.load(collected), scratch.load(judgement))
+    if "night_inputs" in tables:
+        from tensordrift.store.history import op_errors  # only a night pays for loading DuckDB
+
+        tables["op_errors"] = op_errors(tables["tensors"])
+    parquet.publish(request.store, run.id, run.scratch, tables)
+    return summarise(request.store, tables)

@@ -1,0 +1,133 @@
+"""Turning paired ops into rows of the `tensors` table, and the jobs that will measure them.
+
+A rank-step may have a million rows, so the table is built a column at a time, and the facts of an op only once.
+"""
+
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from itertools import chain, repeat
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tensordrift.formats.records import Op, Statistics, Tensor
+from tensordrift.pairing.evidence import ABSENT, Basis, basis
+from tensordrift.pairing.parts import RankStep
+from tensordrift.pairing.traces import OpPair
+from tensordrift.store import arrow, schema
+from tensordrift.tensors.placements import Cut, spell_layout
+from tensordrift.tensors.transforms import reshape
+from tensordrift.tensors.views import View
+from tensordrift.vocabulary import Evidence, Side
+
+# Every rank and step repeats these texts. Until a run is published, they are held as codes into a dictionary.
+_CODED = {"op", "op_type", "phase", "parent", "forward_op", "source", "role", "name", "golden_name"}
+_CODED |= {"dtype", "golden_dtype"}
+_NO_STATISTICS = Statistics(None, None, None, None)
+
+_Columns = dict[str, pa.Array]
+
+
+class Job(NamedTuple):
+    """Two views of one shape to measure."""
+
+    row: int
+    target: View
+    golden: View
+
+
+def tabulate(rank_step: RankStep, pairs: Sequence[OpPair], ordered: bool, absence: str) -> tuple[_Columns, list[Job]]:
+    """Return the columns that metadata fills, and a job for each row whose values must be read."""
+    both = list(chain.from_iterable([pair.tensors for pair in pairs]))
+    targets, goldens = [target or ABSENT for target, _ in both], [golden or ABSENT for _, golden in both]
+    bases = list(map(basis, targets, goldens, repeat(absence)))
+    op_seq = pa.array(np.repeat(np.arange(len(pairs)), [len(pair.tensors) for pair in pairs]))
+    of_ops = _of_ops([op for pair in pairs if (op := pair.target or pair.golden)])
+    of_rank_step = _columns(step=[rank_step.step], rank=[rank_step.rank], model=[rank_step.model], ordered=[ordered])
+    columns = {
+        "seq": pa.arange(0, len(both)),
+        "op_seq": op_seq,
+        **{name: pa.repeat(column[0], len(both)) for name, column in of_rank_step.items()},
+        **{name: column.take(op_seq) for name, column in of_ops.items()},
+        **_of_leads([target or golden or ABSENT for target, golden in both]),
+        **_fields(bases, evidence="evidence", status="status", reason="reason"),
+        **_of_side(Side.TARGET, targets),
+        **_of_side(Side.GOLDEN, goldens),
+        **_columns(placement=[(target.cuts and _placement(target.cuts)) or None for target in targets]),
+        **_of_goldens(rank_step, goldens),
+    }
+    return columns, _jobs(targets, goldens, bases)
+
+
+def _of_ops(ops: Sequence[Op]) -> _Columns:
+    plain = {name: name for name in ("phase", "parent", "source", "round_off")}
+    exchanges = [op.communication for op in ops]
+    return {
+        **_fields(ops, op="name", op_type="type", forward_op="forward", **plain),
+        **_columns(producers=[op.producers or None for op in ops], originals=[op.originals or None for op in ops]),
+        **_optional_fields(exchanges, communication="kind", group_ranks="group", peer_rank="peer"),
+    }
+
+
+def _of_leads(tensors: Sequence[Tensor]) -> _Columns:
+    """Return the columns of each pair's target, or of its golden where it has none."""
+    checks = [tensor.check for tensor in tensors]
+    return {
+        **_fields(tensors, role="role", name="name"),
+        **_optional_fields(checks, check_kind="kind", check_detail="detail", check_rank="rank"),
+    }
+
+
+def _of_side(side: Side, tensors: Sequence[Tensor]) -> _Columns:
+    prefix = "golden_" if side is Side.GOLDEN else ""
+    statistics = [tensor.statistics or _NO_STATISTICS for tensor in tensors]
+    return {
+        **_fields(tensors, **{f"{prefix}dtype": "dtype", f"{prefix}shape": "shape", f"{side}_value": "scalar"}),
+        **_fields(statistics, **{f"{side}_{name}": name for name in Statistics._fields}),
+        **_optional_fields([tensor.checksum for tensor in tensors], **{f"{side}_checksum": "digest"}),
+    }
+
+
+def _of_goldens(rank_step: RankStep, goldens: Sequence[Tensor]) -> _Columns:
+    columns = _columns(golden_name=[None if golden is ABSENT else golden.name for golden in goldens])
+    if part := rank_step.golden:
+        place = _columns(golden_step=[part.step or 0], golden_rank=[None if rank_step.whole_golden else part.rank or 0])
+        is_there, null = columns["golden_name"].is_valid(), pa.scalar(None, pa.int64())
+        columns |= {name: pc.if_else(is_there, number[0], null) for name, number in place.items()}
+    return columns
+
+
+def _fields(records: Iterable[Any], **fields: str) -> _Columns:
+    """Return a column for each field of the records."""
+    return _columns(**{column: list(map(attrgetter(field), records)) for column, field in fields.items()})
+
+
+def _optional_fields(records: Sequence[Any], **fields: str) -> _Columns:
+    """Return a column for each field of records that may be None; or none if all are, as in most dumps."""
+    if not any(records):
+        return {}
+    return _columns(**{column: [each and getattr(each, field) for each in records] for column, field in fields.items()})
+
+
+def _columns(**values: Sequence[Any]) -> _Columns:
+    columns = {name: arrow.column(items, schema.TENSORS[name]) for name, items in values.items()}
+    return {name: column.dictionary_encode() if name in _CODED else column for name, column in columns.items()}
+
+
+@lru_cache(maxsize=256)
+def _placement(cuts: tuple[Cut, ...]) -> str:
+    return spell_layout(tuple((cut.axis, cut.placement) for cut in cuts))
+
+
+def _jobs(targets: Sequence[Tensor], goldens: Sequence[Tensor], bases: Sequence[Basis]) -> list[Job]:
+    jobs = []
+    for row, (target, golden, found) in enumerate(zip(targets, goldens, bases, strict=True)):
+        if target.view and golden.view and found.evidence:
+            jobs.append(Job(row, target.view, reshape(golden.view, target.view.shape)))
+        elif (target.view or golden.view) and found.evidence is Evidence.STATISTICS:
+            # Against a dump of statistics, a side that has only values is measured against itself to get its own.
+            jobs += [Job(row, side.view, side.view) for side in (target, golden) if side.view and not side.statistics]
+    return jobs

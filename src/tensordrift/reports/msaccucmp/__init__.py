@@ -1,1 +1,0 @@
-"""The files that msaccucmp writes, under its names and with its columns."""

@@ -1,0 +1,62 @@
+"""What a run shows in Prefect's UI: its progress and its summary."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import httpx
+from prefect.artifacts import create_markdown_artifact, create_progress_artifact, update_progress_artifact
+from prefect.logging import get_run_logger
+from prefect.runtime import flow_run
+
+from tensordrift.reports.markdown import as_markdown
+from tensordrift.reports.progress import Advance, terminal_progress
+from tensordrift.reports.summary import Summary
+
+_UPDATE_SECONDS = 1.0  # an update is a blocking request
+_UNHEARD: set[str | None] = set()  # the flow runs whose server has stopped answering
+
+
+@contextmanager
+def progress(total: int) -> Iterator[Advance]:
+    """Yield a function that advances the terminal and an artifact. A short run waits for only one request."""
+    created, done, sent = None, 0, time.monotonic()
+
+    def send(percent: float) -> None:
+        nonlocal created
+        if created:
+            best_effort(update_progress_artifact, created, percent)
+        else:
+            created = best_effort(create_progress_artifact, percent, "tensordrift-progress", "Bytes read")
+
+    with terminal_progress(total) as draw:
+
+        def advance(size: int) -> None:
+            nonlocal done, sent
+            draw(size)
+            done += size
+            if done < total and time.monotonic() - sent >= _UPDATE_SECONDS:
+                send(100 * done / total)
+                sent = time.monotonic()
+
+        yield advance
+    send(100.0)
+
+
+def show_summary(summary: Summary) -> None:
+    verdict = summary.verdict.value
+    best_effort(create_markdown_artifact, as_markdown(summary), key="tensordrift-summary", description=verdict)
+
+
+def best_effort(request: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """Return the request's result, or None if the server does not take it. That is no reason to lose a run."""
+    if flow_run.get_id() in _UNHEARD:
+        return None
+    try:
+        return request(*arguments, **keywords)
+    except httpx.HTTPError as error:
+        if isinstance(error, httpx.TransportError):
+            _UNHEARD.add(flow_run.get_id())
+        get_run_logger().warning("An artifact was not recorded: %s", error)
+        return None
