@@ -5,7 +5,6 @@ from pathlib import Path
 
 from prefect.logging import get_run_logger
 
-from tensordrift.pairing.parts import RankStep
 from tensordrift.pipeline.convert import command as converting
 from tensordrift.pipeline.run import Run
 from tensordrift.pipeline.stages import collect, fusion_rules, measure
@@ -22,29 +21,13 @@ from tensordrift.tasks.policy import task
 
 LATEST: list[Summary] = []  # of this process: its verdict stands even if the flow's end cannot be recorded
 
-
-@task("discover", retried=True)
-def discover(run: Run) -> list[RankStep]:
-    """Return the steps and ranks of both dumps, paired by number."""
-    return discovering.discover(run)
-
-
-@task("parse rules", retried=True)
-def parse_fusion_rules(run: Run, rank_steps: Sequence[RankStep]) -> list[RankStep]:
-    """Return the rank-steps, each with the compiled graph that pairs its ops."""
-    return fusion_rules.parse_fusion_rules(run, rank_steps)
-
-
-@task("save converted")
-def save_converted(run: Run, rank_steps: Sequence[RankStep]) -> None:
-    """Write both sides' tensors as plain files."""
-    converting.save_converted(run, rank_steps)
-
-
-@task("pair", retried=True)
-def pair(run: Run, rank_steps: Sequence[RankStep]) -> list[Plan]:
-    """Return a plan for each rank-step: its tensors, paired from metadata alone."""
-    return pairing.pair(run, rank_steps)
+discover = task("discover", retried=True)(discovering.discover)
+parse_fusion_rules = task("parse rules", retried=True)(fusion_rules.parse_fusion_rules)
+save_converted = task("save converted")(converting.save_converted)
+pair = task("pair", retried=True)(pairing.pair)
+convert_and_compare = task("convert and compare", suffix="{batch.name}", retried=True)(measure.measure)
+merge_ranks = task("merge ranks")(collect.collect)
+judge = task("judge")(judging.judge)
 
 
 @task("split")
@@ -53,24 +36,6 @@ def split(run: Run, plans: Sequence[Plan]) -> list[Batch]:
     batches, (workers, memory) = splitting.split(run, plans), (run.budget.workers, run.budget.memory >> 20)
     get_run_logger().info("%d batches for %d workers and %d MB", len(batches), workers, memory)
     return batches
-
-
-@task("convert and compare", run_name="convert and compare {batch.name}", retried=True)
-def convert_and_compare(run: Run, batch: Batch) -> Path:
-    """Return the file of one batch's measurements, which a worker process takes."""
-    return measure.measure(run, batch)
-
-
-@task("merge ranks")
-def merge_ranks(run: Run, plans: Sequence[Plan], measured: Sequence[Path]) -> Path:
-    """Return the file of the run's tables, with all steps and ranks in one table of metrics."""
-    return collect.collect(run, plans, measured)
-
-
-@task("judge")
-def judge(run: Run, plans: Sequence[Plan], tables: Path) -> Path:
-    """Return the file of the judgement: the faults, and each row's status."""
-    return judging.judge(run, plans, tables)
 
 
 @task("publish")

@@ -17,13 +17,18 @@ T = TypeVar("T")
 ENDED: set[UUID] = set()  # the task runs of this process, which a private server must record before it stops
 
 
-def task(name: str, *, run_name: str | None = None, retried: bool = False) -> Callable[[Callable[P, T]], Task[P, T]]:
+def task(name: str, *, suffix: str = "", retried: bool = False) -> Callable[[Callable[P, T]], Task[P, T]]:
     """Return Prefect's decorator, with no cache: results are paths into a scratch folder, and would be stale.
 
+    `suffix` tells the runs of one task apart, by its arguments.
     A `retried` task takes a run first. It is retried after an I/O error or a dead worker, as that run's settings say.
     """
     return lambda function: (_RetriedTask if retried else Task)(
-        _as_attempt(function), name=name, task_run_name=run_name or name, cache_policy=NO_CACHE, persist_result=False
+        _as_attempt(function),
+        name=name,
+        task_run_name=f"{name} {suffix}".strip(),
+        cache_policy=NO_CACHE,
+        persist_result=False,
     )
 
 

@@ -89,7 +89,7 @@ def compare(
     labels: Mapping[str, str] | None = None,
     store: StrPath | None = None,
 ) -> Result:
-    """Compare two dumps as `tensordrift compare --direct` does, and store the run.
+    """Return the stored run of comparing two dumps, as `tensordrift compare --direct` does.
 
     The keywords are that command's flags. `config` is a YAML file of settings, or a mapping of the same shape.
     Raises InputError if it cannot run.

@@ -118,14 +118,14 @@ class Settings(Strict):
 
 
 def load_settings(config: Config = None, base: Mapping[str, Any] | None = None) -> Settings:
-    """The defaults, then `base`, then `config`: a YAML file, or a mapping of the same shape."""
+    """Return the defaults, then `base`, then `config`: a YAML file, or a mapping of the same shape."""
     defaults = yaml.safe_load(files("tensordrift.conf").joinpath("defaults.yaml").read_text("utf-8"))
     origin, given = (config, read_yaml(config)) if isinstance(config, str | os.PathLike) else ("settings", config)
     return validate(Settings, _overlay(_overlay(defaults, base), given), origin)
 
 
 def with_dask(config: Config, address: str | None) -> Config:
-    """`config`, with the address of --dask, if one was given, laid over it."""
+    """Return `config`, with the address of --dask laid over it, if one was given."""
     if address is None:
         return config
     return load_settings({"resources": {"dask": address}}, load_settings(config).model_dump(mode="json")).model_dump()

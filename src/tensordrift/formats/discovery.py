@@ -26,17 +26,17 @@ FINDERS: tuple[Callable[[str, Side, Settings], Dump | None], ...] = (
 )
 
 
-def discover(path: str, side: Side, settings: Settings) -> Dump:
-    """The parts of the dump at an absolute path. No tensor is read."""
+def discover(path: str, side: Side, settings: Settings, noun: str | None = None) -> Dump:
+    """Return the parts of the dump at an absolute path. No tensor is read. Messages call it `noun`, or by its side."""
     for find in FINDERS:
         if dump := find(path, side, settings):
             _refuse_rivals(dump)
             return dump
     if os.path.isdir(path) and not os.listdir(path):
-        raise InputError(f"The {side} {path} is an empty folder. Check that the run dumped into it.")
+        raise InputError(f"The {noun or side} {path} is an empty folder. Check that the run dumped into it.")
     raise InputError(
-        f"The {side} {path} holds no dumps. Expected msprobe's dump.json or debug.json, a capture, Ascend dumps, "
-        f"those of ATB, SGLang or Polygraphy, or files ending in {', '.join(loose.READERS)}."
+        f"The {noun or side} {path} holds no dumps. Expected msprobe's dump.json or debug.json, a capture, "
+        f"Ascend dumps, those of ATB, SGLang or Polygraphy, or files ending in {', '.join(loose.READERS)}."
     )
 
 

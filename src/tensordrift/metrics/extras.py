@@ -39,7 +39,7 @@ class Extras:
         return self.kl or bool(self.scripts)
 
     def measure(self, target: View, golden: View) -> tuple[sums.Sums, Found]:
-        """The kernel's records of all chunks, and the extras."""
+        """Return the kernel's records of all chunks, and the extras."""
         chunks, kl = Chunks.of(target.shape), None
         if self.kl and target.nbytes + golden.nbytes <= _KEPT_BYTES:
             target, golden = (_Kept(view.dtype, view.shape, view, {}) for view in (target, golden))

@@ -35,7 +35,7 @@ _SCRATCH = _Scratch()
 
 
 def measure(target: View, golden: View, chunks: Chunks, which: range) -> Sums:
-    """A record for each of the chosen chunks of two views of one shape."""
+    """Return a record for each of the chosen chunks of two views of one shape."""
     records = np.zeros(len(which), SUMS)
     row, floors = row_length(target.shape), (dtypes.lowest(target.dtype), dtypes.lowest(golden.dtype))
     for at, index in enumerate(which):
@@ -51,14 +51,14 @@ def measure(target: View, golden: View, chunks: Chunks, which: range) -> Sums:
 
 
 def measure_alone(view: View) -> Sums:
-    """One record, of a tensor against itself: its own statistics."""
+    """Return one record, of a tensor against itself: its own statistics."""
     chunks = Chunks.of(view.shape)
     return combine(measure(view, view, chunks, range(chunks.count)), np.zeros(1, np.intp))
 
 
 @lru_cache(maxsize=1024)
 def row_length(shape: Shape) -> int:
-    """The last axis, with as many of those before it as make a row of at least MIN_ROW elements."""
+    """Return the last axis, with as many of those before it as make a row of at least MIN_ROW elements."""
     lengths = (math.prod(shape[axis:]) for axis in reversed(range(len(shape))))
     return next((length for length in lengths if length >= MIN_ROW), MIN_ROW)
 
@@ -90,7 +90,7 @@ def _address(array: Array) -> int:
 
 
 def _widen(t: Array, g: Array) -> tuple[Array, Array, Array]:
-    """Both chunks and their difference, in float64 or complex128."""
+    """Return both chunks and their difference, in float64 or complex128."""
     wide = np.complex128 if "c" in (t.dtype.kind, g.dtype.kind) else np.float64
     with np.errstate(all="ignore"):
         t_wide, g_wide = t.astype(wide), g.astype(wide)
@@ -100,7 +100,7 @@ def _widen(t: Array, g: Array) -> tuple[Array, Array, Array]:
 
 
 def _lost(chunk: Array, wide: Array) -> Array | float:
-    """What rounding to float64 took from 64-bit integers."""
+    """Return what rounding to float64 took from 64-bit integers."""
     if chunk.dtype.kind not in "iu" or chunk.itemsize < 8:
         return 0.0
     low = chunk & 0xFFFF

@@ -33,7 +33,7 @@ SUMS = np.dtype(
 
 
 def combine(chunks: Sums, starts: NDArray[np.intp]) -> Sums:
-    """One record a tensor. `chunks` is in tensor order, then chunk order; `starts` gives each tensor's first."""
+    """Return one record a tensor. `chunks` is in tensor order, then chunk order; `starts` gives each tensor's first."""
     if len(starts) == len(chunks):
         return chunks
     combined = np.zeros(len(starts), SUMS)
@@ -64,6 +64,6 @@ def combine(chunks: Sums, starts: NDArray[np.intp]) -> Sums:
 
 
 def ratio(above: NDArray[Any], below: NDArray[Any]) -> Numbers:
-    """above / below, and 0 where below is 0."""
+    """Return above / below, and 0 where below is 0."""
     quotient: Numbers = np.divide(above, below, out=np.zeros(len(above)), where=below != 0)
     return quotient

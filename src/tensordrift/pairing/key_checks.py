@@ -19,7 +19,7 @@ class CheckKind(StrEnum):
 
 
 def rounding_checks(name: str, target: View, golden: View) -> Iterator[TensorPair]:
-    """The finer side rounded to the other's dtype. Of float16 and bfloat16 neither is finer, so both are tried."""
+    """Yield the finer side rounded to the other's dtype. Of float16 and bfloat16, both are tried."""
     for side, own, other in ((Side.TARGET, target, golden), (Side.GOLDEN, golden, target)):
         if _is_rounding(own.dtype, other.dtype):
             check = CrossCheck(CheckKind.ROUNDING, f"rounding the {side} to {other.dtype}")
@@ -27,7 +27,7 @@ def rounding_checks(name: str, target: View, golden: View) -> Iterator[TensorPai
 
 
 def replica_checks(name: str, side: Side, key: Key) -> Iterator[TensorPair]:
-    """A replica must equal its primary bit for bit."""
+    """Yield each replica with its primary, which it must equal bit for bit."""
     for replica in key.replicas:
         check = CrossCheck(CheckKind.REPLICA, f"the {side}'s {replica.place}")
         copy = _tensor(name, _bits(replica.copy or replica.primary), check)._replace(damage=replica.damage)
@@ -36,7 +36,7 @@ def replica_checks(name: str, side: Side, key: Key) -> Iterator[TensorPair]:
 
 @cache
 def _is_rounding(dtype: str, to: str) -> bool:
-    """Whether a cast between two float dtypes can change a value. No other cast counts as rounding."""
+    """Return whether a cast between two float dtypes can change a value. No other cast counts as rounding."""
     if not (dtypes.round_off(dtype) and dtypes.round_off(to)) or ("complex" in dtype) != ("complex" in to):
         return False
     return dtypes.round_off(dtype) < dtypes.round_off(to) or dtypes.lowest(dtype) < dtypes.lowest(to)

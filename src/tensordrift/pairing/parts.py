@@ -59,7 +59,7 @@ def pair_parts(target: Dump, golden: Dump, steps: Collection[int] = (), ranks: C
 
 
 def number_ranges(numbers: Iterable[int]) -> str:
-    """Such as "0-3, 7"."""
+    """Return the numbers as text, such as "0-3, 7"."""
     runs: list[list[int]] = []
     for number in sorted(set(numbers)):
         if runs and runs[-1][1] == number - 1:
@@ -82,11 +82,11 @@ class _Axis:
         self._forced = len(self.target) == len(self.golden) == 1 and (unnumbered or (target_fixed and golden_fixed))
 
     def partner(self, golden: int | None) -> int:
-        """The target's number for one of the golden's."""
+        """Return the target's number for one of the golden's."""
         return (next(iter(self.target)) if self._forced else golden) or 0
 
     def chosen(self) -> set[int]:
-        """The one number that a path chose, or none."""
+        """Return the one number that a path chose, or none."""
         if self._forced:
             return set()
         numbers = self.target if self._target_fixed else self.golden if self._golden_fixed else set()

@@ -26,7 +26,7 @@ class Baseline(NamedTuple):
 
 
 def accept(store: Path, run: str, why: str) -> Baseline:
-    """Make a night's dump the golden of its job, for as long as the suite names the same golden."""
+    """Return the new baseline: a night's dump, as its job's golden for as long as the suite names the same one."""
     run_id = sql.resolve_run(store, run)
     query = "SELECT * FROM nights JOIN night_inputs USING (run_id) WHERE run_id = ?"
     night = next(iter(sql.records(store, query, [run_id])), None)
@@ -55,7 +55,7 @@ def revoke(store: Path, job: str, why: str) -> None:
 
 
 def current(store: Path, job: str, suite_golden: str) -> Baseline | None:
-    """The baseline that stands in for a job's golden. Editing the golden in the suite sets it aside."""
+    """Return the baseline that stands in for a job's golden. Editing the golden in the suite sets it aside."""
     decision = _latest(store, job)
     if decision.get("suite_golden") != suite_golden:
         return None
@@ -73,7 +73,7 @@ def verify(store: Path, baseline: Baseline) -> None:
 
 
 def _differences(path: str, manifest: dict[str, list[Any]]) -> Iterator[str]:
-    """A file is read again only if its times have changed, as after a restore from a backup."""
+    """Yield how the dump has changed. A file is read again only if its times have, as after a restore."""
     files = listings.listing(path)
     if not files:
         yield "has vanished"

@@ -66,7 +66,7 @@ class Choice(Protocol):
     def wants(self, name: str) -> bool: ...
 
     def metrics(self, mode: Mode) -> Sequence[str]:
-        """For a run that rests on values, or on statistics."""
+        """Return the columns to show, for a run that rests on values or on statistics."""
 
 
 class Key(NamedTuple):
@@ -139,7 +139,7 @@ def side_by_side(store: Path, run_id: str, choice: Choice) -> SideBySide:
 
 
 def _placed(cells: pa.Table, count: int) -> tuple[list[int | None], NDArray[np.int64]]:
-    """Of two rows with one name, the first counts."""
+    """Return the ranks, and the index of each row's cell on each, or -1. Of two with one name, the first counts."""
     row, rank, seq = (numbers(cells[name]).astype(np.int64) for name in ("row", "rank", "seq"))
     ranks, column = np.unique(rank, return_inverse=True)
     first = np.full((count, len(ranks)), np.iinfo(np.int64).max)
@@ -150,7 +150,7 @@ def _placed(cells: pa.Table, count: int) -> tuple[list[int | None], NDArray[np.i
 
 
 def _standing_out(places: NDArray[np.int64], errors: NDArray[np.float64], is_off: NDArray[np.bool_]) -> NDArray[Any]:
-    """For each row, the column of a rank that is judged off while no other is, or far more than they are; or -1."""
+    """Return, for each row, the column of the rank that alone is judged off, or far more than the others; or -1."""
     found, off = np.full(len(places), -1), np.append(is_off, False)[places]
     for row in np.flatnonzero(off.any(axis=1) & ((places >= 0).sum(axis=1) > 1)):
         own = np.nan_to_num(errors[places[row]], nan=np.inf, posinf=np.inf)

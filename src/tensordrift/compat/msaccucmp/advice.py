@@ -35,5 +35,5 @@ def _detect(lines: Sequence[Line]) -> tuple[str, Line | None, str]:
 
 
 def _is_off(line: Line) -> bool:
-    """Also with no cosine, or NaN for one."""
+    """Return whether the cosine is too low, NaN or missing."""
     return line.row["cosine"] is None or not line.row["cosine"] >= _LEAST_COSINE

@@ -79,7 +79,7 @@ def _mark_overflows(request: Request, places: Mapping[Place, list[Row]]) -> None
 
 
 def _paired_again(request: Request) -> dict[Place, list[TensorPair]]:
-    """The pairs of a finished run, by their `seq`. Only metadata is read."""
+    """Return the pairs of a finished run, by their `seq`. Only metadata is read."""
     settings = load_settings({"resources": {"workers": 0, "dask": None}}, request.settings.model_dump(mode="json"))
     with open_run(replace(request, settings=settings)) as run:
         rank_steps = find_rank_steps(run)
@@ -91,7 +91,7 @@ def _paired_again(request: Request) -> dict[Place, list[TensorPair]]:
 
 
 def _views(request: Request, line: Line) -> tuple[View, View]:
-    """The pair that a row measured, with its channels first."""
+    """Return the pair that a row measured, with its channels first."""
     pairs = _paired_again(request)[line.row["step"], line.row["rank"], line.row["model"]]
     target, golden = (tensor.view for tensor in pairs[line.row["seq"]] if tensor and tensor.view)
     golden, order = reshape(golden, target.shape), line.row["golden_layout"]

@@ -90,7 +90,7 @@ class Recipe:
 
 
 def dump_files(given: str) -> tuple[list[str], list[str]]:
-    """The files of -d, and notes on those passed over."""
+    """Return the files of -d, and notes on those passed over."""
     paths = [
         existing(path, "dump", "a file or a folder")
         for path in ([given] if os.path.exists(given) else given.split(","))

@@ -67,7 +67,7 @@ def _compared(op: Sequence[Row], group: Sequence[Row]) -> list[tuple[Row, bool]]
 
 
 def _unruled_lines(rows: Sequence[Row]) -> Iterator[Line]:
-    """The target's ops come first, then those that only the golden has."""
+    """Yield a line for each of the target's ops, then for those that only the golden has."""
     ops = sorted(
         _grouped(rows, lambda row: row["op_group"]).values(), key=lambda op: op[0]["exclusion"] == Exclusion.NO_DUMP
     )

@@ -54,7 +54,7 @@ def write_detail(out: Path, line: Line, target: View, golden: View, detail: Deta
 
 
 def _elements(target: View, golden: View) -> Iterator[Array]:
-    """For each chunk: the flat index, both values, and the absolute and relative error, in float64."""
+    """Yield, for each chunk, the flat index, both values, and the absolute and relative error, in float64."""
     for box, start in Chunks.of(target.shape, _CHUNK):
         t, g = (view.read(box).ravel() for view in (target, golden))
         with np.errstate(all="ignore"):

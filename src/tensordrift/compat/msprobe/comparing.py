@@ -25,7 +25,7 @@ _DIFFERING = (Status.FAULT, Status.INHERITED, Status.SHAPE_MISMATCH)
 
 
 def write_results(summary: Summary, rank_steps: Sequence[RankStep], out: Path, suffix: str) -> list[Path]:
-    """With the suffix ".json", each rank's ops and the first difference. Several steps each get a folder."""
+    """Return the files written: one a rank, in a folder a step if there are several. ".json" holds the first fault."""
     now, written, fault = f"{datetime.now():%Y%m%d%H%M%S}", [], summary.first_fault
     several = len({rank_step.step for rank_step in rank_steps}) > 1
     for rank_step, path, result in _results(summary, rank_steps):
@@ -61,7 +61,7 @@ def _results(summary: Summary, rank_steps: Sequence[RankStep]) -> Iterator[tuple
 
 
 def _of_target(rows: Iterable[Row], target: Listings) -> list[Row]:
-    """msprobe leaves out what only the golden has."""
+    """Return the rows less those that only the golden has, which msprobe leaves out."""
     kept: dict[str, Row] = {}
     for row in rows:
         is_null = row["name"] not in kept and target.by_name.get(row["name"]) == Listing()
@@ -72,7 +72,7 @@ def _of_target(rows: Iterable[Row], target: Listings) -> list[Row]:
 
 
 def _worker(rank_step: RankStep, path: str) -> str:
-    """The name of the rank's folder; nothing for a file."""
+    """Return the name of the rank's folder; nothing for a file."""
     if os.path.isfile(path):
         return ""
     name = os.path.basename(path)
@@ -89,7 +89,7 @@ def _by_op(result: RankResult) -> dict[str, Any]:
 
 
 def _first_difference(result: RankResult, op: str | None, tensor: str) -> Mapping[str, Any]:
-    """Where no op is to blame, as when the runs were fed different inputs, the one that holds the tensor."""
+    """Return msprobe's record of the faulty op; or, if no op is to blame, of the one that holds the tensor."""
     op = op or next((row["op"] for row in result.rows if row["name"] == tensor), tensor)
     held: dict[str, Any] = {"input": {}, "output": {}}
     for row in (row for row in result.rows if row["op"] == op):

@@ -20,7 +20,7 @@ _NO_NUMBER = (columns.ABSENT, "unsupported", "Nan")
 
 
 def write_merged(rows: pa.Table, selects: Callable[[str], bool], indexes: Sequence[str], out: Path) -> Path:
-    """`rows` is a run's `msprobe_rows`. Ranks in another mode than most keep their column, empty."""
+    """Return the workbook written from a run's `msprobe_rows`. A rank in another mode than most has an empty column."""
     if len(rows["step"].unique()) > 1:
         raise InputError("merge_result takes the results of one step. Give -i one step's folder.")
     ranks = sorted(rows["rank"].unique().to_pylist())

@@ -96,7 +96,7 @@ def _metrics(mode: Mode, row: Row, ours: Listing, theirs: Listing) -> Sequence[A
 
 
 def _change(target: Any, golden: Any) -> tuple[Any, Any]:
-    """The difference in one statistic, and that as a percentage."""
+    """Return the difference in one statistic, and that as a percentage."""
     if str(target) == str(golden):
         return 0, 0
     if not all(type(value) is float or (type(value) is int and abs(value) < 1e308) for value in (target, golden)):

@@ -44,7 +44,7 @@ def find(path: str, side: Side, _settings: Settings) -> Dump | None:
     if not kinds[False] and kinds[True] <= tensors:
         return None
     if kinds[True] and kinds[False]:
-        raise InputError(f"The {side} {path} holds both a device's dumps and a framework's. Give a folder of one kind.")
+        raise InputError(f"{path} holds both a device's dumps and a framework's. Give a folder of one kind.")
     read = read_framework if kinds[True] else read_device
     found = [(_place(folder), folder.path, listing) for folder, listing in listed if listing.files or _is_lost(folder)]
     current = _current([place for place, _, _ in found])

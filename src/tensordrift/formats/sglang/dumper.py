@@ -54,7 +54,7 @@ def read_files(files: Sequence[File], sharded: bool, gap: str | None) -> Trace:
 
 
 def _mixed(files: Sequence[File]) -> list[Op]:
-    """A later run into the same folder overwrites only the files that it names alike."""
+    """Return a damaged op if the files are of two runs: a later run overwrites only the files that it names alike."""
     for first, second in pairwise(sorted(files)):
         if first.order == second.order:
             cause = f"{first.path} and {second.path} have one dump_index, so they are of two runs"
@@ -71,7 +71,7 @@ def _tensors(value: Value, name: str) -> list[Tensor]:
 
 
 def _placed(tensor: Tensor, value: Value, lengths: Sequence[int], lost: str | None) -> Tensor:
-    """`lost` says why the lengths of the sequences may be unknown."""
+    """Return the tensor with its cuts over the ranks. `lost` says why the sequences' lengths may be unknown."""
     dims = value.meta.get("dims")
     if tensor.shape is None or not isinstance(dims, str):
         return tensor
@@ -91,7 +91,7 @@ class _Packing:
         self._by_name: dict[str, list[int]] = {}
 
     def lengths(self, value: Value, name: str) -> list[int]:
-        """Asked for each value in turn. A gradient is packed as its tensor was."""
+        """Return the lengths that a value is packed from. Ask for each in turn: a gradient is packed as its tensor."""
         self._latest = _lengths(value) or self._latest
         return self._by_name.setdefault(name.removeprefix("grad__"), self._latest)
 

@@ -107,7 +107,7 @@ class Graph:
         return Relation.L1 if first.l1 else Relation.MANY_TO_MANY if len(first.originals) > 1 else Relation.ONE_TO_MANY
 
     def source(self, edge: Edge) -> Source | None:
-        """None if the edge leads out of the graph. Raises ValueError if it leads in a circle."""
+        """Return what feeds the edge, or None if that is outside the graph. Raises ValueError for a circle."""
         passed = set()
         while (node := self.by_name.get(edge.op)) and node.passes_through:
             if edge in passed:
@@ -121,7 +121,7 @@ class Graph:
 
 
 def grouped(nodes: Sequence[Node]) -> list[Node]:
-    """Ops of one L1 subgraph, or else of the same originals, form a group. Groups are numbered as they appear."""
+    """Return the nodes with their groups, numbered as they appear: one L1 subgraph, or else the same originals."""
     numbers: dict[object, int] = {}
     keys = (node.l1 or node.originals or (node.name,) for node in nodes)
     return [replace(node, group=numbers.setdefault(key, len(numbers))) for node, key in zip(nodes, keys, strict=True)]

@@ -38,7 +38,7 @@ class Partners(NamedTuple):
 
 
 def settle(node: Node, found: Partners, goldens: Goldens, scales: Sequence[Quantisation]) -> Partners:
-    """`found` has both tensors as their dumps hold them."""
+    """Return the two tensors made comparable, or skipped with a reason. `found` has them as they were dumped."""
     target, golden, source, exclusion = found[:4]
     assert target is not None
     if exclusion is Exclusion.UNCHOSEN:

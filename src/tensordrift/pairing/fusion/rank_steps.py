@@ -27,7 +27,7 @@ def graph_rank_steps(
     ranks: Collection[int],
     notes: list[str],
 ) -> list[RankStep]:
-    """Their ops pair by name, until rules say better."""
+    """Return the rank-steps. Their ops pair by name, unless fusion rules are given later."""
     [only, *others] = golden.parts
     if others or (only.step, only.rank, only.model) != (None, None, None):
         rank_steps = pair_parts(target, _named_as(target, golden), steps, ranks)
@@ -38,7 +38,7 @@ def graph_rank_steps(
 
 
 def _named_as(target: Dump, golden: Dump) -> Dump:
-    """With one model on each side, their names do not matter."""
+    """Return the golden under the target's model name, if each side has only one model."""
     ours, theirs = ({part.model for part in dump.parts} for dump in (target, golden))
     if len(ours) == len(theirs) == 1:
         return replace(golden, parts=[replace(part, model=target.parts[0].model) for part in golden.parts])
@@ -46,7 +46,7 @@ def _named_as(target: Dump, golden: Dump) -> Dump:
 
 
 def _last_steps(rank_steps: Sequence[RankStep], notes: list[str]) -> list[RankStep]:
-    """A lone golden is of one input, so it stands for the last step of each model."""
+    """Return the last step of each model. A lone golden is of one input, so it stands for that step."""
     last = {(rank_step.rank, rank_step.model): rank_step for rank_step in rank_steps}
     if len(last) < len(rank_steps):
         notes.append("The golden has no steps, so each model's last step was compared with it. --step chooses others.")

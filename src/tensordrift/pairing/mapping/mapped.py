@@ -39,7 +39,7 @@ class NameMapping:
 
 
 def _ignoring(pair: OpPair, ignore: Sequence[str]) -> OpPair:
-    """A pattern may name a tensor or its op, on either side."""
+    """Return the pair with its ignored tensors skipped. A pattern may name a tensor or its op, on either side."""
 
     def rule_for(*names: str) -> str | None:
         return next((pattern for pattern in ignore for name in names if patterns.matches(pattern, name)), None)

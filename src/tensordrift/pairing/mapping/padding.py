@@ -36,7 +36,7 @@ class _Masked(Derived):
 
 
 def without_padding(ops: Sequence[OpPair], rule: Padding, problems: list[str]) -> Sequence[OpPair]:
-    """Applies to the activations that the rule names on either side, and whose shape the mask fits."""
+    """Return the pairs with padding masked, in the activations that the rule names and whose shape the mask fits."""
     mask = npy.open_npy(rule.mask) if rule.mask.endswith(".npy") else _dumped(ops, rule.mask)
     if mask is None:
         problems.append(f"The padding mask {rule.mask} is not a tensor with values in either dump.")
@@ -52,11 +52,11 @@ def without_padding(ops: Sequence[OpPair], rule: Padding, problems: list[str]) -
         # A weight has no axis of tokens, even where one is as long.
         if target.role in (Role.PARAMETER, Role.GRADIENT) or target.view is mask or golden.view is mask:
             return pair
-        shape = _spread(mask.shape, target.view.shape, rule.axes)
+        shape = _mask_shape(mask.shape, target.view.shape, rule.axes)
         if shape is None or not any(patterns.matches(p, side.name) for p in rule.match for side in (target, golden)):
             return pair
-        spread = reshape(mask, shape)
-        return _with_mask(target, target.view, spread), _with_mask(golden, golden.view, spread)
+        aligned = reshape(mask, shape)
+        return _with_mask(target, target.view, aligned), _with_mask(golden, golden.view, aligned)
 
     return [op._replace(tensors=[masked(pair) for pair in op.tensors]) for op in ops]
 
@@ -66,8 +66,8 @@ def _dumped(ops: Sequence[OpPair], pattern: str) -> View | None:
     return next((tensor.view for tensor in tensors if tensor.view and patterns.matches(pattern, tensor.name)), None)
 
 
-def _spread(mask: Shape, tensor: Shape, axes: Sequence[int] | None) -> Shape | None:
-    """The mask's shape among the tensor's axes, or None if it does not fit. [batch, length] fits [tokens, ...] too."""
+def _mask_shape(mask: Shape, tensor: Shape, axes: Sequence[int] | None) -> Shape | None:
+    """Return the mask's shape among the tensor's axes, or None if it does not fit. It may fit [tokens, ...] too."""
     for sizes in (mask, (math.prod(mask),)):
         spanned = list(range(len(sizes))) if axes is None else [axis + len(tensor) * (axis < 0) for axis in axes]
         if tuple(size for axis, size in enumerate(tensor) if axis in spanned) == sizes:

@@ -56,7 +56,7 @@ def _apply(rule: TensorRule, found: dict[str, str], targets: _ByName, goldens: _
 
 
 def _rows(old: TensorPair, outcome: _Outcome) -> Iterator[TensorPair]:
-    """What becomes of a pair that the alignment made. No tensor is left without a row."""
+    """Yield the pairs that take the place of one that the alignment made. No tensor is left without a row."""
     target, golden = old
     if target and target.name in outcome.pairs:
         yield from outcome.pairs[target.name]

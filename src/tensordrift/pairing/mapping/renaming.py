@@ -117,7 +117,7 @@ class ApiEntry(Strict):
     pt_parameters_grad: _Positions | None = None
 
     def positions(self, section: str) -> dict[str, str] | None:
-        """The golden's position for each of the target's; None where the entry lists none."""
+        """Return the golden's position for each of the target's; None where the entry lists none."""
         ours, theirs = getattr(self, f"ms_{section}") or (), getattr(self, f"pt_{section}") or ()
         if len(ours) != len(theirs):
             raise ValueError(f"{self.ms_api}: ms_{section} and pt_{section} must be equally long")

@@ -31,13 +31,13 @@ class Candidates:
                 self._strides[axis, shape[shard.dim]][moved(shard, 0)] = None
 
     def latest(self, whole: Shape) -> Layout | None:
-        """The shards of the most recent tensor of this shape."""
+        """Return the shards of the most recent tensor of this shape."""
         return next((shards for shards, shape in reversed(self._recent) if shape == whole), None)
 
     def plain(
         self, sharded: ShardedTensor, fixed: Layout, terms: dict[str, Partial], whole: Shape | None
     ) -> list[Layout]:
-        """Each way of copying or plainly cutting along the axes that are not `fixed`, or of adding along `terms`."""
+        """Return each way to copy or plainly cut along the axes that are not `fixed`, or to add along `terms`."""
         shapes = {piece.shape for piece in sharded.pieces.values() if piece.shape is not None}
         dims = list(range(min(map(len, shapes), default=0)))
         if whole is not None and len(whole) == len(dims):
@@ -50,7 +50,7 @@ class Candidates:
         return [ordered for layout in layouts for ordered in _orders(layout, fixed) if fits(sharded, ordered, whole)]
 
     def carried(self, sharded: ShardedTensor, layout: Layout, fixed: Layout, whole: Shape) -> Iterator[Layout]:
-        """Strided forms of a plain layout: through a reshape of a recent tensor, or as a dim that long was cut."""
+        """Yield strided forms of a plain layout: through a reshape of a recent tensor, or as a like dim was cut."""
         cutting = {axis for axis, placement in layout if isinstance(placement, Shard)}
         others = tuple(entry for entry in layout if entry[0] not in cutting)
         for earlier, shape in reversed(self._recent):
@@ -73,7 +73,7 @@ def fits(sharded: ShardedTensor, layout: Layout, whole: Shape | None) -> bool:
 
 
 def strides(dim: int, length: int) -> list[Shard]:
-    """The usual ways, other than the plain one, of cutting a dim of this whole length."""
+    """Return the usual ways, other than the plain one, of cutting a dim of this whole length."""
     groups = [Shard(dim, count) for count in range(2, _MOST_GROUPS + 1) if length % count == 0]
     fused = [Shard(dim, sections=(share, 1, 1)) for share in _QUERIES_PER_KEY if length % (share + 2) == 0]
     return [*groups[:2], Shard(dim, zigzag=True), *fused, *groups[2:]]
@@ -84,7 +84,7 @@ def restrided(layout: Layout, axes: Sequence[str], stride: Shard) -> Layout:
 
 
 def cutters(layout: Layout, fixed: Layout, dim: int) -> list[str]:
-    """The axes that cut a dim and are not `fixed`."""
+    """Return the axes that cut a dim and are not `fixed`."""
     return [axis for axis, how in layout if isinstance(how, Shard) and how.dim == dim and axis not in dict(fixed)]
 
 
@@ -93,7 +93,7 @@ def moved(shard: Shard, dim: int) -> Shard:
 
 
 def _orders(layout: Layout, fixed: Layout) -> list[Layout]:
-    """Order matters only among axes that cut the same dim. That of the fixed ones is kept."""
+    """Return the layout in each order of the axes that cut the same dim. The fixed axes keep theirs."""
     dims = [placement.dim for _, placement in layout if isinstance(placement, Shard)]
     if len(set(dims)) == len(dims):
         return [layout]

@@ -45,7 +45,7 @@ class Matched:
             yield op, [self._case(tensor, *grids) for tensor in tensors]
 
     def golden_alone(self, mesh: Mesh) -> Callable[[Tensor], Tensor]:
-        """Makes whole a tensor of the golden that has no partner, as far as its layout is declared."""
+        """Return a function that makes an unpaired golden tensor whole, as far as its layout is declared."""
         grids = cache(partial(_grid, mesh))
 
         def whole(tensor: Tensor) -> Tensor:
@@ -55,7 +55,7 @@ class Matched:
         return lambda tensor: whole(tensor) if _is_array(tensor) else tensor
 
     def shards_per_tensor(self) -> int:
-        """How many pieces it most often takes to make a golden tensor, of those that take several."""
+        """Return how many pieces it most often takes to make a golden tensor, of those that take several."""
         counts: Counter[int] = Counter()
         for name, golden in self.partners.items():
             shapes = {piece.shape for piece in self.target.pieces[name][1].values()}
@@ -66,7 +66,7 @@ class Matched:
         return max(counts, key=counts.__getitem__, default=1)
 
     def best_meshes(self, ours: Sequence[Mesh], theirs: Sequence[Mesh]) -> tuple[Mesh, Mesh]:
-        """The first pair, unless a later one explains a sample of tensors clearly better."""
+        """Return the first pair, unless a later one explains a sample of tensors clearly better."""
         best, least = (ours[0], theirs[0]), math.inf
         for meshes in product(ours, theirs) if len(ours) * len(theirs) > 1 else ():
             sample = [case for _, cases in place_all(_sampled(self.cases(*meshes))) for case in cases]
@@ -91,7 +91,7 @@ class Matched:
         return Case(target, golden, fixed, golden_fixed, infer, lost and lost.removeprefix("Unreadable: "))
 
     def _sharded(self, side: Gathered, tensor: Tensor, rules: list[str], grids: _Grids) -> tuple[ShardedTensor, Layout]:
-        """With what is declared of its layout, or else what the dump records."""
+        """Return the tensor's pieces, and what is declared of its layout, or else what the dump records."""
         ranks, pieces = side.pieces[tensor.name]
         fixed = self.declared.layout(rules)
         if len(ranks) == 1 and tensor.cuts is None:  # it may be what a mapping made of the piece
@@ -118,7 +118,7 @@ def place_all(ops: Iterator[tuple[Op, list[Case]]]) -> list[tuple[Op, list[Case]
 
 
 def factorings(mesh: Mesh, names: str) -> list[Mesh]:
-    """The mesh with its axis `names[0]` as it is, then split into two and three axes in every way."""
+    """Return the mesh with its axis `names[0]` as it is, then split into two and three axes in every way."""
 
     def splits(size: int, parts: int) -> list[tuple[int, ...]]:
         if parts == 1:

@@ -84,7 +84,7 @@ class Placer:
                 failures.append(before)
 
     def _try_terms(self, search: "_Search", contracted: set[str]) -> list[_Option]:
-        """Partial sums; and means, for a gradient or a loss. Returns the plain options among the sums."""
+        """Return the plain options of partial sums, having tried those; and means, for a gradient or a loss."""
         summed, lead = self._plain(search, Partial()), search.case.target.lead
         for option in dict.fromkeys([*summed, *self._carried(search, summed)]):
             expected = all(axis in contracted for axis, how in option[0] if isinstance(how, Partial))
@@ -130,7 +130,7 @@ class _Search:
         self._probes: dict[Layout, Probe] = {}
 
     def consider(self, options: Iterable[_Option], handicap: float) -> bool:
-        """Whether one explains the tensor so well that the search can end."""
+        """Return whether one of the options explains the tensor so well that the search can end."""
         for option in options:
             if option in self._errors:
                 continue
@@ -149,7 +149,7 @@ class _Search:
         return sorted(dict.fromkeys(options), key=self._errors.__getitem__)
 
     def try_strides(self, option: _Option) -> bool:
-        """One dim after another, keeping the stride that fits each best. Whether that explained the tensor."""
+        """Return whether strides explain the tensor. Each dim in turn keeps the stride that fits it best."""
         whole = self.case.target.shape(option[0], self.golden.shape(option[1])) or ()
         for dim in sorted({how.dim for _, how in option[0] if isinstance(how, Shard)}, reverse=True):
             ours, theirs = cutters(option[0], self.case.fixed, dim), cutters(option[1], self.case.golden_fixed, dim)
@@ -173,7 +173,7 @@ class _Search:
         return whole is not None and fits(self.case.target, option[0], whole)
 
     def _measure(self, option: _Option, handicap: float) -> tuple[float, float]:
-        """The error of the better of two sets of copies, so that one bad rank does not mislead; and their distance."""
+        """Return the error of the better of two sets of copies, as one rank may be bad; and their distance."""
         layout, golden_layout = option
         if golden_layout not in self._probes:
             self._probes[golden_layout] = Probe(self.golden.whole(golden_layout))
@@ -191,6 +191,6 @@ class _Search:
 
 
 def _disagreeing(sharded: ShardedTensor, fixed: Layout) -> list[str]:
-    """The free axes along which ranks do not hold copies, as far as can be seen."""
+    """Return the free axes along which ranks do not hold copies, as far as can be seen."""
     lines = {axis: sharded.along(axis) for axis in sharded.grid.sizes if axis not in dict(fixed)}
     return [axis for axis, pieces in lines.items() if len(pieces) < 2 or not agree(pieces)]

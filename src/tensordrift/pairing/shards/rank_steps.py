@@ -22,7 +22,7 @@ MOST_MISSING = 256  # ranks; each costs as much time as one that is there
 def sharded_rank_steps(
     target: Dump, golden: Dump, shards: str | None, mapping: NameMapping, steps: Collection[int], ranks: Collection[int]
 ) -> list[RankStep]:
-    """`shards` is what --shards was given; None for dumps that record their own placements."""
+    """Return a rank-step for each step. `shards` is None for dumps that record their own placements."""
     if ranks:
         raise InputError("A sharded run is compared whole, and needs every rank. Leave out --rank.")
     declared = load_shards(shards) if shards else Declared()

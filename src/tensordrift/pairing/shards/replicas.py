@@ -13,7 +13,7 @@ _SUM_FITS = 0.25  # of the error of the nearest copy
 
 
 def rebuilt(case: Case) -> tuple[Tensor, list[TensorPair]]:
-    """The whole tensor, and a pair for each further copy of a piece of it."""
+    """Return the whole tensor, and a pair for each further copy of a piece of it."""
     sharded, layout, reference = case.target, case.layout, case.reference()
     copies = list(sharded.copies(layout).values())
     if case.doubt or not all(copies) or not (case.fitted or dict(case.fixed).keys() >= sharded.grid.sizes.keys()):
@@ -51,7 +51,7 @@ def _check(rank: int, primary: int, unreduced: str | None) -> CrossCheck:
 
 
 def _if_apart(copies: Sequence[Tensor], reference: Tensor) -> Probe | None:
-    """A probe of the golden that can tell the copies apart, unless they look alike. Measuring reads them in full."""
+    """Return a probe of the golden that can tell the copies apart, or None if they look alike."""
     first, *others = copies
     if first.statistics and all(other.statistics == first.statistics for other in others):
         return None
@@ -62,7 +62,7 @@ def _if_apart(copies: Sequence[Tensor], reference: Tensor) -> Probe | None:
 
 
 def _primary(copies: Sequence[Tensor], errors: Sequence[float]) -> int:
-    """The nearest to the golden; where noise hides which that is, the one that most others equal."""
+    """Return the copy that is nearest to the golden; where noise hides that, the one that most others equal."""
     near = [at for at, error in enumerate(errors) if error <= _AS_NEAR * min(errors)]
 
     def equals(at: int) -> int:
@@ -74,7 +74,7 @@ def _primary(copies: Sequence[Tensor], errors: Sequence[float]) -> int:
 
 
 def _summing_axis(case: Case, probe: Probe, error: float) -> str | None:
-    """The axis along which the copies add up to the golden."""
+    """Return the axis along which the copies add up to the golden."""
     for axis in case.target.grid.sizes if error > EXPLAINED else ():
         if axis not in dict(case.layout):
             total = case.target.whole((*case.layout, (axis, Partial())))

@@ -33,7 +33,7 @@ class Grid:
 
     @classmethod
     def of_cuts(cls, cuts: Mapping[int, Sequence[Cut]]) -> "Grid":
-        """Cuts may be those of a sub-mesh. If each place has as many ranks, they stand along one more axis."""
+        """Return the grid of the cuts. If they are of a sub-mesh, its copies stand along one more axis."""
         sizes = {cut.axis: cut.size for own in cuts.values() for cut in own if cut.size > 1}
         places = {rank: {cut.axis: cut.coordinate for cut in own} for rank, own in cuts.items()}
         groups = [ranks for ranks in cls(sizes, places).groups((*sizes,)).values() if ranks]
@@ -43,7 +43,7 @@ class Grid:
         return cls(sizes, places)
 
     def groups(self, axes: tuple[str, ...]) -> dict[Place, list[int]]:
-        """The ranks at each place on these axes, in row-major order. Those of one place hold copies."""
+        """Return the ranks at each place on these axes, in row-major order. Those of one place hold copies."""
         if axes not in self._groups:
             found: dict[Place, list[int]] = {place: [] for place in product(*(range(self.sizes[a]) for a in axes))}
             for rank, own in self.coordinates.items():
@@ -61,16 +61,16 @@ class ShardedTensor:
     grid: Grid
 
     def effective(self, layout: Layout) -> Layout:
-        """A layout less what cuts nothing here."""
+        """Return a layout less what cuts nothing here."""
         return tuple([entry for entry in layout if entry[0] in self.grid.sizes and not isinstance(entry[1], Replicate)])
 
     def copies(self, layout: Layout) -> dict[Place, list[int]]:
-        """For each place, the ranks that have a usable piece of it."""
+        """Return, for each place, the ranks that have a usable piece of it."""
         groups = self.grid.groups(tuple([axis for axis, _ in layout]))
         return {place: [rank for rank in ranks if self._has(rank)] for place, ranks in groups.items()}
 
     def along(self, axis: str) -> list[Tensor]:
-        """The usable pieces of the first line of ranks that runs along an axis."""
+        """Return the usable pieces of the first line of ranks that runs along an axis."""
         lines = self.grid.groups(tuple([other for other in self.grid.sizes if other != axis]))
         return [self.pieces[rank] for rank in next(iter(lines.values())) if self._has(rank)]
 
@@ -78,7 +78,7 @@ class ShardedTensor:
         return all(self.copies(layout).values())
 
     def shape(self, layout: Layout, expected: Shape | None = None) -> Shape | None:
-        """That of the whole; None if the pieces do not fit. Where some are missing, the others must fit `expected`."""
+        """Return the whole's shape, or None if the pieces do not fit. If some are missing, it must be `expected`."""
         shapes = {place: self.pieces[ranks[0]].shape or () for place, ranks in self.copies(layout).items() if ranks}
         try:
             if self.is_complete(layout):
@@ -90,7 +90,7 @@ class ShardedTensor:
             return None
 
     def whole(self, layout: Layout, chosen: Sequence[int] = (), expected: Shape | None = None) -> Tensor:
-        """Made of the `chosen` rank for each place, by default the first. If that cannot be, it says why."""
+        """Return the tensor made of the `chosen` rank for each place, or of the first; or one that says why not."""
         cuts = tuple([Cut(axis, placement, self.grid.sizes[axis]) for axis, placement in layout])
         bare = self.lead._replace(view=None, statistics=None, checksum=None, damage=None, cuts=cuts)
         if not self.is_complete(layout):
@@ -111,7 +111,7 @@ class ShardedTensor:
         return piece is not None and piece.shape is not None and not piece.damage
 
     def _fold(self, layout: Layout, items: list[T], join: Callable[[Sequence[T], Shard | Partial], T]) -> T:
-        """The last cut is undone first."""
+        """Return the items joined into one. The last cut is undone first."""
         for axis, placement in reversed(layout):
             assert not isinstance(placement, Replicate)
             size = self.grid.sizes[axis]
@@ -145,7 +145,7 @@ def _joined(bare: Tensor, parts: Sequence[Tensor], placement: Shard | Partial) -
 
 
 def _statistics(parts: Sequence[Tensor]) -> Statistics | None:
-    """Those of the whole follow from those of its shards."""
+    """Return the whole's statistics, which follow from those of its shards."""
     filled = [(math.prod(part.shape or ()), part.statistics) for part in parts if 0 not in (part.shape or ())]
     known = [statistics for _, statistics in filled if statistics]
     if not known or len(known) < len(filled):

@@ -22,17 +22,18 @@ class Source(NamedTuple):
 
 
 def discover(run: Run) -> list[Source]:
+    """Return the steps and ranks of the dump, or the checkpoint."""
     request = run.request
     assert isinstance(request, ConvertRequest)
     try:
-        dump = discovery.discover(request.target, Side.TARGET, run.settings)
+        dump = discovery.discover(request.target, Side.TARGET, run.settings, "source")
         parts = list(dump.parts)
         run.notes += dump.notes
     except InputError as error:
         try:
             parts = [checkpoints.find(request.target, Side.TARGET)]
         except InputError:
-            raise InputError(str(error).replace("The target ", "The source ", 1)) from error
+            raise error from None
     return _sources(run, parts, "", request.layout, request.to)
 
 

@@ -63,7 +63,7 @@ class Selection:
         return any(patterns.whole_parts(op).search(name) for op in self.ops)
 
     def idle(self, names: Sequence[str]) -> list[str]:
-        """The patterns that select none of these."""
+        """Return the patterns that select none of these."""
         if self.file and not self.ops:
             return self.file.idle(names)
         return [op for op in self.ops if not any(map(patterns.whole_parts(op).search, names))]

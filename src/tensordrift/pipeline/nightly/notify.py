@@ -17,7 +17,7 @@ from tensordrift.store import folders
 
 
 def notify(suite: Suite, store: Path, night: Night) -> list[str]:
-    """Returns a warning for each address that was not reached. It is tried again on the next night."""
+    """Return a warning for each address that could not be told of a change. It is tried again on the next night."""
     if night.outcome is Outcome.NO_NEW_DUMP or not suite.notify:
         return []
     path = folders.job_folder(store, night.job) / "notified.json"

@@ -19,6 +19,7 @@ from tensordrift.vocabulary import Side
 
 
 def discover(run: Run) -> list[RankStep]:
+    """Return the steps and ranks of both dumps, paired by number."""
     request, mapping = run.request, load_mapping(run.request.mapping)
     target, golden = _dump(run, request.target, Side.TARGET), _dump(run, request.golden, Side.GOLDEN)
     note_same_path(run)
@@ -28,7 +29,7 @@ def discover(run: Run) -> list[RankStep]:
         run.notes.append(f"Only the first {request.max_elements:,} elements of each tensor were compared.")
     rank_steps = _rank_steps(run, target, golden, mapping)
     if request.noise_run:
-        noise = discovery.discover(request.noise_run, Side.TARGET, run.settings)
+        noise = discovery.discover(request.noise_run, Side.TARGET, run.settings, "noise run")
         rank_steps += noise_rank_steps(noise, golden, rank_steps, mapping)
     return [replace(each, pairing=narrowed(each.pairing, request.elements)) for each in rank_steps]
 

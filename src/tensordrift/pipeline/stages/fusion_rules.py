@@ -17,6 +17,7 @@ from tensordrift.pipeline.run import Run
 
 
 def parse_fusion_rules(run: Run, rank_steps: Sequence[RankStep]) -> list[RankStep]:
+    """Return the rank-steps, each with the compiled graph that pairs its ops."""
     request = run.request
     compiled, quantised, unfused = map(_graphs, (request.fusion_rules, request.quant_rules, request.unfused_rules))
     models = list(dict.fromkeys(rank_step.model for rank_step in rank_steps if not rank_step.is_noise))

@@ -15,7 +15,7 @@ _EXPLAINED = 5  # faults that get a second look
 
 
 def judge(run: Run, plans: Sequence[Plan], collected: Path) -> Path:
-    """Return the file of the judgement."""
+    """Return the file of the judgement: the faults, and each row's status."""
     pa.default_memory_pool().release_unused()  # or what collecting freed would lie beside the table
     tables = scratch.load(collected)
     tensors = second_look.with_excess(run, plans, tables["tensors"])

@@ -23,7 +23,7 @@ _CHANGED = "the file changed during the run. Wait for the dump to finish, and ru
 
 
 def measure(run: Run, batch: Batch) -> Path:
-    """Return the file of the batch's result."""
+    """Return the file of one batch's measurements, which a worker process takes."""
     extras = Extras(run.request.kl, Plugins.of(run.request.plugins).metrics, run.settings.plugin_arguments)
     keep_in = None if extras or run.request.plugins else run.unfinished
     return run.workers.call(_measure_in_worker, batch, is_last_attempt(), extras, run.started_at.timestamp(), keep_in)

@@ -10,6 +10,7 @@ from tensordrift.store import parquet, runs
 
 
 def publish(run: Run, collected: Path, judgement: Path) -> Summary:
+    """Return the summary of the run, once its tables are in the store."""
     request = run.request
     record = {
         "run_id": run.id,

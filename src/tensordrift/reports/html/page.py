@@ -19,7 +19,7 @@ from tensordrift.store import folders
 
 
 def write_page(night: Night, path: Path | None = None) -> Path:
-    """Into the store's folder of reports, unless a path is given."""
+    """Return the report's file: `path`, or by default one in the store's folder of reports."""
     summary = night.summary
     assert summary is not None
     data = figures(summary.store, summary.run_id, summary.first_fault.op if summary.first_fault else None)
