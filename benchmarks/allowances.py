@@ -4,6 +4,8 @@ import argparse
 
 from benchmarks import zoo_tables
 from tensordrift.diagnosis.allowances import ALLOWANCES
+from tensordrift.diagnosis.judge import judge
+from tensordrift.settings import load_settings
 
 
 def main() -> None:
@@ -14,11 +16,14 @@ def main() -> None:
     if unknown := set(chosen) - set(names):
         parser.error(f"no such allowance: {', '.join(unknown)}")
     zoo = [(pair, tensors, zoo_tables.judged(pair, tensors)) for pair, tensors in zoo_tables.read()]
+    rules = load_settings().rules
     for name in chosen:
         others = [allowance for allowance in ALLOWANCES if allowance.__name__ != name]
         outcomes = [(pair["name"], before, zoo_tables.judged(pair, tensors, others)) for pair, tensors, before in zoo]
         changes = [f"  {pair}: {before} -> {after}" for pair, before, after in outcomes if before != after]
-        print(f"Without {name}, {len(changes)} of {len(zoo)} outcomes change", *changes, sep="\n", flush=True)
+        rows = sum(judge(tensors, rules).columns["allowance"].to_pylist().count(name) for _, tensors, _ in zoo)
+        headline = f"{name} gives room to {rows:,} rows. Without it, {len(changes)} of {len(zoo)} outcomes change"
+        print(headline, *changes, sep="\n", flush=True)
 
 
 if __name__ == "__main__":

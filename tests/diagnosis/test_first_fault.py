@@ -160,7 +160,7 @@ def test_a_noise_run_sets_the_limits(tmp_path, compare):
     assert compare(slight, golden).verdict == "pass"
     fault = compare(slight, golden, noise_run=write_run(tmp_path / "clean", BF16)).first_fault
     assert fault.op == linear(0, "backward")
-    assert "of measured noise" in fault.detail
+    assert "(the noise run is " in fault.detail
 
 
 @pytest.mark.parametrize("dtype", [BF16, np.float32])

@@ -71,7 +71,31 @@ def test_the_allowance_is_in_the_table_in_inspect_and_in_the_evidence(tmp_path, 
     shown = " ".join(cli("inspect", name).out.split())
     assert "Allowance cancellation" in shown
     assert ("Failed check growth" in shown) == bool(check)
-    assert not check or result.first_fault.detail.endswith("(check: growth, allowance: cancellation)")
+    assert not check or result.first_fault.detail.endswith("(check: growth, despite the allowance cancellation)")
+    assert not check or result.first_fault.detail in shown
+
+
+def test_a_pass_names_the_allowances_that_it_rests_on(tmp_path, cli):
+    assert "Allowances   1 cancellation" in cli("compare", *write_ops(tmp_path, difference(1)), "--direct").out
+
+
+def test_a_check_of_pattern_gives_its_own_value_and_limit(tmp_path, compare):
+    detail = compare(*write_pair(tmp_path, {(2, "output"): lambda y: y * 1.015})).first_fault.detail
+    value, limit = map(float, re.search(r"check: bias, (.*)% against a limit of (.*)%", detail).groups())
+    assert limit < value == 1.5
+
+
+@pytest.mark.parametrize("is_faulty", [False, True])
+def test_only_the_bias_of_a_product_sums_the_gradients_that_arrive(tmp_path, compare, is_faulty):
+    def ops(dtype, is_target, _):
+        gradient = normal(64, seed=2)[:: -1 if is_target and is_faulty else 1]
+        return {
+            "Module.a.Scan.forward.0": forward([X.astype(dtype)], X.astype(dtype), decay=X[0].astype(dtype)),
+            "Module.a.Scan.parameters_grad.0": {"decay": gradient.astype(dtype)},
+            "Module.a.Scan.backward.0": {"input": [(20 * X).astype(dtype)], "output": [(20 * X).astype(dtype)]},
+        }
+
+    assert bool(compare(*write_ops(tmp_path, ops))) != is_faulty
 
 
 def optimizer_step(dtype, is_target, is_faulty):

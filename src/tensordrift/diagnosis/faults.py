@@ -43,8 +43,7 @@ class Fault:
     model: str | None = None
     seq: int | None = None  # the tensor's row
     kind_detail: str | None = None  # a few words on its kind, such as "scaled by 2.00"
-    failed_check: str | None = None
-    allowance: str | None = None
+    check_detail: str | None = None  # a few words on the check that it failed
 
     @property
     def place(self) -> tuple[int, int | None, str | None, int | None]:
@@ -57,11 +56,9 @@ class Fault:
         return self.kind in (Kind.UNEXPLAINED, Kind.PARAMETER)
 
     def record(self) -> dict[str, Any]:
-        """Return its row of `faults`, whose `detail` also tells its kind, its check and its allowance."""
-        named = {"check": self.failed_check, "allowance": self.allowance}
-        names = ", ".join(f"{label}: {name}" for label, name in named.items() if name)
+        """Return its row of `faults`, whose `detail` also tells its kind and its check."""
         detail = f"{self.detail}: {self.kind_detail}" if self.kind_detail else self.detail
-        return vars(self) | {"detail": f"{detail} ({names})" if names else detail}
+        return vars(self) | {"detail": f"{detail} ({self.check_detail})" if self.check_detail else detail}
 
 
 @dataclass(frozen=True)

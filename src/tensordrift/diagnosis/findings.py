@@ -13,6 +13,9 @@ from tensordrift.diagnosis.tolerance import Tolerance
 from tensordrift.vocabulary import Check
 
 CODES = {check: code for code, check in enumerate(Check)}
+_OF_PATTERN = {check.__name__ for check in checks.OF_PATTERN}
+
+Patterns = dict[int, tuple[float, float]]  # for each row that fails a check of pattern, its value and its limit
 
 
 class Findings(NamedTuple):
@@ -20,14 +23,15 @@ class Findings(NamedTuple):
 
     failed: Indices  # the first check that the row fails, as one of CODES
     limit: Numbers  # of its check of size
+    patterns: Patterns
     allowance: Indices  # into `allowances`, for a row that would fail without any: the one that gave it the most room
     allowances: list[str]
 
 
 def apply_checks(run: Facts, tolerance: Tolerance, diverged: Flags) -> Findings:
     """Return what the checks find. `diverged` marks the rows where the runs diverged."""
-    failed, limit = _failures(run, tolerance, diverged)
-    return Findings(failed, limit, *tolerance.widest(*_failures(run, tolerance.without_allowances(), diverged)))
+    plain, plain_limit, _ = _failures(run, tolerance.without_allowances(), diverged)
+    return Findings(*_failures(run, tolerance, diverged), *tolerance.widest(plain, plain_limit))
 
 
 def size_limits(run: Facts, tolerance: Tolerance) -> tuple[Indices, Numbers, Numbers]:
@@ -43,8 +47,8 @@ def size_limits(run: Facts, tolerance: Tolerance) -> tuple[Indices, Numbers, Num
     return chosen, np.maximum(limits, tolerance.limit), measured
 
 
-def _failures(run: Facts, tolerance: Tolerance, diverged: Flags) -> tuple[Indices, Numbers]:
-    """Return the first check that each row fails, and the limit of its check of size."""
+def _failures(run: Facts, tolerance: Tolerance, diverged: Flags) -> tuple[Indices, Numbers, Patterns]:
+    """Return the first three fields of Findings."""
     chosen, limit, measured = size_limits(run, tolerance)
     if (is_measured := ~np.isnan(measured)).any():
         # Measured noise is the limit up to the first rise above it. After one, growth tells born from inherited.
@@ -61,8 +65,11 @@ def _failures(run: Facts, tolerance: Tolerance, diverged: Flags) -> tuple[Indice
             check, outcome = Check(function.__name__), function(run, tolerance)
             yield check, outcome._replace(limit=tolerance.widened(check, outcome.limit))
 
-    failed = np.full(len(run.rows), -1, np.int8)
+    failed, patterns = np.full(len(run.rows), -1, np.int8), Patterns()
     for check, (applies, value, most) in outcomes():
         if applies.any():
-            failed[applies & ~(value <= most) & (failed < 0) & ~tolerance.waives(check)] = CODES[check]
-    return failed, limit
+            where = np.flatnonzero(applies & ~(value <= most) & (failed < 0) & ~tolerance.waives(check))
+            failed[where] = CODES[check]
+            if check in _OF_PATTERN:
+                patterns |= {row: (float(value[row]), float(most[row])) for row in where.tolist()}
+    return failed, limit, patterns

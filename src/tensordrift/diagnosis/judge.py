@@ -1,4 +1,4 @@
-"""The method, from top to bottom. docs/diagnosis.md gives its numbers.
+"""The method, from top to bottom. docs/diagnosis.md gives its numbers, and docs/architecture.md its words.
 
 Two healthy runs differ by rounding, and that error grows from op to op. So a tensor is not a fault for being far off,
 but for being much further off than what lies upstream of it explains.
@@ -45,16 +45,17 @@ def judge(tensors: pa.Table, rules: Rules, allowances: Sequence[Allowance] = ALL
     # 4. Once the runs differ in a shape, an index or a near tie, what follows may hold other tokens, and is excused.
     divergence = excuse_divergence(run, tolerance)
 
-    # 5. Hold each row to one check of the size of its error, and to the checks of its pattern: see checks.py.
+    # 5. Hold each row to the checks of form, to one of its error's size, and to those of the error's pattern.
     findings = apply_checks(run, tolerance, divergence.began)
 
     # 6. The user's fixed limits take the place of the checks, for the names that they match.
     fixed = overrides.apply(rows, run.errors, rules.overrides)
 
-    # 7. Of the rows that failed, those where error is born are the faults, earliest first. The others inherit it.
+    # 7. Of the rows that failed, those where error is born are the faults, earliest first.
+    # Rows that are far off after a fault are `inherited`, whether or not they failed a check.
     blame = Blame(run, tolerance, findings, fixed)
 
-    # 8. Finding no fault means little if the error has grown so large that it would hide one.
+    # 8. Finding no fault means little if the error has grown so large that it would hide one: a problem too.
     doubts = [] if len(blame.order) else remarks.doubts(run, tolerance, divergence.tipped, fixed.covered)
 
     return Judgement(

@@ -31,16 +31,19 @@ from tensordrift.store import parquet
 from tensordrift.tensors.boxes import Chunks
 from tensordrift.vocabulary import Evidence, Side, Status
 
+_PLACE = ("step", "rank", "model", "seq")
 _CHANGED = "The dumps have changed since the run. Compare them again."
 
 
 def inspect(store: Path, run_id: str, name: str, place: Mapping[str, int | None], save: Path | None) -> Inspection:
     """Return a close look at the tensor. `place` may fix the step and the rank."""
     row = _choose(parquet.read(store, run_id, "tensors"), storable(name), place)
+    faults = parquet.read(store, run_id, "faults").select([*_PLACE, "detail"]).to_pylist()
+    evidence = next((each["detail"] for each in faults if all(each[key] == row[key] for key in _PLACE)), None)
     if row["evidence"] != Evidence.VALUES:
         if save:
             raise InputError(f"{row['name']} was not compared by its values, so there are no arrays to save.")
-        return Inspection(row, None, [])
+        return Inspection(row, None, [], evidence)
     [record] = parquet.read(store, run_id, "runs").drop_columns("started_at").to_pylist()
     try:
         job = _paired_again(record, row)
@@ -48,7 +51,7 @@ def inspect(store: Path, run_id: str, name: str, place: Mapping[str, int | None]
         distance, rounding = math.sqrt(found.error) * found.scale, 1e-15 * (row["golden_norm"] or 0)
         if not math.isclose(distance, row["l2_dist"] or 0, rel_tol=1e-3, abs_tol=rounding):
             raise InputError(f"{row['name']} no longer has the error that was stored. {_CHANGED}")
-        return Inspection(row, found, _save(job, save) if save else [])
+        return Inspection(row, found, _save(job, save) if save else [], evidence)
     except (UnreadableError, OSError) as error:
         raise InputError(f"{row['name']} cannot be inspected: {error}") from error
 

@@ -29,6 +29,7 @@ class Inspection:
     row: Row
     profile: ErrorProfile | None  # None where the pair has no values
     saved: list[Path]
+    evidence: str | None  # of a fault
 
     def as_json(self) -> dict[str, Any]:
         facts = {name: self.row[name] for name in _IN_JSON}
@@ -47,7 +48,7 @@ def print_inspection(inspection: Inspection) -> None:
     row, found = inspection.row, inspection.profile
     rank = "" if row["rank"] is None else f", rank {row['rank']}"
     show((row["name"], "bold"), f"  (step {row['step']}{rank})")
-    show_facts([(label, value) for label, value in _facts(row) if value])
+    show_facts([(label, value) for label, value in _facts(row, inspection.evidence) if value])
     if found and found.worst:
         worst = [(str(list(e.place)), e.target, e.golden, e.error) for e in found.worst[:_WORST]]
         show_table("Worst elements", ("index", "target", "golden", "abs_err"), worst)
@@ -62,9 +63,9 @@ def print_inspection(inspection: Inspection) -> None:
         show_facts([("Saved", str(path)) for path in inspection.saved])
 
 
-def _facts(row: Row) -> list[tuple[str, str]]:
+def _facts(row: Row, evidence: str | None) -> list[tuple[str, str]]:
     return [
-        ("Status", row["status"] + (f": {row['reason']}" if row["reason"] else "")),
+        ("Status", ": ".join(filter(None, (row["status"], evidence or row["reason"])))),
         ("Failed check", row["failed_check"]),
         ("Allowance", row["allowance"]),
         ("Partner", row["golden_name"] if row["golden_name"] != row["name"] else ""),

@@ -8,7 +8,7 @@ from tensordrift.store import arrow, parquet, schema, sql
 from tensordrift.vocabulary import Status
 
 # Only what a summary looks at: a large run has most of a gigabyte in its other columns.
-_TENSORS = "SELECT step, rank, name, status, evidence, rel_l2, cosine, max_abs_err FROM tensors"
+_TENSORS = "SELECT step, rank, name, status, allowance, evidence, rel_l2, cosine, max_abs_err FROM tensors"
 _COUNTS = "SELECT status, count(*) FROM tensors GROUP BY status"
 
 

@@ -1,7 +1,7 @@
 """The few facts about a run that every report begins with."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,7 @@ class Summary:
     worst: list[dict[str, Any]]
     problems: list[str]  # why it cannot pass, fault or no fault
     notes: list[str]
+    excused: dict[str, int] = field(default_factory=dict)  # rows that pass by an allowance, by its name
 
     def as_json(self) -> dict[str, Any]:
         keys = ("step", "rank", "op", "tensor", "kind", "detail")
@@ -52,12 +53,13 @@ def summarise(store: Path, tables: Mapping[str, pa.Table]) -> Summary:
         first_fault=Fault(**first[0]) if first else None,
         fault_count=len(faults),
         worst=_worst(tensors),
+        excused=_tally(tensors["allowance"].filter(among(tensors["status"], Status.OK))),
     )
 
 
-def _tally(column: pa.ChunkedArray, order: list[str]) -> dict[str, int]:
+def _tally(column: pa.ChunkedArray, order: list[str] | None = None) -> dict[str, int]:
     counts = {entry["values"]: entry["counts"] for entry in column.value_counts().to_pylist()}
-    return {str(word): counts[word] for word in order if word in counts}
+    return {str(word): counts[word] for word in order or sorted(filter(None, counts)) if word in counts}
 
 
 def _worst(tensors: pa.Table) -> list[dict[str, Any]]:

@@ -41,7 +41,9 @@ def _fault_facts(fault: Fault) -> list[tuple[str, str]]:
 
 
 def run_facts(summary: Summary) -> list[tuple[str, str]]:
-    return [("Tensors", _tally(summary.counts)), ("Rests on", _tally(summary.evidence))]
+    by_evidence = {f"by {word}": count for word, count in summary.evidence.items()}
+    excused = [("Allowances", _tally(summary.excused))] if summary.excused else []
+    return [("Tensors", _tally(summary.counts)), ("Compared", _tally(by_evidence)), *excused]
 
 
 def worst_rows(summary: Summary) -> list[list[Any]]:

@@ -32,8 +32,8 @@ def product(run: Facts, _: Tolerance) -> Allowed:
 def cancellation(run: Facts, _: Tolerance) -> Allowed:
     """Return the error of the terms of a sum, a difference or a loss, against the small output that they leave."""
     rows, calls, rmse = run.rows, run.calls, run.rounded_rmse
-    # The gradient of a bias is the sum of those that arrive at its op.
-    of_bias = rows.is_summed & (rows.axes == 1) & (calls.forward >= 0)[calls.of_row]
+    # The gradient of a product's bias is the sum of those that arrive at its op.
+    of_bias = rows.is_product & rows.is_summed & (rows.axes == 1) & (calls.forward >= 0)[calls.of_row]
     sums, adds = of_bias | rows.is_a(Trait.SUMS), rows.is_a(Trait.CANCELS)
     where = (sums | adds) & rows.is_output
     ops, size, rms = calls.of_row[where], rows.size[where], run.errors.golden_rms[where]

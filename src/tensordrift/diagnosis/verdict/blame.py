@@ -76,8 +76,11 @@ class Blame:
             op, kind, detail, words, place = None, Kind.INPUTS_DIFFER, wording.different_inputs(row), None, (None, None)
         elif row["check_kind"]:
             kind, detail, rank = Kind(row["check_kind"]), f"{row['check_detail']}: {detail}", row["check_rank"]
-        names = list(Check)[self.failed[at]], findings.allowances[allowance] if allowance >= 0 else None
-        return Fault(row["step"], rank, op, row["name"], kind, detail, *place, row["model"], row["seq"], words, *names)
+        pattern = None if at in self._overridden else findings.patterns.get(at)
+        check = wording.failed_check(
+            list(Check)[self.failed[at]], pattern, findings.allowances[allowance] if allowance >= 0 else None
+        )
+        return Fault(row["step"], rank, op, row["name"], kind, detail, *place, row["model"], row["seq"], words, check)
 
     def _differing_arguments(self, faults: Indices) -> dict[int, list[Row]]:
         """Return the plain arguments that differ, by op, for the ops of these rows."""

@@ -42,6 +42,12 @@ def describe(row: Row, context: Context) -> tuple[Kind, str, str | None]:
     return Kind.PARAMETER if row["role"] == Role.PARAMETER else Kind.UNEXPLAINED, evidence, None
 
 
+def failed_check(name: str, pattern: tuple[float, float] | None, allowance: str | None) -> str:
+    """Return the check in a few words. One of pattern has a value and a limit of its own, which no column holds."""
+    numbers = f", {percent(pattern[0])} against a limit of {percent(pattern[1])}" if pattern else ""
+    return f"check: {name}{numbers}" + (f", despite the allowance {allowance}" if allowance else "")
+
+
 def different_inputs(row: Row) -> str:
     how = "differs" if row["rel_l2"] is None else _how_far(row, counted=dtypes.is_discrete(row["dtype"]))
     return f"the runs were fed different inputs: {row['name']} {how}"
@@ -62,7 +68,7 @@ def _evidence(row: Row, context: Context) -> str:
         return f"the statistics of {_slot(row)} differ: {_changes(row)}"
     off = _how_far(row, counted=dtypes.is_discrete(row["dtype"]) and not context.limit)
     if row["noise_rel_l2"] is not None:
-        off += f" ({percent(row['noise_rel_l2'])} of measured noise)"
+        off += f" (the noise run is {percent(row['noise_rel_l2'])} off)"
     if row["role"] == Role.PARAMETER or not row["ordered"] or row["check_kind"]:
         exceeds = context.error > context.limit > 0 and row["golden_norm"]
         return f"{_slot(row)} {off}" + (f", where {percent(context.limit)} is allowed" if exceeds else "")
