@@ -16,6 +16,7 @@ from tensordrift.capturing.writer import Scalar
 Leaves = dict[str, torch.Tensor | Scalar]
 
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+_LONGEST_SETTING = 16
 _LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
 
 
@@ -55,6 +56,20 @@ def own_state(module: nn.Module) -> dict[str, torch.Tensor]:
         if _is_part_of(module, child):
             state.update(child.named_parameters(prefix=name))
     return {name: tensor for name, tensor in state.items() if not nn.parameter.is_lazy(tensor)}
+
+
+def attributes(module: nn.Module) -> dict[str, object]:
+    """Return the plain settings of a module, such as `eps` and `stride`, and under "class" where it is defined."""
+    found = {name: value for name, value in vars(module).items() if not name.startswith("_") and _is_setting(value)}
+    # A DTensor's op may add the other ranks' results to its own.
+    sharded = {"sharded": True} if any(hasattr(each, "to_local") for each in module.parameters(recurse=False)) else {}
+    return found | sharded | {"class": f"{type(module).__module__}.{type(module).__qualname__}"}
+
+
+def _is_setting(value: object) -> bool:
+    if isinstance(value, tuple | list):
+        return len(value) <= _LONGEST_SETTING and all(isinstance(item, int) or item is None for item in value)
+    return isinstance(value, int | float | None) or (isinstance(value, str) and len(value) <= _LONGEST_SETTING)
 
 
 def input_leaves(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Leaves:

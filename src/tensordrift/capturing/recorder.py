@@ -10,7 +10,15 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from tensordrift.capturing.gradients import CallStart, GradientWatch, backward_pass
-from tensordrift.capturing.naming import Leaves, calling_line, input_leaves, module_names, output_leaves, own_state
+from tensordrift.capturing.naming import (
+    Leaves,
+    attributes,
+    calling_line,
+    input_leaves,
+    module_names,
+    output_leaves,
+    own_state,
+)
 from tensordrift.capturing.writer import Op, StepWriter, Stored
 
 
@@ -176,6 +184,8 @@ class StepRecorder:
             *_entries(f"{name}.output", "output", outputs),
         ]
         self._add(name, call.module, "forward", call.parent, call.source, tensors)
+        if not any(child in self._names for child in call.module.children()):
+            self._ops[-1]["attributes"] = attributes(call.module)
 
     def _add_backward(self, call: _Call, parent: _Call | None) -> None:
         assert call.watch is not None

@@ -54,7 +54,9 @@ def _op(record: dict[str, Any], files: _Files) -> Op:
     parent, source = (None if record.get(key) is None else str(record[key]) for key in ("parent", "source"))
     parsed, phase = parse_name(name), Phase(record["phase"])
     forward = parsed.forward if phase is Phase.BACKWARD else None
-    return Op(name, parsed.signature, tensors, str(record["type"]), phase, parent, source, forward)
+    attributes = dict(record["attributes"]) if "attributes" in record else None
+    kind = str(record["type"])
+    return Op(name, parsed.signature, tensors, kind, phase, parent, source, forward, attributes=attributes)
 
 
 def _tensor(op: str, fields: dict[str, Any], files: _Files) -> Tensor:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tensordrift.errors import UnreadableError
 from tensordrift.tensors.boxes import Shape
@@ -78,6 +78,7 @@ class Op(NamedTuple):
     producers: tuple[str, ...] = ()  # the ops that feed it, where a graph says so
     originals: tuple[str, ...] = ()  # the framework's ops that a compiler fused into it
     round_off: float | None = None  # the precision that it computes in, if coarser than its dtypes say
+    attributes: Mapping[str, Any] | None = None  # a module's plain settings, such as its epsilon, and its "class"
 
 
 @dataclass(frozen=True)
