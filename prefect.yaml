@@ -24,6 +24,12 @@ deployments:
       store: "{{ here.stdout }}/data/store"
     work_pool: {name: tensordrift}
 
+  - name: check
+    description: Check one dump with no golden.
+    entrypoint: tensordrift.flows.check.check
+    parameters: *store
+    work_pool: {name: tensordrift}
+
   - name: checkpoint
     description: Check the keys and the weights of a checkpoint against another.
     entrypoint: tensordrift.flows.checkpoint.checkpoint

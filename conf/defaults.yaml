@@ -1,5 +1,8 @@
 # Every setting, with its default. A file given with --config needs only the keys that it changes.
 
+# Compute each op again from its own inputs, where the dump has them. --no-recompute sets this.
+recompute: true
+
 resources:
   # Worker processes. null: one a core, as far as memory allows. 0: none, so work runs in the calling process.
   workers: null
@@ -50,6 +53,8 @@ rules:
     bound: 16
     # With --noise-run, a tensor may be this many times as far off as it is there.
     noise_run: 3
+    # An op's own error may be this many times its rounding; that of one token or channel, three times as much.
+    local: 3
 
   # Op types that need more room. A module's type is its class. `builtin` stands for the types that tensordrift knows,
   # by the whole words in their names. Any other entry is a pattern, in any letter case: [builtin, "*Dispatcher"].

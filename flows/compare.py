@@ -49,7 +49,10 @@ def compare(
 
         # Read each pair of tensors once: a task a batch, side by side in worker processes.
         measured = run.map(tasks.convert_and_compare, batches)
-        tables = tasks.merge_ranks(run, plans, measured)
+
+        # Compute each op again from the target's own inputs, which gives the error that the op itself adds.
+        recomputed = run.map(tasks.recompute, tasks.split_ops(run, plans))
+        tables = tasks.merge_ranks(run, plans, measured, recomputed)
 
         # Tell faults from noise, as diagnosis/judge.py describes, and write the Parquet tables.
         judgement = tasks.judge(run, plans, tables)

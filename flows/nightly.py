@@ -73,7 +73,8 @@ def _compare(request: NightRequest) -> Summary:
             rank_steps = tasks.parse_fusion_rules(run, rank_steps)
         plans = tasks.pair(run, rank_steps)
         measured = run.map(tasks.convert_and_compare, tasks.split(run, plans))
-        tables = add_history(run, tasks.merge_ranks(run, plans, measured))
+        recomputed = run.map(tasks.recompute, tasks.split_ops(run, plans))
+        tables = add_history(run, tasks.merge_ranks(run, plans, measured, recomputed))
         return tasks.publish(run, tables, tasks.judge(run, plans, tables))
 
 

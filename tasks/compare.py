@@ -12,6 +12,7 @@ from tensordrift.pipeline.stages import discover as discovering
 from tensordrift.pipeline.stages import judge as judging
 from tensordrift.pipeline.stages import pair as pairing
 from tensordrift.pipeline.stages import publish as publishing
+from tensordrift.pipeline.stages import recompute as recomputing
 from tensordrift.pipeline.stages import split as splitting
 from tensordrift.reports.summary import Summary
 from tensordrift.runtime.batches import Batch
@@ -26,6 +27,8 @@ parse_fusion_rules = task("parse rules", retried=True)(fusion_rules.parse_fusion
 save_converted = task("save converted")(converting.save_converted)
 pair = task("pair", retried=True)(pairing.pair)
 convert_and_compare = task("convert and compare", suffix="{batch.name}", retried=True)(measure.measure)
+split_ops = task("split ops")(recomputing.split_ops)
+recompute = task("recompute", suffix="{batch.name}", retried=True)(recomputing.recompute)
 merge_ranks = task("merge ranks")(collect.collect)
 judge = task("judge")(judging.judge)
 

@@ -1,6 +1,7 @@
 import json
 import os
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -42,6 +43,12 @@ def compare():
     return lambda target, golden, config=None, **keywords: tensordrift.compare(
         target, golden, config=IN_PROCESS | (config or {}), **keywords
     )
+
+
+@pytest.fixture
+def compare_only(compare):
+    """The same with no recomputing, for tests of the checks against the golden."""
+    return partial(compare, recompute=False)
 
 
 @pytest.fixture

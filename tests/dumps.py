@@ -16,7 +16,14 @@ from tensordrift.tensors.views import stored
 
 BF16 = ml_dtypes.bfloat16
 SAMPLES = Path(__file__).parent / "samples"
-_STORAGES = {"float32": "Float", "float16": "Half", "bfloat16": "BFloat16", "float64": "Double", "int64": "Long"}
+_STORAGES = {
+    "float32": "Float",
+    "float16": "Half",
+    "bfloat16": "BFloat16",
+    "float64": "Double",
+    "int64": "Long",
+    "bool": "Bool",
+}
 
 
 def unpack_sample(name, folder):

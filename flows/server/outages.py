@@ -22,7 +22,7 @@ def run_flow(flow: Callable[..., Any], request: Request) -> Summary:
     given = request.arguments() | {"config": settings, "name": request.name, "labels": request.labels}
     LATEST.clear()
     try:
-        return cast("Summary", flow(request.target, request.golden, str(request.store), **given))
+        return cast("Summary", flow(*filter(None, (request.target, request.golden)), str(request.store), **given))
     except httpx.TransportError:
         if not LATEST:
             raise

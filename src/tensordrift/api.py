@@ -10,6 +10,7 @@ from tensordrift.pipeline import compare as pipeline
 from tensordrift.pipeline.request import Request
 from tensordrift.reports.progress import no_progress
 from tensordrift.reports.summary import Summary
+from tensordrift.settings import with_flags
 from tensordrift.store import parquet
 
 if TYPE_CHECKING:
@@ -81,6 +82,7 @@ def compare(
     unfused_rules: StrPath | None = None,
     ops: str | int | Iterable[str | int] | None = None,
     pairs_only: bool = False,
+    recompute: bool | None = None,
     kl: bool = False,
     plugins: StrPath | Iterable[StrPath] | None = None,
     save_converted: StrPath | None = None,
@@ -94,4 +96,6 @@ def compare(
     The keywords are that command's flags. `config` is a YAML file of settings, or a mapping of the same shape.
     Raises InputError if it cannot run.
     """
-    return Result(pipeline.compare(Request.of(**locals()), no_progress))
+    given: dict[str, Any] = locals() | {"config": with_flags(config, recompute=recompute)}
+    del given["recompute"]
+    return Result(pipeline.compare(Request.of(**given), no_progress))

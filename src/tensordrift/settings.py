@@ -80,6 +80,7 @@ class Margins(Strict):
     gain: Positive
     bound: Positive
     noise_run: Positive
+    local: Positive
 
 
 class OpTypes(Strict):
@@ -108,6 +109,7 @@ class Quantisation(Strict):
 
 
 class Settings(Strict):
+    recompute: bool
     quantisation: tuple[Quantisation, ...]
     plugin_arguments: dict[str, dict[str, str | float]]
     resources: Resources
@@ -124,11 +126,12 @@ def load_settings(config: Config = None, base: Mapping[str, Any] | None = None) 
     return validate(Settings, _overlay(_overlay(defaults, base), given), origin)
 
 
-def with_dask(config: Config, address: str | None) -> Config:
-    """Return `config`, with the address of --dask laid over it, if one was given."""
-    if address is None:
+def with_flags(config: Config, dask: str | None = None, recompute: bool | None = None) -> Config:
+    """Return `config`, with --dask and --recompute laid over it where they were given."""
+    flags = {} if dask is None else {"resources": {"dask": dask}}
+    if not (given := flags | ({} if recompute is None else {"recompute": recompute})):
         return config
-    return load_settings({"resources": {"dask": address}}, load_settings(config).model_dump(mode="json")).model_dump()
+    return load_settings(given, load_settings(config).model_dump(mode="json")).model_dump()
 
 
 def _overlay(below: Any, above: Any) -> Any:

@@ -25,6 +25,7 @@ class Check(StrEnum):
     OVERRIDE = "override"
     SHAPE = "shape"
     NONFINITE = "nonfinite"
+    LOCAL_ERROR = "local_error"
     GROWTH = "growth"
     STATISTICS = "statistics"
     ARGUMENT = "argument"
@@ -38,6 +39,27 @@ class Check(StrEnum):
     WORST_ELEMENT = "worst_element"
 
 
+class Kind(StrEnum):
+    SCALED = "scaled"
+    OFFSET = "offset"
+    CONSTANT = "constant"
+    TRANSPOSED = "transposed"
+    REORDERED = "reordered"
+    LOCALISED = "localised"
+    NONFINITE = "nonfinite"
+    PARAMETER = "parameter"
+    ARGUMENT = "argument"
+    INPUTS_DIFFER = "inputs_differ"
+    SHAPE = "shape"
+    REPLICA_DRIFT = "replica_drift"
+    MISSING_REDUCTION = "missing_reduction"
+    MISSING = "missing"
+    UNEXPECTED = "unexpected"
+    PRECISION = "precision"
+    FORMULA = "formula"
+    UNEXPLAINED = "unexplained"
+
+
 class Evidence(StrEnum):
     VALUES = "values"
     STATISTICS = "statistics"
@@ -45,6 +67,15 @@ class Evidence(StrEnum):
     SCALAR = "scalar"
     SHAPE = "shape"
     IMPORTED = "imported"
+    FORMULA = "formula"
+
+
+class Basis(StrEnum):
+    """Why a formula is taken to be an op's."""
+
+    GOLDEN = "golden"  # it gives the golden's result from the golden's operands
+    NAME = "name"  # the op's name promises it, or the golden certifies it only in part
+    SHAPES = "shapes"  # it is the guess that fits best
 
 
 class Phase(StrEnum):

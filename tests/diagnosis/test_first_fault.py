@@ -149,16 +149,16 @@ def test_the_first_checksum_that_differs_is_the_fault(tmp_path, compare):
     assert compare(*write_pair(tmp_path / "twin", None, np.float32, "md5")).verdict == "pass"
 
 
-def test_a_noise_run_sets_the_limits(tmp_path, compare):
+def test_a_noise_run_sets_the_limits(tmp_path, compare_only):
     """A device may be noisier than its dtype says, and a fault may be smaller than the margins."""
     rough = {(1, "output"): changed(..., normal(32, 64, seed=9) / 30)}
     target, golden = write_pair(tmp_path, rough)
-    assert compare(target, golden).verdict == "fail"
-    assert compare(target, golden, noise_run=write_run(tmp_path / "rough", BF16, rough)).verdict == "pass"
+    assert compare_only(target, golden).verdict == "fail"
+    assert compare_only(target, golden, noise_run=write_run(tmp_path / "rough", BF16, rough)).verdict == "pass"
 
     slight = write_run(tmp_path / "slight", BF16, {(0, "gradient"): lambda d: d + normal(32, 64) * d.std() / 22})
-    assert compare(slight, golden).verdict == "pass"
-    fault = compare(slight, golden, noise_run=write_run(tmp_path / "clean", BF16)).first_fault
+    assert compare_only(slight, golden).verdict == "pass"
+    fault = compare_only(slight, golden, noise_run=write_run(tmp_path / "clean", BF16)).first_fault
     assert fault.op == linear(0, "backward")
     assert "(the noise run is " in fault.detail
 

@@ -34,16 +34,16 @@ def failed_checks(sql):
         ({"tokens": changed(0, 1)}, "tensor", "exact"),
     ],
 )
-def test_a_fault_names_its_check(tmp_path, compare, faults, mode, check):
-    result = compare(*write_pair(tmp_path, faults, mode=mode))
+def test_a_fault_names_its_check(tmp_path, compare_only, faults, mode, check):
+    result = compare_only(*write_pair(tmp_path, faults, mode=mode))
     assert rows_of(result)[result.first_fault.tensor].failed_check == check
     assert re.search(rf"\(check: {check}[,)]", result.first_fault.detail)
 
 
-def test_only_faults_have_a_failed_check(tmp_path, compare, sql):
-    assert compare(*write_pair(tmp_path / "twin"))
+def test_only_faults_have_a_failed_check(tmp_path, compare_only, sql):
+    assert compare_only(*write_pair(tmp_path / "twin"))
     assert failed_checks(sql) == []
-    assert compare(*write_pair(tmp_path, {(2, "output"): lambda y: y * 2})).counts["inherited"]
+    assert compare_only(*write_pair(tmp_path, {(2, "output"): lambda y: y * 2})).counts["inherited"]
     assert failed_checks(sql) == [("fault", "growth")]
 
 
@@ -63,8 +63,8 @@ def difference(factor):
 
 
 @pytest.mark.parametrize(("factor", "check"), [(1, None), (4, "growth")])
-def test_the_allowance_is_in_the_table_in_inspect_and_in_the_evidence(tmp_path, compare, cli, sql, factor, check):
-    result, name = compare(*write_ops(tmp_path, difference(factor))), "Tensor.__sub__.0.forward.output.0"
+def test_the_allowance_is_in_the_table_in_inspect_and_in_the_evidence(tmp_path, compare_only, cli, sql, factor, check):
+    result, name = compare_only(*write_ops(tmp_path, difference(factor))), "Tensor.__sub__.0.forward.output.0"
     expected = {"name": name, "failed_check": check, "allowance": "cancellation"}
     assert sql("SELECT name, failed_check, allowance FROM tensors WHERE allowance IS NOT NULL") == [expected]
     assert expected.items() <= cli("inspect", name, "--json").json.items()
@@ -76,11 +76,12 @@ def test_the_allowance_is_in_the_table_in_inspect_and_in_the_evidence(tmp_path, 
 
 
 def test_a_pass_names_the_allowances_that_it_rests_on(tmp_path, cli):
-    assert "Allowances   1 cancellation" in cli("compare", *write_ops(tmp_path, difference(1)), "--direct").out
+    command = "compare", *write_ops(tmp_path, difference(1)), "--direct", "--no-recompute"
+    assert "Allowances   1 cancellation" in cli(*command).out
 
 
-def test_a_check_of_pattern_gives_its_own_value_and_limit(tmp_path, compare):
-    detail = compare(*write_pair(tmp_path, {(2, "output"): lambda y: y * 1.015})).first_fault.detail
+def test_a_check_of_pattern_gives_its_own_value_and_limit(tmp_path, compare_only):
+    detail = compare_only(*write_pair(tmp_path, {(2, "output"): lambda y: y * 1.015})).first_fault.detail
     value, limit = map(float, re.search(r"check: bias, (.*)% against a limit of (.*)%", detail).groups())
     assert limit < value == 1.5
 

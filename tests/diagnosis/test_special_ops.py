@@ -50,7 +50,7 @@ def test_a_shape_that_no_choice_explains_is_a_fault(tmp_path, compare):
 
 
 @pytest.mark.parametrize(("kind", "expected"), [("ReLU", "pass"), ("Linear", "Module.a.Linear.backward.0")])
-def test_the_gradient_of_a_kink_may_flip(tmp_path, compare, kind, expected):
+def test_the_gradient_of_a_kink_may_flip(tmp_path, compare_only, kind, expected):
     def ops(dtype, is_target, _):
         arriving = normal(32, 64, seed=1).astype(dtype)
         return {
@@ -58,7 +58,7 @@ def test_the_gradient_of_a_kink_may_flip(tmp_path, compare, kind, expected):
             f"Module.a.{kind}.backward.0": {"input": [arriving], "output": [arriving * (0.01 * is_target < X)]},
         }
 
-    assert first_op(compare(*write_ops(tmp_path, ops))) == expected
+    assert first_op(compare_only(*write_ops(tmp_path, ops))) == expected
 
 
 @pytest.mark.parametrize(("api", "expected"), [("Torch.tanh", "pass"), ("Torch.neg", "Torch.pow.0.forward")])
@@ -119,12 +119,12 @@ def test_the_working_precision_is_estimated_or_set(tmp_path, compare, sql):
         assert compare(once, golden, {"rules": {"precision": "TF32"}}).verdict == "pass"
 
 
-def test_error_that_creeps_up_without_a_culprit_does_not_pass(tmp_path, compare):
+def test_error_that_creeps_up_without_a_culprit_does_not_pass(tmp_path, compare_only):
     def ops(dtype, is_target, _):
         values = [(X + is_target * normal(32, 64, seed=at + 1) * 0.002 * 2**at).astype(BF16) for at in range(11)]
         return {f"Module.{at}.Step.forward.0": forward([values[at]], values[at + 1]) for at in range(10)}
 
-    result = compare(*write_ops(tmp_path, ops))
+    result = compare_only(*write_ops(tmp_path, ops))
     assert result.verdict == "incomplete"
     assert "--noise-run" in result.problems[0]
 
@@ -195,12 +195,12 @@ def test_a_product_whose_terms_cancel_keeps_their_error(tmp_path, compare, facto
 @pytest.mark.parametrize(
     ("kind", "off", "verdict"), [("ReLU", 0, "pass"), ("ReLU", 1e-5, "fail"), ("Identity", 0, "fail")]
 )
-def test_a_rectifier_that_is_mostly_shut_keeps_the_error_of_its_input(tmp_path, compare, kind, off, verdict):
+def test_a_rectifier_that_is_mostly_shut_keeps_the_error_of_its_input(tmp_path, compare_only, kind, off, verdict):
     for side, is_target in ("target", 1), ("golden", 0):
         x = np.where(normal(64, 256) > 1, normal(64, 256) - 1, -20) + is_target * 2.5e-6 * normal(64, 256, seed=1)
         y = np.maximum(x, 0) * (1 + is_target * off * normal(64, 256, seed=2))
         write_msprobe(tmp_path / side, {f"Module.a.{kind}.forward.0": forward([x], y)})
-    assert compare(tmp_path / "target", tmp_path / "golden").verdict == verdict
+    assert compare_only(tmp_path / "target", tmp_path / "golden").verdict == verdict
 
 
 @pytest.mark.parametrize(("off", "expected"), [(0.02, "pass"), (0.06, "Module.a.Conv1d.forward.0")])

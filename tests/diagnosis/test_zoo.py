@@ -11,10 +11,6 @@ pytestmark = pytest.mark.xdist_group("zoo")
 # What the judge is known to get wrong. Remove a line when it is mended; a new one needs a reason in docs/diagnosis.md.
 SHORTFALLS = {
     "resnet50/capture-autocast-training": "incomplete",
-    "resnet50/capture-bf16-noisy_kernel": "missed",
-    "resnet50/capture-fp32-split_sums-wrong_eps": "missed",
-    "t5/capture-bf16-padded-noisy_kernel": "missed",
-    "unet/L0-fp16-bad_column": "missed",
 }
 
 
@@ -26,7 +22,7 @@ def zoo():
 def test_faulty_pairs_name_their_op_and_healthy_ones_pass(zoo):
     outcomes = {pair["name"]: zoo_tables.judged(pair, tensors) for pair, tensors in zoo}
     assert {name: outcome for name, outcome in outcomes.items() if outcome not in ("right", "quiet")} == SHORTFALLS
-    assert Counter(outcomes.values()) == {"right": 95, "quiet": 78, "missed": 4, "incomplete": 1}
+    assert Counter(outcomes.values()) == {"right": 99, "quiet": 78, "incomplete": 1}
 
 
 def test_the_zoo_shows_what_an_allowance_buys(zoo):

@@ -3,11 +3,13 @@
 import json
 from itertools import pairwise
 
+import numpy as np
 import pytest
 
 from tensordrift.store import folders, parquet
 from tests.ascend.networks import compiled, framework
-from tests.dumps import normal, write_safetensors
+from tests.diagnosis.models import write_run
+from tests.dumps import BF16, normal, write_safetensors
 from tests.nightly.sites import SECOND, Site, write_model
 from tests.servers import command
 
@@ -47,6 +49,10 @@ def checkpoint(folder, _cli):
     return ["checkpoint", *sides], []
 
 
+def one_dump(folder, _cli):
+    return ["check", write_run(folder / "t", BF16, {(2, "gradient"): lambda d: d * np.nan})], []
+
+
 def night(folder, cli):
     site = Site(folder, cli)
     site.configure(site.job(settings=SETTINGS))
@@ -54,7 +60,7 @@ def night(folder, cli):
     return ["nightly", site.suite], []
 
 
-@pytest.mark.parametrize("make", [modules, graph, checkpoint, night])
+@pytest.mark.parametrize("make", [modules, graph, checkpoint, one_dump, night])
 def test_the_batches_feed_the_merge_and_direct_gives_the_same_tables(make, server, tmp_path, cli, store, sql):
     arguments, before_pairing = make(tmp_path, cli)
     if make is not night:
@@ -72,6 +78,9 @@ def test_the_batches_feed_the_merge_and_direct_gives_the_same_tables(make, serve
     assert {(a, b) for a, b in found if batches & {a, b}} == {
         edge for batch in batches for edge in (("split", batch), (batch, "merge ranks"))
     }
+    of_ops = {name for _, name in found if name.startswith("recompute")}
+    assert bool(of_ops) == (make is not checkpoint)
+    assert found >= {edge for batch in of_ops for edge in (("split ops", batch), (batch, "merge ranks"))}
     head, tail = ["discover", *before_pairing, "pair", "split"], ["merge ranks", "judge", "publish"]
     if make is night:
         head, tail = ["find the dump", *head], [tail[0], "add history", *tail[1:], "report", "notify"]

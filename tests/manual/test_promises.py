@@ -14,14 +14,13 @@ from tensordrift.cli.exits import Exit
 from tensordrift.cli.main import app
 from tensordrift.compat.msaccucmp import flags as msaccucmp
 from tensordrift.compat.msprobe import flags as msprobe
-from tensordrift.diagnosis.faults import Kind
 from tensordrift.pairing.mapping.entries import MappingFile
 from tensordrift.pairing.shards.declarations import _File as ShardFile
 from tensordrift.pipeline.nightly.suite import SuiteFile
 from tensordrift.reports.nights import Outcome
 from tensordrift.settings import Settings
 from tensordrift.store.sql import connect
-from tensordrift.vocabulary import Check, Evidence, Phase, Role, Status, Verdict
+from tensordrift.vocabulary import Check, Evidence, Kind, Phase, Role, Status, Verdict
 from tests.nightly.sites import SECOND, Site
 
 ROOT = Path(__file__).parents[2]

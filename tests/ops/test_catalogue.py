@@ -27,7 +27,8 @@ X = normal(32, 64)
         ("LinearGelu", {"product", "activation"}),
         # Each holds the letters of another op: adam, hard, loss, sort, exp, relu, sum, gru, moe.
         *[(name, set()) for name in ("Custom.hadamard_transform", "Shard", "YolosSelfOutput", "Resorter")],
-        *[(name, set()) for name in ("Tensor.expand", "Prelude", "Summary", "Congruence", "Qwen2MoeRMSNorm")],
+        *[(name, set()) for name in ("Tensor.expand", "Prelude", "Summary", "Congruence")],
+        ("Qwen2MoeRMSNorm", {"norm"}),
         (None, set()),
     ],
 )

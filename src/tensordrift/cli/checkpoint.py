@@ -41,9 +41,9 @@ def checkpoint(
     """
     from tensordrift.pipeline.checkpoint import CheckpointRequest, check
     from tensordrift.reports.keys import print_keys
-    from tensordrift.settings import with_dask
+    from tensordrift.settings import with_flags
 
-    shared = {"store": store, "config": with_dask(config, dask), "name": name, "labels": options.parse_labels(labels)}
+    shared = {"store": store, "config": with_flags(config, dask), "name": name, "labels": options.parse_labels(labels)}
     request = CheckpointRequest.checked(target, golden, aoa=aoa, aoa_reverse=aoa_reverse, keys_only=keys_only, **shared)
     with running("checkpoint", check, request, direct=direct) as summary:
         return present(summary, as_json, print_keys)

@@ -37,6 +37,7 @@ def compare(
     unfused_rules: Path | None = None,
     ops: Annotated[list[str] | None, Parameter(name="--op", consume_multiple=1)] = None,
     pairs_only: bool = False,
+    recompute: Annotated[bool | None, Parameter(negative="--no-recompute")] = None,
     kl: bool = False,
     plugins: options.Plugins = None,
     save_converted: Path | None = None,
@@ -72,6 +73,8 @@ def compare(
         Only these ops of an Ascend graph: names, patterns, ids, or FIRST:LAST:STEP.
     pairs_only
         Pair the tensors, and read no values.
+    recompute
+        Compute each op again from its own inputs, to find the error that it adds. On, unless the settings say not.
     kl
         Measure the KL divergence too, in a second pass.
     plugins
@@ -80,7 +83,7 @@ def compare(
         Also write both sides' tensors into this folder, as `convert` does.
     """
     from tensordrift.pipeline.request import Request
-    from tensordrift.settings import with_dask
+    from tensordrift.settings import with_flags
 
     request = Request.of(
         target,
@@ -98,7 +101,7 @@ def compare(
         kl=kl,
         plugins=plugins,
         save_converted=save_converted,
-        config=with_dask(config, dask),
+        config=with_flags(config, dask, recompute),
         name=name,
         labels=options.parse_labels(labels),
         store=store,

@@ -30,6 +30,7 @@ def inspect(
     step: int | None = None,
     rank: int | None = None,
     save: Path | None = None,
+    reproduce: Path | None = None,
     store: options.Store = None,
     as_json: options.Json = False,
 ) -> None:
@@ -45,12 +46,14 @@ def inspect(
         Look in this rank.
     save
         A folder to write both arrays into, as target.npy and golden.npy.
+    reproduce
+        A folder to write the op's operands into, with a script that shows its own error and needs only NumPy.
     """
     from tensordrift.pipeline.inspection import inspect as inspect_pair
     from tensordrift.reports.inspection import print_inspection
     from tensordrift.reports.rows import strict_json
 
-    inspection = inspect_pair(*options.stored_run(store, run), name, {"step": step, "rank": rank}, save)
+    inspection = inspect_pair(*options.stored_run(store, run), name, {"step": step, "rank": rank}, save, reproduce)
     if as_json:
         print(strict_json(inspection.as_json()))
     else:

@@ -13,6 +13,7 @@ from cyclopts import App, Parameter
 
 from tensordrift import startup
 from tensordrift.cli import (
+    check,
     checkpoint,
     compare,
     convert,
@@ -49,6 +50,7 @@ app = App(
 _COMMANDS: list[App | Callable[..., Exit | None]] = [
     compare.demo,
     compare.compare,
+    check.check,
     checkpoint.checkpoint,
     convert.convert,
     merge.merge,

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensordrift.diagnosis.arrays import Flags, Numbers
+from tensordrift.diagnosis.arrays import Flags, Numbers, constant
 from tensordrift.diagnosis.facts import Facts
 from tensordrift.diagnosis.tolerance import Tolerance
 
@@ -28,6 +28,11 @@ class Outcome(NamedTuple):
     applies: Flags
     value: Numbers
     limit: Numbers
+
+
+def local_error(run: Facts, tolerance: Tolerance) -> Outcome:
+    """Return each recomputed op's own error over its rounding, against a margin. Nothing upstream can excuse it."""
+    return Outcome(~np.isnan(run.own.worst), run.own.worst, constant(run.own.limit, len(run.rows)))
 
 
 def growth(run: Facts, tolerance: Tolerance) -> Outcome:
@@ -134,4 +139,5 @@ def _shows_pattern(run: Facts) -> Flags:
 # A row answers to one check of size: the last of these that applies to it, or else to `noise_run`.
 OF_SIZE = (growth, statistics, argument, bound, parameter, replica, exact)
 OF_FORM = (shape, nonfinite)
+OF_OP = (local_error,)  # an op that passes it, with a golden's formula, is cleared of those of size and pattern
 OF_PATTERN = (bias, worst_token, worst_element)  # they need values

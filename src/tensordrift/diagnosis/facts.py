@@ -9,6 +9,7 @@ from tensordrift.diagnosis.graph.calls import Calls
 from tensordrift.diagnosis.graph.exchanges import Exchanges
 from tensordrift.diagnosis.graph.upstream import Upstream
 from tensordrift.diagnosis.measures.errors import Errors
+from tensordrift.diagnosis.measures.own_errors import OwnErrors, Recomputed
 from tensordrift.diagnosis.measures.peers import Peers
 from tensordrift.diagnosis.measures.precision import noise
 from tensordrift.diagnosis.rows import Rows
@@ -26,7 +27,9 @@ class Facts:
         self.upstream = Upstream(rows, self.calls, self.exchanges)
         self.errors = Errors(rows)
         self.peers = Peers(rows, self.calls, self.errors)
-        self.noise = noise(rows, self.calls, self.errors, rules)
+        recomputed = Recomputed(rows, rules)
+        self.noise = noise(rows, self.calls, self.errors, rules, recomputed)
+        self.own = OwnErrors(rows, self.calls, recomputed, rules, self.noise.of_any_op)
         self.attends = self.calls.any(rows.is_listed(Trait.ATTENDS, rules.ops.attending))  # an item an op
 
     @cached_property

@@ -1,31 +1,11 @@
 """What judging finds."""
 
 from dataclasses import dataclass
-from enum import StrEnum
 from typing import Any
 
 import pyarrow as pa
 
-
-class Kind(StrEnum):
-    """The words of `faults.kind`. Users' queries depend on them."""
-
-    SCALED = "scaled"
-    OFFSET = "offset"
-    CONSTANT = "constant"
-    TRANSPOSED = "transposed"
-    REORDERED = "reordered"
-    LOCALISED = "localised"
-    NONFINITE = "nonfinite"
-    PARAMETER = "parameter"
-    ARGUMENT = "argument"
-    INPUTS_DIFFER = "inputs_differ"
-    SHAPE = "shape"
-    REPLICA_DRIFT = "replica_drift"
-    MISSING_REDUCTION = "missing_reduction"
-    MISSING = "missing"
-    UNEXPECTED = "unexpected"
-    UNEXPLAINED = "unexplained"
+from tensordrift.vocabulary import Kind
 
 
 @dataclass(frozen=True)
@@ -53,7 +33,7 @@ class Fault:
     @property
     def is_vague(self) -> bool:
         """Whether a second look at the pair could say more."""
-        return self.kind in (Kind.UNEXPLAINED, Kind.PARAMETER)
+        return self.kind in (Kind.UNEXPLAINED, Kind.PARAMETER, Kind.LOCALISED)
 
     def record(self) -> dict[str, Any]:
         """Return its row of `faults`, whose `detail` also tells its kind and its check."""
@@ -63,7 +43,7 @@ class Fault:
 
 @dataclass(frozen=True)
 class Judgement:
-    columns: dict[str, pa.Array]  # of `tensors`: status, reason, limit_rel_l2, failed_check and allowance
+    columns: dict[str, pa.Array]  # of `tensors`: status, reason, limit_rel_l2, failed_check, allowance and local_ratio
     faults: list[Fault]  # the first fault first
     problems: list[str]  # each makes the run incomplete
     notes: list[str]

@@ -58,12 +58,15 @@ def _failures(run: Facts, tolerance: Tolerance, diverged: Flags) -> tuple[Indice
 
     def outcomes() -> Iterator[tuple[Check, Outcome]]:
         differs = run.rows.compared & ~run.errors.identical
-        yield from ((Check(check.__name__), check(run, tolerance)) for check in checks.OF_FORM)
+        yield from ((Check(check.__name__), check(run, tolerance)) for check in (*checks.OF_FORM, *checks.OF_OP))
+        # Measured noise still holds for a cleared op: it shows where a small fault in undumped code first tells.
+        is_open = ~run.own.is_cleared
         for check in Check:
-            yield check, Outcome(differs & (chosen == CODES[check]), tolerance.error, limit)
+            applies = differs & (chosen == CODES[check]) & (is_open | (check is Check.NOISE_RUN))
+            yield check, Outcome(applies, tolerance.error, limit)
         for function in checks.OF_PATTERN if run.rows.by_values.any() else ():
-            check, outcome = Check(function.__name__), function(run, tolerance)
-            yield check, outcome._replace(limit=tolerance.widened(check, outcome.limit))
+            check, (applies, value, most) = Check(function.__name__), function(run, tolerance)
+            yield check, Outcome(applies & is_open, value, tolerance.widened(check, most))
 
     failed, patterns = np.full(len(run.rows), -1, np.int8), Patterns()
     for check, (applies, value, most) in outcomes():

@@ -37,6 +37,7 @@ def judge(tensors: pa.Table, rules: Rules, allowances: Sequence[Allowance] = ALL
         return Judgement({}, [], problems, [])
 
     # 2. Work out what feeds what, each row's error, and the rounding noise of the precision that the run computes in.
+    # An op that was recomputed from its own inputs also has its own error, which owes nothing to what lies upstream.
     run = Facts(rows, rules)
 
     # 3. A row may have the error upstream of it, and more where an allowance knows a healthy cause.
@@ -46,6 +47,7 @@ def judge(tensors: pa.Table, rules: Rules, allowances: Sequence[Allowance] = ALL
     divergence = excuse_divergence(run, tolerance)
 
     # 5. Hold each row to the checks of form, to one of its error's size, and to those of the error's pattern.
+    # A recomputed op answers for its own error. If that is only rounding, it is cleared of the other two.
     findings = apply_checks(run, tolerance, divergence.began)
 
     # 6. The user's fixed limits take the place of the checks, for the names that they match.
@@ -62,5 +64,5 @@ def judge(tensors: pa.Table, rules: Rules, allowances: Sequence[Allowance] = ALL
         columns=judged_columns(run, tolerance, findings, blame, divergence.tipped, fixed.covered),
         faults=blame.faults(),
         problems=[*problems, *fixed.problems, *doubts, *remarks.lone_gradients(run)],
-        notes=[*run.noise.notes, *fixed.notes, *remarks.notes(rows, tolerance, divergence.tipped, blame.order)],
+        notes=[*run.noise.notes, *fixed.notes, *remarks.notes(run, tolerance, divergence.tipped, blame.order)],
     )

@@ -11,10 +11,10 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tensordrift.columns import among, flags, numbers, text
-from tensordrift.diagnosis.faults import Fault, Judgement, Kind
+from tensordrift.diagnosis.faults import Fault, Judgement
 from tensordrift.pairing.key_checks import CheckKind
 from tensordrift.pairing.keys import KeyClass
-from tensordrift.vocabulary import Check, Evidence, Status
+from tensordrift.vocabulary import Check, Evidence, Kind, Status
 
 _SHOWN = 3
 _CHECKS: dict[str | None, Check] = {

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tensordrift import columns
 from tensordrift.diagnosis.arrays import Flags, Indices, Numbers
@@ -23,7 +24,7 @@ class Rows(Table):
     """Arrays with an item a row."""
 
     def __init__(self, table: pa.Table) -> None:
-        super().__init__(table)
+        super().__init__(_without_formula_evidence(table))
         open_to_judging = ~self.has("status") | self.among("status", *JUDGED)
         self.compared = open_to_judging & self.has("evidence")
         # An earlier judgement may have excused a shape; the row then has a status, and no evidence.
@@ -86,6 +87,18 @@ class Rows(Table):
             mixed &= self.golden_max_abs() * self.round_off() <= 1
         whole: Flags = (ours & theirs) | mixed
         return whole
+
+
+def _without_formula_evidence(table: pa.Table) -> pa.Table:
+    """Return the table, in which a row that was only recomputed is uncompared again, whatever it was judged to be."""
+    if table["local_rel_l2"].null_count == len(table):
+        return table
+    by_formula = columns.among(table["evidence"], Evidence.FORMULA)
+    was_judged = pc.and_(by_formula, columns.among(table["status"], *JUDGED))
+    before = pc.if_else(table["golden_name"].is_valid(), columns.text(Status.SKIPPED), columns.text(Status.ONLY_TARGET))
+    for name, chosen, word in ("evidence", by_formula, columns.text(None)), ("status", was_judged, before):
+        table = table.set_column(table.schema.get_field_index(name), name, pc.if_else(chosen, word, table[name]))
+    return table
 
 
 def _shapes(rows: Table) -> tuple[Indices, Numbers, Numbers]:

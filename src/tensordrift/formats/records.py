@@ -51,6 +51,7 @@ class Tensor(NamedTuple):
     damage: str | None = None  # why it cannot be read
     check: CrossCheck | None = None
     cuts: tuple[Cut, ...] | None = None  # how it is spread over ranks, where the dump says; () if all hold copies
+    is_unwanted: bool = False  # the user has left it out, so it is not recomputed either
 
     @property
     def is_none(self) -> bool:

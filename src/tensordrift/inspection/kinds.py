@@ -7,7 +7,6 @@ from itertools import combinations
 import numpy as np
 
 from tensordrift.diagnosis.arrays import fingerprints
-from tensordrift.diagnosis.faults import Kind
 from tensordrift.diagnosis.rows import Row
 from tensordrift.diagnosis.verdict.kinds import Named
 from tensordrift.inspection.profile import ErrorProfile, error_profile, widened
@@ -17,6 +16,7 @@ from tensordrift.tensors import dtypes
 from tensordrift.tensors.boxes import Chunks
 from tensordrift.tensors.transforms import permute, reshape
 from tensordrift.tensors.views import Array, View
+from tensordrift.vocabulary import Kind
 
 _MOST_IN_MEMORY = 1 << 23  # elements
 _MOST_MATCHED = 4096  # slices along an axis

@@ -3,43 +3,40 @@
 An op that is not here has no traits, and so gets no allowance for its kind.
 """
 
+from tensordrift.ops import (
+    activations,
+    attention,
+    collectives,
+    convolutions,
+    elementwise,
+    embeddings,
+    norms,
+    pooling,
+    products,
+    reductions,
+    rotary,
+    softmax,
+)
 from tensordrift.ops.spec import OpSpec, Trait
 
-_LOSS = Trait.CANCELS | Trait.AMPLIFIES
-_SQUASHES = Trait.AMPLIFIES | Trait.SATURATES
+# The families that have formulas, a file each. An op of an unknown class is tried against their guesses in this order.
+FAMILIES = (
+    products,
+    convolutions,
+    embeddings,
+    activations,
+    norms,
+    elementwise,
+    softmax,
+    reductions,
+    pooling,
+    rotary,
+    attention,
+)
 
 CATALOGUE = (
-    OpSpec(
-        "product", names="addmm baddbmm bmm mm einsum bilinear dense", words="linear matmul batchmatmul groupmatmul"
-    ),
-    OpSpec(
-        "convolution",
-        words="convtranspose conv2dtranspose conv3dtranspose conv2dbackprop conv3dbackprop",
-        last_words="conv1d conv2d conv3d",
-    ),
-    OpSpec("arithmetic", Trait.CANCELS, names="iadd radd isub rsub", last_words="add sub"),
-    OpSpec("reduction", Trait.CANCELS, names="nanmean", words="mean reduce allreduce"),
-    OpSpec("reduction", Trait.SUMS, names="cumsum nansum", last_words="sum sumd"),
-    OpSpec("pooling", Trait.CANCELS, words="avgpool avgpooling"),
-    OpSpec("pooling", Trait.KINKED, words="maxpool maxunpool pooling"),
-    OpSpec("activation", Trait.RECTIFIES | Trait.KINKED, words="relu prelu rrelu hardswish"),
-    OpSpec("activation", Trait.RECTIFIES, words="gelu silu swish hswish mish"),
-    OpSpec("activation", _SQUASHES, words="tanh sigmoid logsigmoid hsigmoid"),
-    OpSpec("activation", _SQUASHES | Trait.KINKED, words="hardtanh hardsigmoid"),
-    OpSpec("softmax", _SQUASHES, words="softmax logsoftmax"),
-    OpSpec(
-        "elementwise",
-        Trait.AMPLIFIES,
-        names="sin cos atanh arctanh tanhshrink logaddexp logsumexp logcumsumexp",
-        last_words="exp",
-    ),
-    OpSpec("elementwise", Trait.KINKED | Trait.SATURATES, names="clip", words="clamp clipbyvalue"),
-    OpSpec(
-        "elementwise", Trait.KINKED, names="abs absolute where max min maximum minimum amax amin", words="hardshrink"
-    ),
-    OpSpec("loss", _LOSS, words="loss entropy crossentropy"),
-    OpSpec("loss", _LOSS | Trait.KINKED, words="l1loss"),
-    OpSpec("attention", Trait.ATTENDS, words="attention attn flashattn"),
+    *(spec for family in FAMILIES for spec in family.SPECS),
+    *collectives.SPECS,
     OpSpec("recurrent", words="lstm gru rnn"),
     OpSpec("rounding", Trait.CHOOSES, names="round floor ceil sign"),
     OpSpec("sorting", Trait.CHOOSES, words="topk sort argsort msort searchsorted"),

@@ -12,6 +12,7 @@ BUILTIN = "builtin"  # in a list of `rules.ops`, the ops that the catalogue know
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+")
 _MOST_JOINED = 6  # words: "conv2dtranspose" is four
 _BY_NAME = {name.lower(): spec for spec in CATALOGUE for name in spec.names.split()}
+_BY_CLASS = {name: spec for spec in CATALOGUE for name in spec.classes.split()}
 _FAMILIES = frozenset(spec.family for spec in CATALOGUE)
 
 
@@ -33,7 +34,7 @@ def named(op_type: str | None) -> OpSpec | None:
     """Return the entry that has the type's exact name, with or without its namespace and its outer underscores."""
     whole = (op_type or "").lower()
     bare = whole.rpartition(".")[2]
-    return _BY_NAME.get(whole) or _BY_NAME.get(bare) or _BY_NAME.get(bare.strip("_"))
+    return _BY_CLASS.get(op_type or "") or _BY_NAME.get(whole) or _BY_NAME.get(bare) or _BY_NAME.get(bare.strip("_"))
 
 
 def is_a(op_type: str | None, *kinds: str | Trait) -> bool:
@@ -50,6 +51,12 @@ def is_listed(op_type: str | None, trait: Trait, listed: tuple[str, ...]) -> boo
     """Return whether a list of `rules.ops` gives the op the trait: by a pattern, or by BUILTIN and the catalogue."""
     own = [pattern for pattern in listed if pattern != BUILTIN]
     return (BUILTIN in listed and is_a(op_type, trait)) or patterns.matches_any(own, op_type or "")
+
+
+def family_of(formula: str | None) -> str | None:
+    """Return the family of a formula that multiplies matrices, from its name in `tensors.formula`."""
+    last = (formula or "").rpartition(" ")[2]
+    return {"linear": "product", "matmul": "product", "convolution": "convolution", "attention": "attention"}.get(last)
 
 
 def is_api(op_type: str | None) -> bool:

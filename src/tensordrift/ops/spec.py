@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from enum import Flag, auto
 
+from tensordrift.ops.formula import Offer
+
 
 class Trait(Flag):
     """A behaviour that ops of several families share."""
@@ -28,5 +30,8 @@ class OpSpec:
     names: str = ""  # exact. "add" stands for Torch.add, Tensor.add_ and Tensor.__add__; "Torch.add" for that alone
     words: str = ""  # whole words anywhere in a name, less their underscores: "topk" is in TopKGate and npu_top_k
     last_words: str = ""  # the same, at the end of a name only: a SparseMoe is a mixture of experts, and a MoeNorm not
+    classes: str = ""  # exact, in their letter case: the modules that compute what the APIs in `names` do
     signature: str = ""  # its first arguments, in order
     buffers: str = ""  # the arguments whose values it does not read; or all its "*inputs" or "*outputs"
+    formulas: Offer | None = None  # what its exact name promises, given its arguments and attributes
+    guesses: Offer | None = None  # what it may compute, given its shapes. A golden must certify these

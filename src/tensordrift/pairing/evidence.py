@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tensordrift.formats.records import Tensor
+from tensordrift.formats.records import Statistics, Tensor
 from tensordrift.tensors.boxes import squeezed
 from tensordrift.vocabulary import Evidence, Role, Status
 
@@ -16,6 +16,8 @@ class Basis(NamedTuple):
 ABSENT = Tensor("", "", Role.OUTPUT)  # stands for a side that has no tensor in a row
 
 _NOTHING = Basis(None, Status.SKIPPED, "no data: the value is None")
+_NOTHING_COMMON = Basis(None, Status.SKIPPED, "the two dumps have no values, statistics or checksums of it in common")
+_NO_STATISTICS = Statistics(None, None, None, None)
 _VALUES, _CHECKSUM = Basis(Evidence.VALUES), Basis(Evidence.CHECKSUM)
 _STATISTICS, _SCALAR = Basis(Evidence.STATISTICS), Basis(Evidence.SCALAR)
 
@@ -36,7 +38,13 @@ def basis(target: Tensor, golden: Tensor, absence: str) -> Basis:
         return _CHECKSUM
     if (target.statistics or target.view) and (golden.statistics or golden.view):
         return _STATISTICS
-    return Basis(None, Status.SKIPPED, "the two dumps have no values, statistics or checksums of it in common")
+    return _NOTHING_COMMON
+
+
+def own_basis(tensor: Tensor) -> Basis:
+    """Return what a tensor of a dump with no golden can be checked on."""
+    found = basis(tensor, tensor._replace(view=None, checksum=None, statistics=_NO_STATISTICS), "")
+    return found._replace(reason="the dump has no values or statistics of it") if found is _NOTHING_COMMON else found
 
 
 def _of_plain_values(target: Tensor, golden: Tensor, absence: str) -> Basis:

@@ -23,6 +23,8 @@ class RankStep:
     pairing: Pairing = field(default=pair_traces)
     is_noise: bool = False  # its target is the noise run
     whole_golden: bool = False  # its golden is rebuilt from several ranks
+    recomputes: bool = False  # its target's ops are computed again from their inputs
+    is_alone: bool = False  # no golden was given
 
     @property
     def place(self) -> tuple[int, int | None, str | None]:

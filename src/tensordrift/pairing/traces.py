@@ -20,6 +20,13 @@ class OpPair(NamedTuple):
     tensors: Sequence[TensorPair]
 
 
+class Dumped(NamedTuple):
+    """One side's ops with the tensors that they really had: before a mapping rearranged them, or shards were joined."""
+
+    ops: Sequence[Op]
+    pieces: Mapping[str, Mapping[int, Tensor]] | None = None  # of a sharded run: by a tensor's name, each rank's
+
+
 @dataclass(frozen=True)
 class Paired:
     """How the tensors of one step and rank go together."""
@@ -29,6 +36,7 @@ class Paired:
     notes: Sequence[str] = ()
     problems: Sequence[str] = ()  # each makes the run incomplete
     tables: Mapping[str, Sequence[Mapping[str, Any]]] = field(default_factory=dict)  # rows for the store's other tables
+    dumped: tuple[Dumped, Dumped] | None = field(default=None, kw_only=True)  # where the traces' own ops will not do
 
 
 Pairing = Callable[[Trace, Trace], Paired]  # of target and golden; it runs in a worker, so it must pickle

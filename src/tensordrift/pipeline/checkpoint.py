@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tensordrift.columns import among, numbers, text
-from tensordrift.diagnosis.faults import Judgement, Kind
+from tensordrift.diagnosis.faults import Judgement
 from tensordrift.diagnosis.keys import judge_keys
 from tensordrift.errors import InputError
 from tensordrift.files import StrPath
@@ -29,7 +29,7 @@ from tensordrift.reports.summary import Summary
 from tensordrift.runtime import scratch
 from tensordrift.runtime.plans import Plan
 from tensordrift.store import arrow, schema
-from tensordrift.vocabulary import Evidence, Side, Status
+from tensordrift.vocabulary import Evidence, Kind, Side, Status
 
 _MOST_EXPLAINED, _MOST_ELEMENTS = 1000, 1 << 27
 

@@ -14,6 +14,7 @@ from tensordrift.pipeline.stages.judge import judge
 from tensordrift.pipeline.stages.measure import measure
 from tensordrift.pipeline.stages.pair import pair
 from tensordrift.pipeline.stages.publish import publish
+from tensordrift.pipeline.stages.recompute import recompute, split_ops
 from tensordrift.pipeline.stages.split import split
 from tensordrift.reports.progress import Progress, terminal_progress
 from tensordrift.reports.summary import Summary
@@ -38,4 +39,6 @@ def find_rank_steps(run: Run) -> list[RankStep]:
 def measure_rank_steps(run: Run, rank_steps: Sequence[RankStep]) -> tuple[list[Plan], Path]:
     """Return the plans, and the file of the tables that are ready to be judged."""
     plans = retried(pair)(run, rank_steps)
-    return plans, collect(run, plans, run.map(retried(measure), split(run, plans)))
+    measured = run.map(retried(measure), split(run, plans))
+    recomputed = run.map(retried(recompute), split_ops(run, plans))
+    return plans, collect(run, plans, measured, recomputed)

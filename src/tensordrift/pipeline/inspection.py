@@ -5,6 +5,7 @@ import json
 import math
 import tempfile
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,47 +17,80 @@ from tensordrift.diagnosis.rows import Row
 from tensordrift.errors import InputError, UnreadableError
 from tensordrift.files import storable
 from tensordrift.formats import writing
-from tensordrift.inspection.profile import error_profile
+from tensordrift.inspection.profile import ErrorProfile, error_profile
 from tensordrift.paths import make_folder
-from tensordrift.pipeline import checkpoint
+from tensordrift.pipeline import check, checkpoint
 from tensordrift.pipeline.compare import find_rank_steps
 from tensordrift.pipeline.rejudge import is_of_checkpoints
 from tensordrift.pipeline.request import Request
 from tensordrift.pipeline.run import open_run
 from tensordrift.pipeline.stages.pair import plan_rank_step
+from tensordrift.pipeline.stages.recompute import op_plans
 from tensordrift.pipeline.stages.rows import Job
+from tensordrift.recomputing.jobs import OpJob
+from tensordrift.recomputing.own_error import worst_rank
+from tensordrift.recomputing.scripts import script
 from tensordrift.reports.inspection import Inspection
 from tensordrift.runtime.plans import Plan
 from tensordrift.store import parquet
 from tensordrift.tensors.boxes import Chunks
+from tensordrift.tensors.views import View
 from tensordrift.vocabulary import Evidence, Side, Status
 
 _PLACE = ("step", "rank", "model", "seq")
 _CHANGED = "The dumps have changed since the run. Compare them again."
 
 
-def inspect(store: Path, run_id: str, name: str, place: Mapping[str, int | None], save: Path | None) -> Inspection:
+def inspect(
+    store: Path, run_id: str, name: str, place: Mapping[str, int | None], save: Path | None, reproduce: Path | None
+) -> Inspection:
     """Return a close look at the tensor. `place` may fix the step and the rank."""
-    row = _choose(parquet.read(store, run_id, "tensors"), storable(name), place)
+    row = _choose(parquet.read(store, run_id, "tensors"), storable(name), place, reproduce is not None)
     faults = parquet.read(store, run_id, "faults").select([*_PLACE, "detail"]).to_pylist()
     evidence = next((each["detail"] for each in faults if all(each[key] == row[key] for key in _PLACE)), None)
-    if row["evidence"] != Evidence.VALUES:
-        if save:
-            raise InputError(f"{row['name']} was not compared by its values, so there are no arrays to save.")
+    by_values = row["evidence"] == Evidence.VALUES
+    if save and not by_values:
+        raise InputError(f"{row['name']} was not compared by its values, so there are no arrays to save.")
+    if reproduce and row["local_ratio"] is None:
+        raise InputError(
+            f"{row['name']} was not recomputed, so no formula shows its error. Name an op whose `local_ratio` is "
+            "set, or use --save for the pair itself."
+        )
+    if not (by_values or reproduce):
         return Inspection(row, None, [], evidence)
     [record] = parquet.read(store, run_id, "runs").drop_columns("started_at").to_pylist()
     try:
-        job = _paired_again(record, row)
-        found = error_profile(job.target, job.golden, row)
-        distance, rounding = math.sqrt(found.error) * found.scale, 1e-15 * (row["golden_norm"] or 0)
-        if not math.isclose(distance, row["l2_dist"] or 0, rel_tol=1e-3, abs_tol=rounding):
-            raise InputError(f"{row['name']} no longer has the error that was stored. {_CHANGED}")
-        return Inspection(row, found, _save(job, save) if save else [], evidence)
+        job, op_job = _planned_again(record, row, reproduce is not None)
+        found, arrays = None, {}
+        if by_values:
+            found = _profile(job, row)
+            if save and job:
+                arrays = {save / f"{Side.TARGET}.npy": job.target, save / f"{Side.GOLDEN}.npy": job.golden}
+        written = _reproduction(op_job, row, reproduce) if reproduce else {}
+        return Inspection(row, found, _save(arrays | written), evidence)
     except (UnreadableError, OSError) as error:
         raise InputError(f"{row['name']} cannot be inspected: {error}") from error
 
 
-def _choose(tensors: pa.Table, name: str, place: Mapping[str, int | None]) -> Row:
+def _profile(job: Job | None, row: Row) -> ErrorProfile:
+    if job:
+        found = error_profile(job.target, job.golden, row)
+        distance, rounding = math.sqrt(found.error) * found.scale, 1e-15 * (row["golden_norm"] or 0)
+        if math.isclose(distance, row["l2_dist"] or 0, rel_tol=1e-3, abs_tol=rounding):
+            return found
+    raise InputError(f"{row['name']} no longer has the error that was stored. {_CHANGED}")
+
+
+def _reproduction(job: OpJob | None, row: Row, folder: Path) -> dict[Path, View | str]:
+    """Return the files that show the op's own error: its operands, and a script."""
+    found = job and worst_rank(job)
+    if not found or not math.isclose(found.tally.rel_l2, row["local_rel_l2"], rel_tol=1e-3):
+        raise InputError(f"{row['name']} no longer has the own error that was stored. {_CHANGED}")
+    text, arrays = script(row["name"], found.bound, found.tally)
+    return {**{folder / f"{name}.npy": view for name, view in arrays.items()}, folder / "reproduce.py": text}
+
+
+def _choose(tensors: pa.Table, name: str, place: Mapping[str, int | None], wants_recomputed: bool) -> Row:
     """Return the row of that tensor or op. Among several, it is the earliest faulty one, or else the worst."""
     rows = tensors.filter(pc.is_null(tensors["check_kind"]))
     for column, number in place.items():
@@ -64,6 +98,8 @@ def _choose(tensors: pa.Table, name: str, place: Mapping[str, int | None]) -> Ro
             rows = rows.filter(numbers(rows[column]) == number)
     for column in ("name", "golden_name", "op"):
         if found := rows.filter(among(rows[column], name)):
+            if wants_recomputed:
+                found = found.filter(found["local_ratio"].is_valid()) or found
             born = found.filter(among(found["status"], Status.FAULT))
             found, keys = (born, [("step", "ascending")]) if born else (found, [])
             order = pc.sort_indices(found, [*keys, ("rel_l2", "descending")])
@@ -76,23 +112,35 @@ def _choose(tensors: pa.Table, name: str, place: Mapping[str, int | None]) -> Ro
     raise InputError(f"The run has no tensor or op named {name!r}{where}. {hint}")
 
 
-def _paired_again(record: Mapping[str, Any], row: Row) -> Job:
+def _planned_again(record: Mapping[str, Any], row: Row, with_op: bool) -> tuple[Job | None, OpJob | None]:
+    """Return the job that compared the row; and if asked, the one that recomputed it."""
     if not record["arguments"]:
         raise InputError(f"Run {record['run_id']} was put together from others. Inspect the run that read the dumps.")
+    discover = (
+        checkpoint.discover if is_of_checkpoints(record) else find_rank_steps if record["golden"] else check.discover
+    )
     with tempfile.TemporaryDirectory() as folder, open_run(_request(record, folder)) as run:
-        for rank_step in checkpoint.discover(run) if is_of_checkpoints(record) else find_rank_steps(run):
-            if rank_step.place == (row["step"], row["rank"], row["model"]):
-                plan_rank_step(rank_step, plan := Plan(run.scratch, 0), last_attempt=True)
-                planned = plan.rows().tables["tensors"].slice(row["seq"], 1)
-                jobs: list[Job] = list(plan.jobs([row["seq"]]))
-                if jobs and planned["name"].to_pylist() == [row["name"]]:
-                    return jobs[0]
+        place, plans = (row["step"], row["rank"], row["model"]), list[Plan]()
+        for rank_step in discover(run):
+            # A sum over ranks needs the other ranks of its step too.
+            is_needed = rank_step.place == place or (with_op and row["communication"] and rank_step.step == row["step"])
+            if is_needed and not rank_step.is_noise:
+                plans.append(Plan(run.scratch, len(plans), rank_step.place))
+                plan_rank_step(replace(rank_step, recomputes=with_op), plans[-1], last_attempt=True)
+        for plan in (each for each in plans if each.place == place):
+            if plan.rows().tables["tensors"].slice(row["seq"], 1)["name"].to_pylist() == [row["name"]]:
+                of_ops = (job for each in op_plans(run, plans) for job in each.jobs([row["seq"]]))
+                own = [job for job in of_ops if job.place[0] == plan.number]
+                own.sort(key=lambda job: row["local_rank"] not in job.calls)  # a sharded run has one for each group
+                return next(plan.jobs([row["seq"]]), None), next(iter(own), None)
     raise InputError(f"{row['name']} is no longer paired as it was. {_CHANGED}")
 
 
 def _request(record: Mapping[str, Any], store: str) -> Request:
     settings, arguments = json.loads(record["settings"]), json.loads(record["arguments"])
     settings["resources"] |= {"workers": 0, "dask": None}
+    if not record["golden"]:
+        return check.request_of(record["target"], arguments["steps"], arguments["ranks"], store=store, config=settings)
     if is_of_checkpoints(record):
         make = checkpoint.CheckpointRequest.checked
         return make(record["target"], record["golden"], store=store, config=settings, **arguments)
@@ -101,11 +149,13 @@ def _request(record: Mapping[str, Any], store: str) -> Request:
     return Request.of(record["target"], record["golden"], store=store, config=settings, **arguments)
 
 
-def _save(job: Job, folder: Path) -> list[Path]:
-    paths = {folder / f"{Side.TARGET}.npy": job.target, folder / f"{Side.GOLDEN}.npy": job.golden}
-    if taken := [path for path in paths if path.exists()]:
-        raise InputError(f"{taken[0]} exists. Remove it, or give --save another folder.")
-    make_folder(folder)
-    for path, view in paths.items():
-        writing.write_chunks(path, view, writing.encoding("npy", view, ""), range(Chunks.of(view.shape).count))
-    return list(paths)
+def _save(contents: Mapping[Path, View | str]) -> list[Path]:
+    if taken := [path for path in contents if path.exists()]:
+        raise InputError(f"{taken[0]} exists. Remove it, or give another folder.")
+    for path, each in contents.items():
+        make_folder(path.parent)
+        if isinstance(each, str):
+            path.write_text(each, "utf-8")
+        else:
+            writing.write_chunks(path, each, writing.encoding("npy", each, ""), range(Chunks.of(each.shape).count))
+    return list(contents)

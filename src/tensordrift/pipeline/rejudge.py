@@ -10,12 +10,14 @@ from typing import Any
 
 import pyarrow as pa
 
-from tensordrift.diagnosis.faults import Fault, Judgement, Kind
+from tensordrift.diagnosis.alone import judge_alone
+from tensordrift.diagnosis.faults import Fault, Judgement
 from tensordrift.diagnosis.judge import judge
 from tensordrift.diagnosis.keys import judge_keys
 from tensordrift.reports.summary import Summary, summarise
 from tensordrift.settings import Config, Settings, load_settings
 from tensordrift.store import folders, parquet, runs
+from tensordrift.vocabulary import Kind
 
 _FROM_VALUES = (Kind.TRANSPOSED, Kind.REORDERED, Kind.LOCALISED, Kind.SCALED, Kind.OFFSET, Kind.CONSTANT)
 
@@ -63,7 +65,7 @@ def is_of_checkpoints(record: Mapping[str, Any]) -> bool:
 def _judge(record: Mapping[str, Any], tables: Mapping[str, pa.Table], settings: Settings) -> Judgement:
     if is_of_checkpoints(record):
         return judge_keys(tables["tensors"], tables.get("key_checks"), settings.checkpoint.tolerance)
-    return judge(tables["tensors"], settings.rules)
+    return (judge if record["golden"] else judge_alone)(tables["tensors"], settings.rules)
 
 
 def _with_earlier_kinds(judgement: Judgement, earlier: pa.Table) -> Judgement:

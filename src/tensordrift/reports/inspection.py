@@ -17,6 +17,7 @@ from tensordrift.reports.console import cell, show
 from tensordrift.reports.terminal import show_facts, show_table
 
 _IN_JSON = ("run_id", "step", "rank", "name", "status", "reason", "failed_check", "allowance", "rel_l2")
+_OWN = ("formula", "local_rel_l2", "local_ratio")
 _FORM = ("dtype", "shape")
 _OF_SIDE = ("min", "max", "mean", "norm", "checksum", "value")
 _WORST = 10
@@ -32,7 +33,7 @@ class Inspection:
     evidence: str | None  # of a fault
 
     def as_json(self) -> dict[str, Any]:
-        facts = {name: self.row[name] for name in _IN_JSON}
+        facts = {name: self.row[name] for name in (*_IN_JSON, *_OWN)} | {"saved": list(map(str, self.saved))}
         if self.profile is None:
             return facts
         worst = self.profile.worst[:_WORST]
@@ -40,7 +41,6 @@ class Inspection:
             "worst": [{"index": e.place, "target": e.target, "golden": e.golden, "abs_err": e.error} for e in worst],
             "histogram": dict(_histogram(self.profile)),
             "axes": [{"axis": axis, "off": off.tolist()} for axis, off, _ in _axes(self.profile)],
-            "saved": list(map(str, self.saved)),
         }
 
 
@@ -70,6 +70,7 @@ def _facts(row: Row, evidence: str | None) -> list[tuple[str, str]]:
         ("Allowance", row["allowance"]),
         ("Partner", row["golden_name"] if row["golden_name"] != row["name"] else ""),
         ("Error", _listed(row, "", ("rel_l2", "limit_rel_l2", "cosine", "max_abs_err"))),
+        ("Own error", _listed(row, "", _OWN) if row["local_ratio"] is not None else ""),
         ("Target", f"{_listed(row, '', _FORM)}  {_listed(row, 'target_', _OF_SIDE)}".strip()),
         ("Golden", f"{_listed(row, 'golden_', _FORM)}  {_listed(row, 'golden_', _OF_SIDE)}".strip()),
         ("Source", row["source"]),

@@ -9,15 +9,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tensordrift.columns import among, flags
-from tensordrift.diagnosis.faults import Kind
 from tensordrift.pairing.keys import KeyClass
+from tensordrift.reports import text
 from tensordrift.reports.console import counted, printable, show
 from tensordrift.reports.key_lists import capped, grouped, indented
 from tensordrift.reports.key_mappings import mapping_lines
 from tensordrift.reports.summary import Summary
 from tensordrift.reports.terminal import show_facts, show_results, show_verdict, sql_command
 from tensordrift.store import parquet
-from tensordrift.vocabulary import JUDGED, Evidence, Status, Verdict
+from tensordrift.vocabulary import JUDGED, Evidence, Kind, Status, Verdict
 
 _MOST_LINES, _MOST_DETAILED, _MOST_SKIPPED = 500, 20, 5
 _LISTED_APART = (Kind.MISSING, Kind.UNEXPECTED, Kind.SHAPE, Kind.REPLICA_DRIFT)  # all other kinds are "differing"
@@ -74,8 +74,7 @@ def _report(summary: Summary) -> _Report:
     if len(lines) > _MOST_LINES:
         lines[_MOST_LINES:] = [f"and {len(lines) - _MOST_LINES:,} more lines"]
     facts = [
-        ("Target", summary.target),
-        ("Golden", summary.golden),
+        *text.paths(summary),
         ("Keys", _key_counts(tensors, sections)),
         ("Values", _value_counts(summary, len(kinds[""]))),
         *(("Incomplete", problem) for problem in summary.problems),

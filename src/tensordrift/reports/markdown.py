@@ -15,8 +15,7 @@ def as_markdown(summary: Summary) -> str:
         *text.findings(summary),
         *text.run_facts(summary),
         *(("Note", note) for note in summary.notes),
-        ("Target", summary.target),
-        ("Golden", summary.golden),
+        *text.paths(summary),
         ("Results", str(folders.run_folder(summary.store, summary.run_id))),
     ]
     lines = [f"# {summary.verdict.upper()}: {text.headline(summary)}", ""]

@@ -83,9 +83,9 @@ class Night:
     def facts(self) -> list[tuple[str, str]]:
         if not self.summary:
             return self.findings
-        where = {"Run": self.summary.run_id, "Target": self.summary.target, "Golden": self.summary.golden}
+        where = [("Run", self.summary.run_id), *text.paths(self.summary)]
         notes = [("Note", note) for note in self.summary.notes[:_NAMED]]
-        return [*self.findings, *notes, *where.items(), *([("Report", str(self.report))] if self.report else [])]
+        return [*self.findings, *notes, *where, *([("Report", str(self.report))] if self.report else [])]
 
     def as_json(self) -> dict[str, Any]:
         run = self.summary.as_json() if self.summary else dict.fromkeys(("run_id", "verdict", "counts", "first_fault"))

@@ -3,12 +3,13 @@
 from dataclasses import replace
 from pathlib import Path
 
+from tensordrift.reports.coverage import COLUMNS
 from tensordrift.reports.summary import Summary, summarise
 from tensordrift.store import arrow, parquet, schema, sql
 from tensordrift.vocabulary import Status
 
 # Only what a summary looks at: a large run has most of a gigabyte in its other columns.
-_TENSORS = "SELECT step, rank, name, status, allowance, evidence, rel_l2, cosine, max_abs_err FROM tensors"
+_TENSORS = f"SELECT name, status, allowance, evidence, rel_l2, cosine, max_abs_err, {', '.join(COLUMNS)} FROM tensors"
 _COUNTS = "SELECT status, count(*) FROM tensors GROUP BY status"
 
 

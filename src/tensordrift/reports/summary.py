@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from tensordrift.columns import among
 from tensordrift.diagnosis.faults import Fault
+from tensordrift.reports.coverage import Coverage, coverage
 from tensordrift.vocabulary import Evidence, Status, Verdict
 
 _WORST = 5
@@ -22,7 +23,7 @@ class Summary:
     run_id: str
     store: Path
     target: str
-    golden: str
+    golden: str | None  # None for a check of one dump
     seconds: float
     verdict: Verdict
     counts: dict[str, int]  # rows by status
@@ -33,6 +34,7 @@ class Summary:
     problems: list[str]  # why it cannot pass, fault or no fault
     notes: list[str]
     excused: dict[str, int] = field(default_factory=dict)  # rows that pass by an allowance, by its name
+    coverage: Coverage | None = None
 
     def as_json(self) -> dict[str, Any]:
         keys = ("step", "rank", "op", "tensor", "kind", "detail")
@@ -54,6 +56,7 @@ def summarise(store: Path, tables: Mapping[str, pa.Table]) -> Summary:
         fault_count=len(faults),
         worst=_worst(tensors),
         excused=_tally(tensors["allowance"].filter(among(tensors["status"], Status.OK))),
+        coverage=coverage(tensors),
     )
 
 

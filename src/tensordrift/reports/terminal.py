@@ -79,5 +79,6 @@ def _next_commands(summary: Summary) -> list[str]:
         wanted = ", ".join(f"'{s}'" for s in (Status.UNREADABLE, Status.ONLY_TARGET, Status.ONLY_GOLDEN))
         query = f"SELECT step, rank, name, reason FROM tensors WHERE {of_run} AND status IN ({wanted})"
     else:
-        query = f"SELECT name, rel_l2 FROM tensors WHERE {of_run} ORDER BY rel_l2 DESC LIMIT 20"
+        error = "rel_l2" if summary.golden else "local_ratio"
+        query = f"SELECT name, {error} FROM tensors WHERE {of_run} ORDER BY {error} DESC LIMIT 20"
     return [sql_command(summary, query)]

@@ -13,8 +13,8 @@ def headline(summary: Summary) -> str:
     if summary.fault_count:
         return counted(summary.fault_count, "fault")
     if summary.problems:
-        return "no fault found, but not everything was compared"
-    return "the target agrees with the golden"
+        return f"no fault found, but not everything was {'compared' if summary.golden else 'checked'}"
+    return "the target agrees with the golden" if summary.golden else "no NaN, and no recomputed op is off"
 
 
 def findings(summary: Summary) -> list[tuple[str, str]]:
@@ -43,7 +43,13 @@ def _fault_facts(fault: Fault) -> list[tuple[str, str]]:
 def run_facts(summary: Summary) -> list[tuple[str, str]]:
     by_evidence = {f"by {word}": count for word, count in summary.evidence.items()}
     excused = [("Allowances", _tally(summary.excused))] if summary.excused else []
-    return [("Tensors", _tally(summary.counts)), ("Compared", _tally(by_evidence)), *excused]
+    compared = [("Compared", _tally(by_evidence))] if summary.golden else []
+    recomputed = [("Recomputed", str(summary.coverage))] if summary.coverage else []
+    return [("Tensors", _tally(summary.counts)), *compared, *recomputed, *excused]
+
+
+def paths(summary: Summary) -> list[tuple[str, str]]:
+    return [("Target", summary.target), *([("Golden", summary.golden)] if summary.golden else [])]
 
 
 def worst_rows(summary: Summary) -> list[list[Any]]:

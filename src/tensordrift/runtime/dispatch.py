@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensordrift.errors import InputError, UnreadableError, WorkerLostError
-from tensordrift.metrics.extras import Found
 from tensordrift.metrics.sums import SUMS, Sums
 from tensordrift.runtime import scratch
 from tensordrift.runtime.batches import Batch, Pieces
@@ -27,7 +26,7 @@ class BatchResult(NamedTuple):
     pieces: Pieces  # those that were done
     failures: dict[JobKey, str]  # a job that is here counts as not done, whatever became of its pieces
     sums: Sums = np.zeros(0, SUMS)  # a record for each chunk of the pieces, if they were measured
-    extras: Sequence[Found] = ()  # an item a piece, if any were asked for
+    extras: Sequence[Any] = ()  # whatever else the stage found
     resumed: bool = False  # from a run that was interrupted
 
     def save(self, batch: Batch) -> Path:

@@ -46,9 +46,16 @@ TENSORS = {
     **_side("target"),
     **_side("golden"),
     "overflow": BOOL,  # of a float16 target: it holds Inf, or its largest number
+    "formula": TEXT,
+    **_columns(FLOAT, "local_rel_l2 local_ratio"),
     # What judging needs, so that a run can be judged again without its dumps.
     **_columns(FLOAT, "err_alignment err_concentration mean_row_err max_row_err noise_rel_l2"),
     **_columns(FLOAT, "limit_rel_l2 excess_rtol excess"),
+    **_columns(
+        FLOAT, "local_once local_rounding local_gain local_token local_channel local_coarse_slice noise_local_rel_l2"
+    ),
+    **_columns(TEXT, "local_basis local_kind local_cause local_precision"),
+    "local_rank": INT,
     "op_seq": INT,
     "ordered": BOOL,
     **_columns(TEXT, "parent forward_op source communication"),

@@ -1,5 +1,6 @@
 """Boxes, the unit in which every tensor is read, and the cutting of a tensor into chunks."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -35,6 +36,32 @@ def squeezed(shape: Shape) -> Shape:
 def unravel(index: int, shape: Shape) -> tuple[int, ...]:
     """The coordinates of a row-major position."""
     return tuple([index // stride % size for size, stride in zip(shape, row_major_strides(shape), strict=True)])
+
+
+def place(box: Box, shape: Shape, index: int) -> int:
+    """Return the row-major position in the whole of an element of a box, from its position in the box."""
+    coordinates = zip(box, unravel(index, extent(box)), row_major_strides(shape), strict=True)
+    return sum([(side.start + at) * stride for side, at, stride in coordinates])
+
+
+def tile_shape(shape: Shape, limit: int) -> Shape:
+    """Return the largest shape of at most `limit` elements that takes the last axes whole."""
+    steps = []
+    for size in reversed(shape):
+        steps.append(min(size, max(limit, 1)))
+        limit //= size
+    return tuple(reversed(steps))
+
+
+def tiles(box: Box, steps: Shape) -> Iterator[Box]:
+    """Return the boxes of at most that shape which fill a box, in row-major order."""
+    sides = zip(box, steps, strict=True)
+    return itertools.product(*[[slice(at, min(at + n, s.stop)) for at in range(s.start, s.stop, n)] for s, n in sides])
+
+
+def middle(shape: Shape, part: Shape) -> Box:
+    """Return the box of the shape `part` in the middle of the whole."""
+    return tuple([slice((size - n) // 2, (size + n) // 2) for size, n in zip(shape, part, strict=True)])
 
 
 @dataclass(frozen=True, slots=True)

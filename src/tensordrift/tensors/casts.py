@@ -1,5 +1,7 @@
 """Views that change the type of the elements: by rounding their values, or by reading their bits another way."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +17,9 @@ class _Cast(Derived):
     def read(self, box: Box) -> Array:
         with np.errstate(all="ignore"):  # an overflow gives Inf, which the metrics count
             return self.source.read(box).astype(dtypes.to_numpy(self.dtype))
+
+    def spelled(self, save: Callable[[View], str]) -> str:
+        return f"rounded({self.source.spelled(save)}, {round(-math.log2(dtypes.round_off(self.dtype)))})"
 
 
 @dataclass(frozen=True)

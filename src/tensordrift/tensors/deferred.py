@@ -20,10 +20,10 @@ class Deferred(View):
     open: Callable[[str], View]
 
     def read(self, box: Box) -> Array:
-        return (self._kept if self.nbytes > SMALL_BYTES else self._opened()).read(box)
+        return (self.opened if self.nbytes > SMALL_BYTES else self._opened()).read(box)
 
     @cached_property
-    def _kept(self) -> View:
+    def opened(self) -> View:
         return self._opened()
 
     def _opened(self) -> View:

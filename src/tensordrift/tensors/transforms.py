@@ -4,7 +4,7 @@ The functions raise ValueError when the shapes do not allow the step.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -39,6 +39,9 @@ class _Permuted(Derived):
     def read(self, box: Box) -> Array:
         return self.source.read(tuple([box[self.axes.index(axis)] for axis in range(len(box))])).transpose(self.axes)
 
+    def spelled(self, save: Callable[[View], str]) -> str:
+        return f"{self.source.spelled(save)}.transpose({self.axes})"
+
 
 @dataclass(frozen=True)
 class _Cropped(Derived):
@@ -48,12 +51,22 @@ class _Cropped(Derived):
         moved = [slice(side.start + at, side.stop + at) for side, at in zip(box, self.corner, strict=True)]
         return self.source.read(tuple(moved))
 
+    def spelled(self, save: Callable[[View], str]) -> str:
+        sides = (f"{at}:{at + size}" for at, size in zip(self.corner, self.shape, strict=True))
+        return f"{self.source.spelled(save)}[{', '.join(sides)}]"
+
 
 @dataclass(frozen=True)
 class _Reshaped(Derived):
     """Reads the smallest box of the source that holds the wanted elements, then picks them out."""
 
     groups: tuple[tuple[slice, slice], ...]  # runs of source axes and of our axes that hold the same elements
+
+    def reshaped(self, shape: Shape) -> View:
+        return reshape(self.source, shape)
+
+    def spelled(self, save: Callable[[View], str]) -> str:
+        return f"{self.source.spelled(save)}.reshape({self.shape})"
 
     def read(self, box: Box) -> Array:
         if 0 in extent(box):
@@ -127,7 +140,7 @@ def reshape(view: View, shape: Sequence[int]) -> View:
     settled = view.shape if shape == view.shape else settle(shape, math.prod(view.shape))
     if settled == view.shape:
         return view
-    return _Reshaped(view.dtype, settled, view, _groups(view.shape, settled))
+    return view.reshaped(settled) or _Reshaped(view.dtype, settled, view, _groups(view.shape, settled))
 
 
 def concatenate(parts: Sequence[View], axis: int) -> View:

@@ -2,8 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -43,6 +43,14 @@ class View(ABC):
     def read_all(self) -> Array:
         return self.read(whole(self.shape))
 
+    def reshaped(self, shape: Shape) -> "View | None":
+        """Return the same elements in another shape, if the view has a quicker way to that than the general one."""
+        return None
+
+    def spelled(self, save: Callable[["View"], str]) -> str:
+        """Return a NumPy expression for its values. `save` gives that of a view which must be saved as it is."""
+        return save(self)
+
 
 @dataclass(frozen=True)
 class Stored(View):
@@ -70,6 +78,10 @@ class Stored(View):
         if self.big_endian:
             return _swapped(array)
         return array.copy(order="K") if sparse else array
+
+    def reshaped(self, shape: Shape) -> View | None:
+        is_row_major = self.strides == _layout(self.shape, None)[0]
+        return replace(self, shape=shape, strides=_layout(shape, None)[0]) if is_row_major else None
 
     def _gather(self, box: Box, axis: int) -> Array:
         start, stop = box[axis].start, box[axis].stop

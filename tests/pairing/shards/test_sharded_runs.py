@@ -213,7 +213,7 @@ def test_sizes_and_calls_between_ranks_are_no_faults_but_other_arguments_are(tmp
         ops = {"Tensor.view.0.forward": forward([x, 4, x.shape[1] // 2, 2], x.reshape(4, -1, 2))}
         ops["Torch.mul.0.forward"] = forward([x, scale], x * np.float32(scale))
         if x.shape[1] < 8:
-            ops["Distributed.all_reduce.0.forward"] = forward([x], x)
+            ops["Distributed.broadcast.0.forward"] = forward([x], x)
         return write_msprobe(folder, ops)
 
     golden = write(tmp_path / "golden", normal(4, 8), 2.0)

@@ -9,7 +9,7 @@ from tensordrift.diagnosis.tolerance import Allowed, Tolerance, waived
 from tensordrift.ops.spec import Trait
 from tensordrift.vocabulary import Check
 
-AT_TIE = waived(*set(Check) - {Check.BIAS, Check.NONFINITE})
+AT_TIE = waived(*set(Check) - {Check.BIAS, Check.NONFINITE, Check.LOCAL_ERROR})
 
 _FEW = 4  # elements that can tip by chance, however small the error before
 # The share of the elements that may tip, as a multiple of the error before them.

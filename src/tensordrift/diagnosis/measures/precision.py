@@ -7,6 +7,7 @@ import numpy as np
 from tensordrift.diagnosis.arrays import Flags, Numbers, narrow
 from tensordrift.diagnosis.graph.calls import Calls
 from tensordrift.diagnosis.measures.errors import Errors
+from tensordrift.diagnosis.measures.own_errors import Recomputed
 from tensordrift.diagnosis.rows import Rows
 from tensordrift.settings import Rules
 from tensordrift.tensors import dtypes
@@ -18,7 +19,9 @@ _NARROW = ("bfloat16", "float16")
 _COMMON = 0.25  # a 16-bit dtype in this share of the outputs, or in any product, is the run's, as under autocast
 _MOST = 0.7  # of the outputs
 
-# What shows that the operands of all products were rounded.
+_REMEDY = "so that was taken for the working precision. Set rules.precision to float32 to hold the run to that."
+
+# What shows that the operands of all products were rounded, where none was recomputed.
 _FEWEST_PRODUCTS = 4
 _OPERAND_ROUNDING = (0.25, 1.6)  # the error of the first, in round-offs
 _MOST_ALIGNED = 0.9  # with the golden, or that error is a wrong scale
@@ -28,16 +31,22 @@ _PILING_UP = 1.15  # the error of the later ones, against it
 class Noise(NamedTuple):
     floor: Numbers  # for each row, the error that its op may add by rounding
     bound: Numbers  # and the most that it may have when nothing is known of what came before it
+    of_any_op: float  # the round-off of the working precision, if that is not of the products alone; or 0
     notes: list[str]
 
 
-def noise(rows: Rows, calls: Calls, errors: Errors, rules: Rules) -> Noise:
+def noise(rows: Rows, calls: Calls, errors: Errors, rules: Rules, own: Recomputed) -> Noise:
     """Return each row's noise, from the coarsest of its dtypes, its op's dtypes and the run's working precision."""
     stored = rows.round_off()
     working, notes = (_round_off(rules.precision), []) if rules.precision else _estimate(rows, errors, stored)
-    own = narrow(np.fmax(stored, rows["round_off"]))
-    of_op = calls.largest(own, rows.compared & ~rows.is_cross_check)[calls.of_row]
-    rounding = np.maximum(np.where(rows.is_output, of_op, own), working)
+    of_any_op = 0 if rules.precision == "tfloat32" else working
+    if own.shared:
+        notes.append(own.shared.note)
+    if not (working or rules.precision):
+        working = _of_products(rows, errors, stored, own, notes)
+    of_row = narrow(np.fmax(stored, rows["round_off"]))
+    of_op = calls.largest(of_row, rows.compared & ~rows.is_cross_check)[calls.of_row]
+    rounding = np.maximum(np.where(rows.is_output, of_op, of_row), working)
     rounding[rows.is_scalar] = max(working, _FLOAT32)
 
     # Updates bring the working precision's noise into weights of any dtype. One may also be saved widened.
@@ -55,7 +64,23 @@ def noise(rows: Rows, calls: Calls, errors: Errors, rules: Rules) -> Noise:
     rounding[halves] = np.maximum(rounding[halves], subnormal)
     wide = rounding <= _FLOAT32
     floor, bound = (np.where(wide, times * rounding, rounding) for times in (_WIDE_FLOOR, _WIDE_BOUND))
-    return Noise(floor, rules.margins.bound * bound, notes)
+    return Noise(floor, rules.margins.bound * bound, of_any_op, notes)
+
+
+def of_dtypes(rows: Rows, rules: Rules) -> float:
+    """Return the round-off that any op of a dump may have, as far as the settings and its own dtypes tell; or 0."""
+    if rules.precision:
+        return 0 if rules.precision == "tfloat32" else _round_off(rules.precision)
+    return _common(rows, rows.round_off(), rows.compared)
+
+
+def _common(rows: Rows, stored: Numbers, counted: Flags) -> float:
+    outputs = rows.compared & rows.is_output & (stored > 0) & counted
+    for chosen, share in (outputs, _COMMON), (outputs & rows.is_product, 0):
+        for name in _NARROW:
+            if np.count_nonzero(chosen & (stored == _round_off(name))) > share * np.count_nonzero(chosen):
+                return _round_off(name)
+    return 0
 
 
 def _round_off(precision: str) -> float:
@@ -64,18 +89,22 @@ def _round_off(precision: str) -> float:
 
 def _estimate(rows: Rows, errors: Errors, stored: Numbers) -> tuple[float, list[str]]:
     """Return the round-off of the working precision, or 0 if the dtypes tell it; and a note if that is a guess."""
-    outputs = rows.compared & rows.is_output & (stored > 0) & ~errors.identical
-    for chosen, share in (outputs, _COMMON), (outputs & rows.is_product, 0):
-        for name in _NARROW:
-            if np.count_nonzero(chosen & (stored == _round_off(name))) > share * np.count_nonzero(chosen):
-                return _round_off(name), []
-    remedy = "so that was taken for the working precision. Set rules.precision to float32 to hold the run to that."
+    if common := _common(rows, stored, ~errors.identical):
+        return common, []
     singles = rows.is_output & (stored == _FLOAT32)
     if widened := _saved_wider(rows, singles & rows.is_real & (errors.total > 0)):
-        return _round_off(widened), [f"The target's float32 tensors hold {widened} values, {remedy}"]
-    if hidden := _hidden_in_products(rows, errors, singles):
-        return _round_off(hidden), [f"Every product is as far off as {hidden} makes it, {remedy}"]
+        return _round_off(widened), [f"The target's float32 tensors hold {widened} values, {_REMEDY}"]
     return 0.0, []
+
+
+def _of_products(rows: Rows, errors: Errors, stored: Numbers, own: Recomputed, notes: list[str]) -> float:
+    """Return the round-off of the operands of a float32 run's products, or 0; and add a note if that is a guess."""
+    if own.shared:
+        return _round_off(own.shared.precision) if own.shared.precision in ("tfloat32", *_NARROW) else 0
+    if own.is_product.any() or not (hidden := _hidden_in_products(rows, errors, rows.is_output & (stored == _FLOAT32))):
+        return 0
+    notes.append(f"Every product is as far off as {hidden} makes it, {_REMEDY}")
+    return _round_off(hidden)
 
 
 def _saved_wider(rows: Rows, differing: Flags) -> str | None:

@@ -2,19 +2,22 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
 from tensordrift.diagnosis.arrays import Flags, Indices
 from tensordrift.diagnosis.facts import Facts
-from tensordrift.diagnosis.faults import Fault, Kind
+from tensordrift.diagnosis.faults import Fault
 from tensordrift.diagnosis.findings import CODES, Findings
 from tensordrift.diagnosis.graph.timeline import Timeline
 from tensordrift.diagnosis.overrides import Fixed
 from tensordrift.diagnosis.rows import Row
 from tensordrift.diagnosis.tolerance import Tolerance
 from tensordrift.diagnosis.verdict import wording
-from tensordrift.vocabulary import Check
+from tensordrift.diagnosis.verdict.own_faults import alike, describe_own, rank_of, rounded_buffer, without_echoes
+from tensordrift.vocabulary import Check, Kind
 
 
 class Blame:
@@ -25,13 +28,17 @@ class Blame:
         self._run, self._rows, self._calls = run, rows, calls
         self._tolerance, self._findings, self._overridden = tolerance, findings, fixed.failures
         suspects, forced = (findings.failed >= 0) & ~fixed.covered, list(fixed.failures)
+        own = suspects & (findings.failed == CODES[Check.LOCAL_ERROR])
         self.timeline, self.born, self._is_data = Timeline(rows, calls, run.exchanges), suspects.copy(), suspects.copy()
         innermost: dict[int, int] = {}
         if suspects.any():
             again, origins = self.timeline.seen_again(suspects)
             self.born[again] = False
             self._is_data = self.born & self._comes_from_outside()
-            self.born &= ~self._follows(self.born)
+            self.born &= ~self._follows(self.born) & ~own
+            # An op's own error is a fault whatever came before, unless its result is an earlier fault's.
+            own[again[(self.born | own)[origins]]] = False
+            self.born |= without_echoes(own, self.born & rows.is_output, calls)
             # A wrong input is seen by every module on its way in. The innermost is the one to name.
             inner = rows.is_input[again] & (self.born & rows.is_input & ~self._is_data)[origins]
             inner &= (again < origins) & ~np.isin(origins, forced)
@@ -52,12 +59,15 @@ class Blame:
     def faults(self) -> list[Fault]:
         """Return a fault for each op in which error is born, the first fault first."""
         firsts = np.sort(np.unique(self._calls.of_row[self.shown], return_index=True)[1])
+        leading = self.order[firsts]
+        same, words = alike(self._rows, self._run.own, leading[self.failed[leading] == CODES[Check.LOCAL_ERROR]])
+        firsts = firsts[~np.isin(leading, same[1:])]
         leading, rows = self.order[firsts], self._records(self.shown[firsts])
-        arguments = self._differing_arguments(leading)
-        return [
-            self._fault(at, row, arguments[self._calls.of_row[at]])
-            for at, row in zip(leading.tolist(), rows, strict=True)
-        ]
+        arguments, faults = self._differing_arguments(leading), []
+        for at, row in zip(leading.tolist(), rows, strict=True):
+            fault = self._fault(at, row, arguments[self._calls.of_row[at]])
+            faults.append(replace(fault, detail=f"{words}: {fault.detail}") if at in same[:1] else fault)
+        return faults
 
     def _fault(self, at: int, row: Row, arguments: list[Row]) -> Fault:
         """Return the fault that is born in row `at`, under the name of `row`."""
@@ -66,10 +76,15 @@ class Blame:
             float(each[at]) for each in (run.errors.total, self._tolerance.upstream, findings.limit)
         )
         ranks = len(run.rows.codes("rank")[1])
-        kind, detail, words = wording.describe(
-            row, wording.Context(error, upstream, limit, run.upstream.is_gap[at], arguments, ranks)
-        )
+        context = wording.Context(error, upstream, limit, run.upstream.is_gap[at], arguments, ranks)
         op, rank, place, allowance = row["op"], row["rank"], (row["source"], row["parent"]), findings.allowance[at]
+        if self.failed[at] == CODES[Check.LOCAL_ERROR]:
+            compared = wording.describe(row, context) if run.rows.by_values[at] else None
+            (kind, detail, words), rank = describe_own(row, run.own, at, compared), rank_of(row)
+        else:
+            kind, detail, words = wording.describe(row, context)
+            if kind is Kind.UNEXPLAINED and (buffer := self._rounded_buffers.get(self._calls.of_row[at])):
+                kind, words = Kind.PRECISION, rounded_buffer(buffer)
         if at in self._overridden:
             detail, allowance = f"{self._overridden[at]}; {detail}", -1
         elif self._is_data[at]:
@@ -81,6 +96,12 @@ class Blame:
             list(Check)[self.failed[at]], pattern, findings.allowances[allowance] if allowance >= 0 else None
         )
         return Fault(row["step"], rank, op, row["name"], kind, detail, *place, row["model"], row["seq"], words, check)
+
+    @cached_property
+    def _rounded_buffers(self) -> dict[int, str]:
+        """The name of each op's rotary frequencies, if they were rounded."""
+        where = np.flatnonzero(self._run.own.is_rounded_buffer)
+        return dict(zip(self._calls.of_row[where].tolist(), self._rows.take("name", where), strict=True))
 
     def _differing_arguments(self, faults: Indices) -> dict[int, list[Row]]:
         """Return the plain arguments that differ, by op, for the ops of these rows."""

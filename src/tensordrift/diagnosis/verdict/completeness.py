@@ -18,7 +18,7 @@ _SHOWN = 3
 
 def problems(rows: Rows, rules: Rules) -> list[str]:
     """Return a sentence for each way in which the comparison falls short."""
-    return [*_unreadable(rows), *_missing_parts(rows)] or _too_little(rows, rules)
+    return [*unreadable(rows), *_missing_parts(rows)] or _too_little(rows, rules)
 
 
 def is_missing(rows: Table, side: Side) -> Flags:
@@ -29,7 +29,8 @@ def is_missing(rows: Table, side: Side) -> Flags:
     return missing
 
 
-def _unreadable(rows: Rows) -> list[str]:
+def unreadable(rows: Rows) -> list[str]:
+    """Return a problem for each of the first files that cannot be read."""
     reasons = list(dict.fromkeys(rows.take("reason", np.flatnonzero(rows.among("status", Status.UNREADABLE)))))
     more = [f"{len(reasons) - _SHOWN:,} more files cannot be read."] if len(reasons) > _SHOWN else []
     return [f"Unreadable: {reason}" for reason in reasons[:_SHOWN]] + more

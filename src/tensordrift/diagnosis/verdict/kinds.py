@@ -2,8 +2,8 @@
 
 import math
 
-from tensordrift.diagnosis.faults import Kind
 from tensordrift.diagnosis.rows import Row
+from tensordrift.vocabulary import Kind
 
 Named = tuple[Kind, str]  # with a few words on it
 

@@ -9,6 +9,7 @@ from tensordrift.diagnosis.allowances.values import absorbed_overflow
 from tensordrift.diagnosis.arrays import Flags, Indices, looked_up
 from tensordrift.diagnosis.checks import TINY
 from tensordrift.diagnosis.facts import Facts
+from tensordrift.diagnosis.measures.own_errors import OwnErrors
 from tensordrift.diagnosis.rows import Rows
 from tensordrift.diagnosis.tolerance import Tolerance
 from tensordrift.vocabulary import Status
@@ -43,8 +44,10 @@ def lone_gradients(run: Facts) -> Iterator[str]:
         )
 
 
-def notes(rows: Rows, tolerance: Tolerance, tipped: Flags, faults: Indices) -> Iterator[str]:
+def notes(run: Facts, tolerance: Tolerance, tipped: Flags, faults: Indices) -> Iterator[str]:
     """Yield what a user should know of the run, whatever its verdict."""
+    rows = run.rows
+    yield from rounded_buffers(rows, run.own)
     if len(faults) > 1 and not rows.is_ordered[faults[0]]:
         yield "The dumps give no order of execution. Faults are listed by name, and none is known to be the first."
     for name in _first(rows, tipped & ~rows.is_backward):
@@ -53,6 +56,15 @@ def notes(rows: Rows, tolerance: Tolerance, tipped: Flags, faults: Indices) -> I
         yield f"The golden itself holds NaN, first in {name}."
     for name in _first(rows, tolerance.rows(absorbed_overflow)):
         yield f"{name} overflows, and an op soon after brings it back in range with no harm done."
+
+
+def rounded_buffers(rows: Rows, own: OwnErrors) -> Iterator[str]:
+    """Yield a note if the target's rotary frequencies were rounded."""
+    for name in _first(rows, own.is_rounded_buffer):
+        yield (
+            f"The buffer {name} was rounded to 16 bits, as model.to(dtype) does. Its error grows with the position: "
+            "keep it in float32."
+        )
 
 
 def _crept(run: Facts, tolerance: Tolerance, tipped: Flags) -> Flags:

@@ -10,6 +10,7 @@ from tensordrift.diagnosis.allowances.values import absorbed_overflow
 from tensordrift.diagnosis.arrays import Flags, Indices
 from tensordrift.diagnosis.facts import Facts
 from tensordrift.diagnosis.findings import CODES, Findings
+from tensordrift.diagnosis.measures.own_errors import OwnErrors
 from tensordrift.diagnosis.rows import Rows
 from tensordrift.diagnosis.tolerance import Tolerance
 from tensordrift.diagnosis.verdict.blame import Blame
@@ -27,7 +28,7 @@ def judged_columns(
     after_fault = (findings.failed >= 0) | _is_far_off_after_fault(run, blame, harmless=absorbed | too_small)
     inherited = rows.misshapen | (after_fault & rows.compared & rows.is_ordered & ~overridden & faulty.any())
     # Shapes that follow from a tipped choice are no fault, and the status of a shape would count as one.
-    mismatched = rows.misshapen & (blame.born & rows.misshapen).any()
+    mismatched = rows.misshapen & (blame.born & rows.misshapen & (failed != CODES[Check.LOCAL_ERROR])).any()
     failed[mismatched], allowance[mismatched] = CODES[Check.SHAPE], -1
     status: dict[str | None, Flags] = {
         Status.SHAPE_MISMATCH: mismatched,
@@ -49,13 +50,20 @@ def judged_columns(
     }
     judged = rows.compared | rows.unrelated
     unlimited = overridden | ~rows.compared | ~np.isfinite(findings.limit) | (tolerance.share == 0)
+    unlimited |= run.own.is_cleared & (tolerance.error > findings.limit)
     return {
-        "status": _reworded(rows, "status", status, judged | rows.misshapen),
+        "status": _reworded(rows, "status", status, judged | rows.misshapen | faulty),
         "reason": _reworded(rows, "reason", reason, judged),
         "limit_rel_l2": pa.array(np.divide(findings.limit, tolerance.share, dtype=float), mask=unlimited),
         "failed_check": _words(failed, list(Check)),
         "allowance": _words(allowance, findings.allowances),
+        "local_ratio": ratio_column(run.own),
     }
+
+
+def ratio_column(own: OwnErrors) -> pa.Array:
+    unknown = np.isnan(own.ratio)
+    return pa.nulls(len(unknown), pa.float64()) if unknown.all() else pa.array(own.ratio.astype(float), mask=unknown)
 
 
 def _is_far_off_after_fault(run: Facts, blame: Blame, harmless: Flags) -> Flags:

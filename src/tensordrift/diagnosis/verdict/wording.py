@@ -4,14 +4,15 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tensordrift.diagnosis.faults import Kind
 from tensordrift.diagnosis.rows import Row
 from tensordrift.diagnosis.verdict import kinds
 from tensordrift.tensors import dtypes
-from tensordrift.vocabulary import Evidence, Phase, Role
+from tensordrift.vocabulary import Evidence, Kind, Phase, Role
 
 _MOST_NAMES = 4
 _MOST_FUSED = 12
+
+Described = tuple[Kind, str, str | None]
 
 
 class Context(NamedTuple):
@@ -25,7 +26,7 @@ class Context(NamedTuple):
     ranks: int
 
 
-def describe(row: Row, context: Context) -> tuple[Kind, str, str | None]:
+def describe(row: Row, context: Context) -> Described:
     """Return a fault's kind, its evidence, and a few words on its kind if the measurements name one."""
     if row["evidence"] is None:
         return Kind.SHAPE, f"{_slot(row)} has {_shapes(row)}{_fused(row)}", None
@@ -46,6 +47,13 @@ def failed_check(name: str, pattern: tuple[float, float] | None, allowance: str 
     """Return the check in a few words. One of pattern has a value and a limit of its own, which no column holds."""
     numbers = f", {percent(pattern[0])} against a limit of {percent(pattern[1])}" if pattern else ""
     return f"check: {name}{numbers}" + (f", despite the allowance {allowance}" if allowance else "")
+
+
+def first_nonfinite(row: Row) -> str:
+    """Return the evidence of the first NaN or Inf of a dump that has no golden."""
+    origin = {Role.INPUT: "no dumped op made it", Role.PARAMETER: "it was so before its op ran"}
+    cause = origin.get(row["role"], "no tensor before it does, on any rank")
+    return f"{_slot(row)} {_held(row, 'target')}" + (f", and {cause}" if row["ordered"] else "")
 
 
 def different_inputs(row: Row) -> str:
@@ -106,15 +114,16 @@ def _underflow(row: Row) -> str:
     return " (all its values lie below the normal range of float16)" if too_small else ""
 
 
-def _nonfinite(row: Row) -> str:
-    def held(side: str) -> str:
-        if row[f"{side}_nan"] is None:
-            return f"runs from {row[f'{side}_min'] or 0:.4g} to {row[f'{side}_max'] or 0:.4g}"
-        counts = {"NaN": row[f"{side}_nan"], "Inf": row[f"{side}_inf"]}
-        return "has " + (" and ".join(f"{count:,} {name}" for name, count in counts.items() if count) or "none")
+def _held(row: Row, side: str) -> str:
+    if row[f"{side}_nan"] is None:
+        return f"runs from {row[f'{side}_min'] or 0:.4g} to {row[f'{side}_max'] or 0:.4g}"
+    counts = {"NaN": row[f"{side}_nan"], "Inf": row[f"{side}_inf"]}
+    return "has " + (" and ".join(f"{count:,} {name}" for name, count in counts.items() if count) or "none")
 
+
+def _nonfinite(row: Row) -> str:
     origin = ", from finite inputs" if row["ordered"] and row["role"] == Role.OUTPUT else ""
-    return f"{_slot(row)} {held('target')}{origin}; the golden {held('golden')}"
+    return f"{_slot(row)} {_held(row, 'target')}{origin}; the golden {_held(row, 'golden')}"
 
 
 def _changes(row: Row) -> str:

@@ -15,7 +15,7 @@ from tensordrift.pairing.fusion.graph import Edge, Graph, Node, Relation
 from tensordrift.pairing.fusion.partners import Partners, settle
 from tensordrift.pairing.fusion.selection import chosen_groups
 from tensordrift.pairing.fusion.table import REASONS, TABLE, Exclusion, whereabouts
-from tensordrift.pairing.traces import OpPair, Paired, pair_ops
+from tensordrift.pairing.traces import Dumped, OpPair, Paired, pair_ops
 from tensordrift.settings import Quantisation
 from tensordrift.vocabulary import Role
 
@@ -54,7 +54,7 @@ class _Pairer:
         ]
         table = [self._record(node, row) | {"seq": seq} for seq, (node, row) in enumerate(flat)]
         notes = list(self._notes([row for _, row in flat], unobserved))
-        return Paired(pairs, True, notes, list(self._problems()), {TABLE: table})
+        return Paired(pairs, True, notes, list(self._problems()), {TABLE: table}, dumped=_dumped(pairs))
 
     def _dump(self, node: Node) -> Op | None:
         return self._dumps.get(self._keys[node.name])
@@ -147,6 +147,22 @@ class _Pairer:
         blind = [node.name for node in unobserved if self._dump(node)]
         if blind and len(self._rules.groups) == len(self._graph.groups):
             yield f"A fault in {_some(blind)} would not show: no output from there on was compared."
+
+
+def _dumped(pairs: Sequence[OpPair]) -> tuple[Dumped, Dumped]:
+    """Return the graph's ops with the target's tensors, and with their goldens. A weight is its own, if it has none."""
+    targets, goldens = [], []
+    for op, _, tensors in pairs:
+        own = [(target, golden) for target, golden in tensors if target]
+        if op and own:
+            targets.append(op._replace(tensors=[target._replace(skip=None) for target, _ in own]))
+            partners = [_as_partner(target, golden) for target, golden in own if golden or target.role is Role.INPUT]
+            goldens.append(op._replace(tensors=partners))
+    return Dumped(targets), Dumped(goldens)
+
+
+def _as_partner(target: Tensor, golden: Tensor | None) -> Tensor:
+    return (golden or target)._replace(slot=target.slot, role=target.role, skip=None)
 
 
 def _observed(rows: Sequence[Partners]) -> Observed:

@@ -28,7 +28,7 @@ REASONS = {
 
 
 def unchosen(tensor: Tensor | None) -> Tensor | None:
-    return tensor and tensor._replace(skip=REASONS[Exclusion.UNCHOSEN], damage=None)
+    return tensor and tensor._replace(skip=REASONS[Exclusion.UNCHOSEN], damage=None, is_unwanted=True)
 
 
 def whereabouts(tensor: Tensor | None, placed: Placed | None, prefix: str = "") -> dict[str, Any]:

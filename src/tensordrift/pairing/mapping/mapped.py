@@ -48,6 +48,8 @@ def _ignoring(pair: OpPair, ignore: Sequence[str]) -> OpPair:
 
     def marked(tensor: Tensor | None) -> Tensor | None:
         rule = tensor and (of_op or rule_for(tensor.name))
-        return tensor._replace(skip=f"ignored by the mapping: {rule}", damage=None) if tensor and rule else tensor
+        if not (tensor and rule):
+            return tensor
+        return tensor._replace(skip=f"ignored by the mapping: {rule}", damage=None, is_unwanted=True)
 
     return pair._replace(tensors=[(marked(target), marked(golden)) for target, golden in pair.tensors])

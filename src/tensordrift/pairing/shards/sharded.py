@@ -8,13 +8,13 @@ from tensordrift.formats.records import Op, Tensor, Trace
 from tensordrift.pairing.mapping.mapped import NameMapping
 from tensordrift.pairing.shards import replicas
 from tensordrift.pairing.shards.declarations import STAGES, Declared, filled
-from tensordrift.pairing.shards.gathering import Ranks, gather
+from tensordrift.pairing.shards.gathering import Gathered, Ranks, gather
 from tensordrift.pairing.shards.matching import Matched, factorings, place_all
 from tensordrift.pairing.shards.pinning import Inferred, InferredPairs
 from tensordrift.pairing.shards.placing import Case
 from tensordrift.pairing.shards.reductions import Placed, mark_unreduced
 from tensordrift.pairing.shards.stages import guess_stages
-from tensordrift.pairing.traces import Paired, TensorPair, with_checks
+from tensordrift.pairing.traces import Dumped, Paired, TensorPair, with_checks
 from tensordrift.tensors.placements import Mesh
 
 _AXES, _GOLDEN_AXES = "xyz", "uvw"  # the names of inferred axes
@@ -42,9 +42,10 @@ class ShardPairing:
         paired = self.mapping(target, golden)
         ops = [with_checks(op, checks) for op in paired.ops]
         found = ops, paired.ordered, [*notes, *paired.notes], [*problems, *paired.problems]
+        dumped = _dumped(matched.target), _dumped(matched.golden)
         if self.declared.infers:
-            return InferredPairs(*found, inferred=_inferred(placed, mesh, golden_mesh))
-        return Paired(*found)
+            return InferredPairs(*found, dumped=dumped, inferred=_inferred(placed, mesh, golden_mesh))
+        return Paired(*found, dumped=dumped)
 
     def _matched(self, target: Ranks, golden: Trace) -> tuple[Matched, Mesh, Mesh]:
         given, alone = self.declared.mesh, not isinstance(golden, Ranks)
@@ -72,6 +73,10 @@ class ShardPairing:
         }
         idle = [rule for rule in self.declared.own if rule not in used]
         return [f"{len(idle)} of the rules of --shards match no tensor in some step, such as {idle[0]}"] if idle else []
+
+
+def _dumped(side: Gathered) -> Dumped:
+    return Dumped(side.trace.ops, {name: by_rank for name, (_, by_rank) in side.pieces.items()})
 
 
 def _as_ranks(trace: Trace) -> Ranks:

@@ -28,6 +28,8 @@ class StoredRun(NamedTuple):
 def join_hosts(runs: Sequence[StoredRun], store: Path, config: Config, flow_run_id: str | None = None) -> str:
     """Return the id of the new run. It is judged under the first run's settings, with `config` laid over them."""
     records, parts = zip(*(unjudged(*run) for run in runs), strict=True)
+    if len({record["golden"] is None for record in records}) > 1:
+        raise InputError("A check of one dump cannot be merged with a comparison. Give runs of one kind.")
     owners = _owners(runs, [tables["tensors"] for tables in parts])
     tables = {}
     for name in {name for held in parts for name in held}:
@@ -36,7 +38,10 @@ def join_hosts(runs: Sequence[StoredRun], store: Path, config: Config, flow_run_
         tables[name] = rows.take(pa.array(np.argsort(_places(rows), kind="stable")))
     record = {
         **records[0],
-        **{key: " + ".join(dict.fromkeys(record[key] for record in records)) for key in ("target", "golden")},
+        **{
+            key: records[0][key] and " + ".join(dict.fromkeys(record[key] for record in records))
+            for key in ("target", "golden")
+        },
         **{"kind": "merge", "parent_run_ids": [run.run_id for run in runs], "name": None, "flow_run_id": flow_run_id},
         "arguments": None,  # no one comparison would give these rows
         "problems": [*_gaps(tables["tensors"]), *(problem for record in records for problem in record["problems"])],

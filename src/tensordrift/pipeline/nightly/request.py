@@ -12,7 +12,7 @@ from tensordrift.pipeline.nightly.suite import Job, Pairing, Suite
 from tensordrift.pipeline.request import Request
 from tensordrift.pipeline.run import Run
 from tensordrift.runtime import scratch
-from tensordrift.settings import Settings, load_settings, with_dask
+from tensordrift.settings import Settings, load_settings, with_flags
 from tensordrift.store import arrow, baselines, listings, schema, sql
 from tensordrift.vocabulary import Side
 
@@ -84,7 +84,7 @@ def _require_new(store: Path, job: str, found: dumps.Found) -> None:
 def _settings(suite: Suite, job: Job, dask: str | None) -> Settings:
     try:
         config = suite.resolve(job.settings) if isinstance(job.settings, str) else job.settings
-        return load_settings(with_dask(config, dask))
+        return load_settings(with_flags(config, dask))
     except InputError as error:
         raise InputError(f"{suite.path}, job {job.name}: {error}") from error
 

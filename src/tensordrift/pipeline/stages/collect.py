@@ -16,6 +16,7 @@ from tensordrift.metrics.extras import Found
 from tensordrift.pipeline.run import Run
 from tensordrift.pipeline.stages.noise import with_noise
 from tensordrift.pipeline.stages.pair import Planned
+from tensordrift.pipeline.stages.recompute import with_own_errors
 from tensordrift.runtime import scratch
 from tensordrift.runtime.batches import Pieces
 from tensordrift.runtime.dispatch import BatchResult
@@ -26,7 +27,7 @@ from tensordrift.vocabulary import Evidence, Status
 Rows = NDArray[np.int64]
 
 
-def collect(run: Run, plans: Sequence[Plan], measured: Sequence[Path]) -> Path:
+def collect(run: Run, plans: Sequence[Plan], measured: Sequence[Path], recomputed: Sequence[Path] = ()) -> Path:
     """Return the file of the run's tables. `tensors` is complete but for the statuses that judging gives."""
     tables, first_rows = _stacked(run, plans)
     compared = first_rows[sum(plan.place is not None for plan in plans)]  # a noise run's rows come after these
@@ -36,6 +37,8 @@ def collect(run: Run, plans: Sequence[Plan], measured: Sequence[Path]) -> Path:
             run.notes.append(f"{resumed:,} of {len(results):,} batches were taken from a run that was interrupted.")
         job_rows = [plan.sizes()["row"] + first_rows[plan.number] for plan in plans]
         tables |= _with_results(tables["tensors"], job_rows, results, compared)
+    if recomputed:
+        tables["tensors"] = with_own_errors(run, tables["tensors"], first_rows, recomputed)
     if compared < first_rows[-1]:
         tables["tensors"] = with_noise(run, tables["tensors"][:compared], tables["tensors"][compared:])
     path = run.scratch / "collected"
@@ -87,6 +90,7 @@ def _with_metrics(rows: pa.Table, measured: Rows, totals: sums.Sums) -> pa.Table
     lookup = pa.array(position, mask=position < 0)
     by_values = among(rows["evidence"], Evidence.VALUES)
     lacks = {side: pc.is_null(rows[f"{side}_max"]) for side in ("target", "golden")}
+    lacks["golden"] = pc.and_(lacks["golden"], rows["golden_name"].is_valid())
     columns = {}
     for name, (values, defined) in metric_columns(totals).items():
         side = name.partition("_")[0]

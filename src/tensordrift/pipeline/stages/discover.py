@@ -21,13 +21,14 @@ from tensordrift.vocabulary import Side
 def discover(run: Run) -> list[RankStep]:
     """Return the steps and ranks of both dumps, paired by number."""
     request, mapping = run.request, load_mapping(run.request.mapping)
-    target, golden = _dump(run, request.target, Side.TARGET), _dump(run, request.golden, Side.GOLDEN)
+    target, golden = find_dump(run, request.target, Side.TARGET), find_dump(run, request.golden, Side.GOLDEN)
     note_same_path(run)
     if request.pairs_only:
         run.problems.append("No values were read, as --pairs-only asks. The pairs are in `tensors` and `op_mapping`.")
     elif request.max_elements:
         run.notes.append(f"Only the first {request.max_elements:,} elements of each tensor were compared.")
-    rank_steps = _rank_steps(run, target, golden, mapping)
+    recomputes = run.settings.recompute and request.elements is None
+    rank_steps = [replace(each, recomputes=recomputes) for each in _rank_steps(run, target, golden, mapping)]
     if request.noise_run:
         noise = discovery.discover(request.noise_run, Side.TARGET, run.settings, "noise run")
         rank_steps += noise_rank_steps(noise, golden, rank_steps, mapping)
@@ -42,12 +43,13 @@ def note_same_path(run: Run) -> None:
         run.notes.append("The target is its own noise run, which excuses nearly any error of it.")
 
 
-def _dump(run: Run, path: str, side: Side) -> Dump:
-    dump, chosen = discovery.discover(path, side, run.settings), run.request.ranks
+def find_dump(run: Run, path: str, side: Side, noun: str | None = None) -> Dump:
+    """Return one side's dump, and add its notes and problems to the run's. Messages call it `noun`, or by its side."""
+    dump, chosen = discovery.discover(path, side, run.settings, noun), run.request.ranks
     run.notes += dump.notes
     if missing := [rank for rank in dump.missing_ranks if not chosen or rank in chosen]:
         run.problems.append(
-            f"The {side}'s run had rank {number_ranges(missing)}, and {path} has none of its files. "
+            f"The {noun or side}'s run had rank {number_ranges(missing)}, and {path} has none of its files. "
             "Copy in every host's dump, or choose others with --rank."
         )
     return replace(dump, parts=with_scripts(dump.parts, run.request.plugins))

@@ -27,8 +27,9 @@ def noise_rank_steps(noise: Dump, golden: Dump, rank_steps: Sequence[RankStep], 
     # It has the golden's names, and so needs of a mapping only what says which positions count.
     pairing = NameMapping(padding=mapping.padding)
     served = dict.fromkeys((_place(u.golden, u.whole_golden), u.model, u.whole_golden) for u in rank_steps if u.golden)
+    recomputes = any(each.recomputes for each in rank_steps)
     found = [
-        replace(pair, model=model, whole_golden=whole, pairing=pairing, is_noise=True)
+        replace(pair, model=model, whole_golden=whole, pairing=pairing, is_noise=True, recomputes=recomputes)
         for place, model, whole in served
         for pair in pairs[place]
     ]
@@ -43,17 +44,21 @@ def _place(part: Part, whole: bool) -> tuple[object, ...]:
 
 
 def with_noise(run: Run, rows: pa.Table, noise: pa.Table) -> pa.Table:
-    """Return the rows, each with the error that its golden tensor has in the noise run."""
-    errors: dict[tuple[object, ...], float] = {}
-    for key, error in zip(_keys(noise), noise["rel_l2"].to_pylist(), strict=True):
-        if error is not None and error < float("inf"):
-            errors[key] = max(error, errors.get(key, 0.0))
-    column = arrow.column([errors.get(key) for key in _keys(rows)], schema.FLOAT)
-    if column.null_count == len(column):
+    """Return the rows, each with the error, and the own error, that its tensor has in the noise run."""
+    columns = {f"noise_{name}": _largest(rows, noise, name) for name in ("rel_l2", "local_rel_l2")}
+    if columns["noise_rel_l2"].null_count == len(rows):
         run.problems.append("The noise run has no values in common with the golden. Check --noise-run.")
     if unreadable := noise["status"].to_pylist().count(Status.UNREADABLE):
         run.notes.append(f"{unreadable:,} tensors of the noise run cannot be read; their noise is estimated instead.")
-    return arrow.with_columns(rows, {"noise_rel_l2": column})
+    return arrow.with_columns(rows, columns)
+
+
+def _largest(rows: pa.Table, noise: pa.Table, name: str) -> pa.Array:
+    errors: dict[tuple[object, ...], float] = {}
+    for key, error in zip(_keys(noise), noise[name].to_pylist(), strict=True):
+        if error is not None and error < float("inf"):
+            errors[key] = max(error, errors.get(key, 0.0))
+    return arrow.column([errors.get(key) for key in _keys(rows)], schema.FLOAT)
 
 
 def _keys(rows: pa.Table) -> "zip[tuple[object, ...]]":

@@ -16,6 +16,7 @@ from tensordrift.pairing.parts import RankStep
 from tensordrift.pairing.shards.pinning import InferredPairs, as_yaml
 from tensordrift.pairing.traces import Paired, pair_ops, pair_traces, with_checks
 from tensordrift.pipeline.run import Run
+from tensordrift.pipeline.stages.recompute import plan_ops
 from tensordrift.pipeline.stages.rows import tabulate
 from tensordrift.runtime import scratch
 from tensordrift.runtime.plans import Plan, fill
@@ -62,11 +63,15 @@ def plan_rank_step(rank_step: RankStep, plan: Plan, last_attempt: bool) -> None:
     golden, golden_absence = _read(rank_step.golden, Side.GOLDEN, rank_step, last_attempt)
     absence = target_absence or golden_absence
     paired = (pair_traces if absence else rank_step.pair)(target, golden)
-    if target.checks:
+    if rank_step.is_alone and target.gap:
+        paired = replace(paired, problems=[f"Some of the dump may be lost: {target.gap}."])
+    if target.checks and not rank_step.is_alone:
         paired = replace(paired, ops=[with_checks(op, target.checks) for op in paired.ops])
     notes = [*target.notes, *golden.notes, *paired.notes]
     if rank_step.target and rank_step.target.rank is not None and _looks_sharded(paired):
         notes.append("Some of the target's tensors have the shapes of shards. If they are, give --shards auto.")
+    if rank_step.recomputes:
+        plan_ops(rank_step, plan, paired, target, golden)
     _save(rank_step, plan, replace(paired, notes=notes), absence)
 
 

@@ -20,7 +20,7 @@ def publish(run: Run, collected: Path, judgement: Path) -> Summary:
         "started_at": run.started_at,
         "seconds": run.seconds,
         "target": request.target,
-        "golden": request.golden,
+        "golden": request.golden or None,
         "flow_run_id": run.flow_run_id,
         "labels": list(request.labels.items()),
         "settings": json.dumps(run.settings.model_dump(mode="json")),

@@ -14,7 +14,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tensordrift.formats.records import Op, Statistics, Tensor
-from tensordrift.pairing.evidence import ABSENT, Basis, basis
+from tensordrift.pairing.evidence import ABSENT, Basis, basis, own_basis
+from tensordrift.pairing.masks import comparable
 from tensordrift.pairing.parts import RankStep
 from tensordrift.pairing.traces import OpPair
 from tensordrift.store import arrow, schema
@@ -43,7 +44,7 @@ def tabulate(rank_step: RankStep, pairs: Sequence[OpPair], ordered: bool, absenc
     """Return the columns that metadata fills, and a job for each row whose values must be read."""
     both = list(chain.from_iterable([pair.tensors for pair in pairs]))
     targets, goldens = [target or ABSENT for target, _ in both], [golden or ABSENT for _, golden in both]
-    bases = list(map(basis, targets, goldens, repeat(absence)))
+    bases = list(map(own_basis, targets) if rank_step.is_alone else map(basis, targets, goldens, repeat(absence)))
     op_seq = pa.array(np.repeat(np.arange(len(pairs)), [len(pair.tensors) for pair in pairs]))
     of_ops = _of_ops([op for pair in pairs if (op := pair.target or pair.golden)])
     of_rank_step = _columns(step=[rank_step.step], rank=[rank_step.rank], model=[rank_step.model], ordered=[ordered])
@@ -126,7 +127,7 @@ def _jobs(targets: Sequence[Tensor], goldens: Sequence[Tensor], bases: Sequence[
     jobs = []
     for row, (target, golden, found) in enumerate(zip(targets, goldens, bases, strict=True)):
         if target.view and golden.view and found.evidence:
-            jobs.append(Job(row, target.view, reshape(golden.view, target.view.shape)))
+            jobs.append(Job(row, *comparable(target.view, reshape(golden.view, target.view.shape), target.slot)))
         elif (target.view or golden.view) and found.evidence is Evidence.STATISTICS:
             # Against a dump of statistics, a side that has only values is measured against itself to get its own.
             jobs += [Job(row, side.view, side.view) for side in (target, golden) if side.view and not side.statistics]

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from tensordrift.diagnosis import overrides
 from tensordrift.diagnosis.faults import Fault, Judgement
 from tensordrift.diagnosis.rows import Row, Rows
+from tensordrift.diagnosis.table import Table
 from tensordrift.diagnosis.verdict.kinds import Named, from_metrics
 from tensordrift.errors import UnreadableError, WorkerLostError
 from tensordrift.inspection import profile
@@ -21,6 +22,7 @@ from tensordrift.pipeline.run import Run
 from tensordrift.runtime.plans import Plan
 from tensordrift.store import arrow
 from tensordrift.tensors import dtypes
+from tensordrift.tensors.boxes import Chunks
 from tensordrift.tensors.views import View
 
 T = TypeVar("T")
@@ -68,6 +70,21 @@ def with_excess(run: Run, plans: Sequence[Plan], tensors: pa.Table) -> pa.Table:
     columns[:, where] = list(rtols.values()), [found.get(place, np.nan) for place in places]
     excess_rtol, excess = (pa.array(column, mask=np.isnan(columns[1])) for column in columns)
     return arrow.with_columns(tensors, {"excess_rtol": excess_rtol, "excess": excess})
+
+
+def with_infinite_maxima(run: Run, plans: Sequence[Plan], tensors: pa.Table) -> pa.Table:
+    """Return the table, with Inf as the maximum of each tensor that holds +Inf. The one pass ignores the sign."""
+    rows = Table(tensors)
+    if not len(where := np.flatnonzero(rows["target_inf"] > 0)):
+        return tensors
+    places = list(zip(*(rows.take(name, where) for name in _PLACE), strict=True))
+    found, is_positive = _look(run, plans, _has_positive_inf, dict.fromkeys(places, ())), np.zeros(len(rows), bool)
+    is_positive[where] = [found.get(place, True) for place in places]
+    return arrow.with_columns(tensors, {"target_max": pc.if_else(pa.array(is_positive), np.inf, tensors["target_max"])})
+
+
+def _has_positive_inf(view: View, _same: View) -> bool:
+    return any((view.read(box) == np.inf).any() for box, _ in Chunks.of(view.shape))
 
 
 def _name(target: View, golden: View, row: Row, noise: float) -> Named | None:

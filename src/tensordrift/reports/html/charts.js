@@ -49,14 +49,20 @@ async function plot(id, traces, layout) {
 }
 
 function drawOrder() {
-  const rows = records(data.order);
+  const own = records(data.own);
+  const recomputed = new Set(pluck(own, "name"));
+  const rows = records(data.order).filter((row) => row.error !== null || !recomputed.has(row.name));
   const limited = rows.filter((row) => row.limit !== null);
-  const scale = logScale([...pluck(rows, "error"), ...pluck(limited, "limit")]);
+  const scale = logScale([...pluck(rows, "error"), ...pluck(limited, "limit"), ...pluck(own, "error")]);
   const size = rows.length > 300 ? 4 : 7;
   const points = (name, chosen, marker) => ({
     name, mode: "markers", marker: { size, ...marker }, cliponaxis: false,
     x: pluck(chosen, "place"), y: pluck(chosen, "error").map(scale.at),
     hovertext: chosen.map((row) => describe(row, row.name)), customdata: pluck(chosen, "name"),
+  });
+  const ownPoints = (name, chosen, marker) => ({
+    ...points(name, chosen, marker),
+    hovertext: chosen.map((row) => `<b>${literal(row.name)}</b><br>${literal(row.formula)}<br>own error ${brief(row.error)}, ${brief(row.ratio)} times its rounding`),
   });
   const withStatus = (status) => rows.filter((row) => row.status === status);
   const edged = limited.length ? [{ ...limited[0], place: -1 }, ...limited, { ...limited.at(-1), place: data.places }] : [];
@@ -70,6 +76,8 @@ function drawOrder() {
     points("within noise", withStatus("ok"), { color: colour("ok") }),
     points("inherited", withStatus("inherited"), { color: colour("inherited") }),
     points("fault", rows.filter(isFault), { color: colour("fail"), symbol: "x", size: size + 6 }),
+    ownPoints("own error", own.filter((row) => !row.is_fault), { color: colour("ink"), symbol: "diamond-open" }),
+    ownPoints("own error, at fault", own.filter((row) => row.is_fault), { color: colour("fail"), symbol: "diamond", size: size + 4 }),
   ], { height: 290, xaxis: opAxis(), yaxis: scale.axis, shapes: stepMarks() });
 }
 

@@ -19,7 +19,8 @@ _RUN = """
 CREATE TEMP TABLE run AS
 WITH own AS (
     SELECT step, rank, coalesce(model, '') AS model, seq, coalesce(op_seq, seq) AS op_seq, op, name, role, status,
-           reason, failed_check, allowance, rel_l2, limit_rel_l2, cosine, max_abs_err, dtype, shape, ordered
+           reason, failed_check, allowance, rel_l2, limit_rel_l2, cosine, max_abs_err, dtype, shape, ordered,
+           local_ratio, if(local_ratio IS NULL, NULL, local_rel_l2) AS local_rel_l2, formula
     FROM tensors
 ), parts AS (
     SELECT step, model, sum(max(op_seq) + 1) OVER (ORDER BY step, model) - max(op_seq) - 1 AS start
@@ -38,6 +39,12 @@ SELECT unnest(arg_max({{place: place, step: step, rank: rank, name: name, status
 FROM run WHERE (rel_l2 IS NOT NULL AND role IS DISTINCT FROM 'input') OR gravity = 4
 GROUP BY place // $width ORDER BY min(place)
 """
+_OWN = """
+SELECT unnest(arg_max({place: place, step: step, rank: rank, name: name, formula: formula, error: local_rel_l2,
+                       ratio: local_ratio, is_fault: failed_check IS NOT DISTINCT FROM 'local_error'},
+                      (failed_check IS NOT DISTINCT FROM 'local_error', local_rel_l2, -seq)))
+FROM run WHERE local_ratio IS NOT NULL GROUP BY place // $width ORDER BY min(place)
+"""
 _HEAT = f"""
 SELECT place // $width AS "column", band, min(rank) AS first_rank,
        unnest(arg_max({{step: step, rank: rank, op: op, status: status, error: rel_l2}}, {_WORST}))
@@ -51,8 +58,8 @@ GROUP BY "column", band ORDER BY band, "column"
 _STEPS = "SELECT step, min(place) AS place FROM run GROUP BY step ORDER BY step"
 # Every status gets its share of the rows: the earliest faults, and the largest errors of the others.
 _TABLE = f"""
-SELECT step, rank, name, status, failed_check, allowance, rel_l2, limit_rel_l2, cosine, max_abs_err,
-       dtype, shape, reason
+SELECT step, rank, name, status, failed_check, allowance, rel_l2, limit_rel_l2, local_rel_l2, local_ratio, cosine,
+       max_abs_err, dtype, shape, reason
 FROM run WHERE rowid IN (
     SELECT id FROM (
         SELECT unnest(ids) AS id, generate_subscripts(ids, 1) AS turn, status FROM (
@@ -88,6 +95,7 @@ def figures(store: Path, run_id: str, faulty_op: str | None) -> dict[str, Any]:
             "widths": widths,
             "steps": _columns(database, _STEPS),
             "order": _columns(database, _ORDER, {"width": widths["order"]}),
+            "own": _columns(database, _OWN, {"width": widths["order"]}),
             "heat": _columns(database, _HEAT, {"width": widths["heat"], "bands": CELLS[1]}),
             "trend": trend,
             "table": _columns(database, _TABLE),

@@ -30,7 +30,7 @@ def write_page(night: Night, path: Path | None = None) -> Path:
     page = templates.from_string(_own("page.html")).render(
         night=night,
         summary=summary,
-        about=[*text.run_facts(summary), ("Target", summary.target), ("Golden", summary.golden)],
+        about=[*text.run_facts(summary), *text.paths(summary)],
         data=data,
         # With no "<" in it, no name can end the element that holds it.
         json=json.dumps(_plain(data), separators=(",", ":")).replace("<", "\\u003c"),

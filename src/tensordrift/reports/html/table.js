@@ -17,7 +17,7 @@ function brief(value, digits = 3) {
 
 const searchTable = (() => {
   const PAGE = 200;
-  const DIGITS = { step: 15, rank: 15, rel_l2: 3, limit_rel_l2: 3, cosine: 7, max_abs_err: 3 };
+  const DIGITS = { step: 15, rank: 15, rel_l2: 3, limit_rel_l2: 3, local_rel_l2: 3, local_ratio: 3, cosine: 7, max_abs_err: 3 };
   const [table, search, count, more] = ["table", "search", "count", "more"].map((id) => document.getElementById(id));
   const names = Object.keys(data.table);
   const rows = records(data.table);

@@ -1,0 +1,1 @@
+"""Computing an op again from its own inputs, which gives its own error. docs/recompute.md has the method."""

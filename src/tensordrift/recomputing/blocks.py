@@ -1,0 +1,107 @@
+"""Carrying out a Blockwise computation, a block at a time."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from tensordrift.ops.computations import Blockwise
+from tensordrift.ops.rounded import Rounded, Values, value_of
+from tensordrift.recomputing.precision import Precision
+from tensordrift.recomputing.tally import Slices, Tally
+from tensordrift.tensors import dtypes
+from tensordrift.tensors.boxes import Box, Shape, extent, middle, place, tile_shape, tiles, whole
+from tensordrift.tensors.transforms import crop
+from tensordrift.tensors.views import Array, View
+
+_BLOCK = 1 << 16  # elements: a formula's steps each make an array, and all should stay in the CPU's cache
+_MASK = -9e3  # below this lie masks, whose rounding would swamp that of the other elements
+
+
+def add_blocks(tally: Tally, work: Blockwise, precision: Precision, is_plain: bool) -> None:
+    """Add the computation's error to the tally; and with `is_plain`, the rounding of a plain implementation."""
+    shape = work.observed.shape
+    last = max((axis for axis, size in enumerate(shape) if size > 1), default=0)
+    for box, observed, expected, spread in evaluate(work, precision, is_plain):
+        error = observed - expected
+        squares = [np.square(error, out=error), np.square(expected), precision.steps(observed), *[spread] * is_plain]
+        if not (np.isfinite(squares[0].sum()) and expected.min() > _MASK):
+            masked = (expected < _MASK) & (np.abs(observed / expected - 1) < 2 * precision.round_off)
+            kept = np.isfinite(observed) & np.isfinite(expected) & ~masked
+            tally.unexplained += int(np.count_nonzero(np.isfinite(observed) & ~np.isfinite(expected)))
+            squares = [np.where(kept, each, 0) for each in squares]
+        errors, sizes, *roundings = (each.reshape(-1, extent(box)[last] if box else 1) for each in squares)
+        found = []
+        for index, axes in (0, slice(last)), (1, slice(last, last + 1)):
+            ones = np.ones(errors.shape[1 - index], errors.dtype)
+            error, once, *plain = ((each.T if index else each) @ ones for each in (errors, *roundings))
+            of_plain = precision.relative * plain[0].astype(float) if plain else None
+            found.append(
+                Slices(error, precision.once * once, of_plain, len(ones), partial(place, box[axes], shape[axes]))
+            )
+        tally.add(float(found[0].error.sum()), float(sizes.sum()), *found)
+
+
+def evaluate(work: Blockwise, precision: Precision, is_plain: bool) -> Iterator[tuple[Box, Array, Array, Array]]:
+    """Yield boxes of the result, each with its observed values, the right ones, and their spread if `is_plain`."""
+    steps = _steps(work, _BLOCK)
+    outer = tuple(size if axis in work.summed else steps[axis] for axis, size in enumerate(work.shape))
+    for box in tiles(whole(work.shape), outer):
+        blocks = (_block(work, inner, precision, is_plain) for inner in tiles(box, steps))
+        found = _summed(work, blocks, precision) if work.summed else next(blocks)
+        own = _within(work.observed, box, (*work.whole, *work.summed))
+        observed = np.atleast_1d(work.observed.read(own).astype(precision.wide))
+        spread = np.where(np.isfinite(found.spread), found.spread, 0) if isinstance(found, Rounded) else 0
+        expected = np.asarray(value_of(found), precision.wide)
+        yield own, observed, np.broadcast_to(expected, observed.shape), np.broadcast_to(spread, observed.shape)
+
+
+def sample_of_blocks(work: Blockwise, elements: int) -> Blockwise:
+    """Return the computation of about so many elements, from the middle of the result."""
+    steps = _steps(work, elements, work.summed)
+    box = middle(work.shape, steps)
+    if extent(box) == work.shape:
+        return work
+    operands = [view and crop(view, _within(view, box, work.whole)) for view in work.operands]
+    observed = crop(work.observed, _within(work.observed, box, (*work.whole, *work.summed)))
+    return replace(work, operands=operands, observed=observed, shape=extent(box))
+
+
+def _steps(work: Blockwise, elements: int, uncut: tuple[int, ...] = ()) -> Shape:
+    fixed = {*work.whole, *uncut}
+    free = tuple(1 if axis in fixed else size for axis, size in enumerate(work.shape))
+    steps = tile_shape(free, max(elements // work.work, 1))
+    return tuple(size if axis in fixed else steps[axis] for axis, size in enumerate(work.shape))
+
+
+def _within(view: View, box: Box, uncut: tuple[int, ...]) -> Box:
+    """Return the part of a view that broadcasts to the box."""
+    return tuple([slice(0, size) if size == 1 or axis in uncut else box[axis] for axis, size in enumerate(view.shape)])
+
+
+def _block(work: Blockwise, box: Box, precision: Precision, is_plain: bool) -> Values:
+    def operand(view: View) -> Values:
+        values = view.read(_within(view, box, work.whole)).astype(precision.wide, copy=False)
+        if not is_plain or dtypes.is_discrete(view.dtype):
+            return values
+        is_finer = dtypes.round_off(view.dtype) < precision.round_off  # so the op may begin by rounding it
+        return Rounded(values, precision.arithmetic.rounding(values) if is_finer else 0, precision.arithmetic)
+
+    return work.function(*(view and operand(view) for view in work.operands), **work.settings)
+
+
+def _summed(work: Blockwise, blocks: Iterator[Values], precision: Precision) -> Values:
+    total = squares = spread = np.zeros(())
+    for block in blocks:
+        total = total + value_of(block).sum(work.summed, float, keepdims=True)
+        if isinstance(block, Rounded):
+            squares = squares + np.square(block.value).sum(work.summed, float, keepdims=True)
+            spread = spread + block.spread.sum(work.summed, float, keepdims=True)
+    if not squares.ndim:
+        return total
+    count = math.prod(work.shape[axis] for axis in work.summed)
+    # Partial sums may be rounded before they are added up.
+    own = precision.arithmetic.summing(count, squares, total, min(work.running, count))
+    return Rounded(total, spread + squares + own, precision.arithmetic)
