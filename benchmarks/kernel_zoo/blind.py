@@ -1,11 +1,6 @@
 """The architectures of the blind split. Do not read this file while you work on the diagnosis."""
 
-from typing import Any
-
 import torch
-import transformers
-from torch import Tensor, nn
-from transformers.models.dac.modeling_dac import DacDecoder
 
 from benchmarks.zoo.samples import ROWS, voices
 
@@ -13,131 +8,115 @@ from .models import (
     SIZES,
     Architecture,
     Subject,
-    as_if_trained,
+    classifier,
+    decoder,
+    encoder,
     encoder_decoder_sizes,
-    images,
-    pretrained,
-    pretrained_on_text,
+    pretrained_text,
     seeded,
     tokens,
     translation,
 )
 
 
-def _decoder(traits: str, model_type: str, length: int = 32, **settings: Any) -> Architecture:
-    return Architecture(traits, lambda: seeded("ForCausalLM", model_type, tokens(length), **SIZES | settings))
-
-
-def _encoder(traits: str, model_type: str, **settings: Any) -> Architecture:
-    return Architecture(traits, lambda: seeded("ForMaskedLM", model_type, tokens(40, padded=True), **SIZES | settings))
-
-
-def _classifier(traits: str, model_type: str, **settings: Any) -> Architecture:
-    return Architecture(
-        traits, lambda: seeded("ForImageClassification", model_type, images(), num_labels=100, **settings)
+def _t5gemma() -> Subject:
+    stack = SIZES | {
+        "num_hidden_layers": 3,
+        "num_key_value_heads": 2,
+        "head_dim": 32,
+        "query_pre_attn_scalar": 32,
+        "sliding_window": 16,
+    }
+    return seeded(
+        "ForSeq2SeqLM",
+        "t5gemma",
+        translation(),
+        encoder=stack,
+        decoder=dict(stack),
+        vocab_size=SIZES["vocab_size"],
+        initializer_range=0.06,
     )
 
 
-def _pretrained_text(traits: str, head: str, name: str, **settings: Any) -> Architecture:
-    return Architecture(traits, lambda: pretrained_on_text(head, name, **settings), pretrained=True)
+def _switch() -> Subject:
+    sizes = {
+        "vocab_size": SIZES["vocab_size"],
+        "d_model": 128,
+        "d_kv": 32,
+        "d_ff": 256,
+        "num_heads": 4,
+        "num_experts": 4,
+    }
+    layers = {"num_layers": 2, "num_decoder_layers": 2, "num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1}
+    return seeded("ForSeq2SeqLM", "switch_transformers", translation(), **sizes, **layers, use_cache=False)
 
 
-def _vit(side: int = 80) -> Subject:
-    model = pretrained("ForImageClassification", "google/vit-base-patch16-224", num_hidden_layers=2)
-    embeddings = model.vit.embeddings
-    places = torch.empty(1, 1 + (side // 16) ** 2, model.config.hidden_size)
-    embeddings.position_embeddings.data = embeddings.interpolate_pos_encoding(places, side, side)
-    embeddings.image_size = embeddings.patch_embeddings.image_size = side, side
-    return model, images(side)
+def _speech_to_text() -> Subject:
+    batch = {"input_features": torch.randn(ROWS, 128, 80), "decoder_input_ids": tokens(24)["input_ids"]}
+    model, _ = seeded("ForSpeechSeq2Seq", "speech_to_text", batch, **encoder_decoder_sizes(), conv_channels=128)
+    for stack in model.model.encoder, model.model.decoder:  # a run casts only the persistent buffers
+        stack.embed_positions.register_buffer("weights", stack.embed_positions.weights, persistent=True)
+    return model, batch
 
 
-def _moonshine() -> Subject:
-    stacks = {f"{side}_num_hidden_layers": 3 for side in ("encoder", "decoder")}
-    stacks |= {f"{side}_num_attention_heads": 4 for side in ("encoder", "decoder")}
-    sizes = {name: size for name, size in SIZES.items() if not name.startswith("num_")}
-    batch = {"input_values": voices(12_000, 0), "decoder_input_ids": tokens(24)["input_ids"]}
-    return seeded("ForSpeechSeq2Seq", "moonshine", batch, **sizes, **stacks)
-
-
-class Vocoder(nn.Module):
-    """The decoder of the Descript audio codec: transposed and dilated convolutions, and snake activations."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        sizes = {"encoder_hidden_size": 16, "downsampling_ratios": [2, 2, 4], "decoder_hidden_size": 256}
-        self.decoder = DacDecoder(transformers.DacConfig(**sizes))
-
-    def forward(self, latents: Tensor) -> dict[str, Tensor]:
-        return {"last_hidden_state": self.decoder(latents)}
+def _recogniser(traits: str, model_type: str) -> Architecture:
+    sizes = SIZES | {"num_hidden_layers": 3, "conv_dim": [32] * 7, "num_conv_pos_embeddings": 16}
+    return Architecture(traits, lambda: seeded("ForCTC", model_type, {"input_values": voices(10_000, 0)}, **sizes))
 
 
 ARCHITECTURES = {
-    "pythia": _pretrained_text(
-        "sdpa bias", "ForCausalLM", "EleutherAI/pythia-70m", num_hidden_layers=3, use_cache=False
+    "falcon": decoder("sdpa", "falcon", 48),
+    "regnet": classifier(
+        "bias convolution", "regnet", hidden_sizes=[32, 64, 128, 192], depths=[1, 1, 3, 1], groups_width=16
     ),
-    "bloom": _decoder("bias", "bloom", 48),
-    "convnextv2": _classifier(
-        "bias convolution", "convnextv2", hidden_sizes=[32, 64, 128, 192], depths=[1, 1, 3, 1], initializer_range=0.06
+    "roberta": pretrained_text(
+        "sdpa bias", "ForMaskedLM", "FacebookAI/roberta-base", num_hidden_layers=2, use_cache=False
     ),
-    "gemma3": _decoder(
-        "sdpa", "gemma3_text", 48, num_key_value_heads=1, head_dim=32, query_pre_attn_scalar=32, sliding_window=16
-    ),
-    "vit": Architecture("sdpa bias convolution", _vit, pretrained=True),
-    "deberta_v2": _encoder(
+    "gpt_oss": decoder(
         "bias",
-        "deberta-v2",
-        relative_attention=True,
-        position_buckets=32,
-        pos_att_type=["p2c", "c2p"],
-        conv_kernel_size=3,
-    ),
-    "moonshine": Architecture("sdpa bias convolution", _moonshine),
-    "deepseek_v3": _decoder(
-        "",
-        "deepseek_v3",
+        "gpt_oss",
         num_hidden_layers=4,
-        num_key_value_heads=4,
-        first_k_dense_replace=1,
-        moe_intermediate_size=128,
-        n_routed_experts=4,
+        intermediate_size=128,
+        num_key_value_heads=2,
+        head_dim=32,
+        num_local_experts=4,
         num_experts_per_tok=2,
-        n_group=1,
-        topk_group=1,
-        q_lora_rank=96,
-        kv_lora_rank=64,
-        qk_rope_head_dim=16,
-        qk_nope_head_dim=32,
-        v_head_dim=32,
+        sliding_window=16,
     ),
-    "distilbert": _pretrained_text("sdpa bias", "ForMaskedLM", "distilbert/distilbert-base-uncased", n_layers=2),
-    "poolformer": _classifier(
-        "bias convolution", "poolformer", hidden_sizes=[32, 64, 128, 192], depths=[1, 2, 3, 1], initializer_range=0.06
+    "wavlm": _recogniser("bias convolution", "wavlm"),
+    "t5gemma": Architecture("", _t5gemma),
+    "beit": classifier(
+        "bias convolution", "beit", **SIZES, image_size=64, patch_size=16, use_relative_position_bias=True
     ),
-    "efficientnet": _classifier(
-        "bias convolution", "efficientnet", width_coefficient=0.5, depth_coefficient=0.5, hidden_dim=640
+    "lfm2": decoder("sdpa convolution", "lfm2", num_key_value_heads=2, full_attn_idxs=[2, 4]),
+    "bart": pretrained_text(
+        "sdpa bias", "ForSeq2SeqLM", "facebook/bart-large-cnn", encoder_layers=1, decoder_layers=1, use_cache=False
     ),
-    "cohere": _decoder("sdpa", "cohere", num_key_value_heads=2, use_qk_norm=True, logit_scale=1.0, hidden_size=192),
-    "mpnet": _pretrained_text("bias", "", "sentence-transformers/all-mpnet-base-v2", num_hidden_layers=2),
-    "dac": Architecture("bias convolution", lambda: as_if_trained(Vocoder(), {"latents": torch.randn(ROWS, 128, 32)})),
-    "modernbert": _encoder("sdpa", "modernbert", local_attention=32, num_hidden_layers=8),
-    "swin": _classifier(
+    "convbert": encoder("bias convolution", "convbert", embedding_size=128),
+    "bit": classifier(
         "bias convolution",
-        "swin",
-        image_size=64,
-        embed_dim=48,
-        depths=[2, 2, 2],
-        num_heads=[2, 4, 8],
-        window_size=4,
-        initializer_range=0.07,
+        "bit",
+        embedding_size=32,
+        hidden_sizes=[64, 128, 256, 384],
+        depths=[1, 1, 2, 1],
+        num_groups=8,
     ),
-    "mbart": Architecture(
-        "sdpa bias", lambda: seeded("ForSeq2SeqLM", "mbart", translation(), **encoder_decoder_sizes())
+    "qwen2_moe": decoder(
+        "sdpa bias",
+        "qwen2_moe",
+        num_hidden_layers=4,
+        num_key_value_heads=2,
+        num_experts=4,
+        num_experts_per_tok=2,
+        moe_intermediate_size=128,
+        shared_expert_intermediate_size=256,
     ),
-    "imagegpt": Architecture("bias", lambda: seeded("", "imagegpt", tokens(64), **SIZES)),
-    "nemotron": _decoder(
-        "bias", "nemotron", num_key_value_heads=2, mlp_bias=True, hidden_size=256, initializer_range=0.045
+    "speech_to_text": Architecture("bias convolution", _speech_to_text),
+    "albert": pretrained_text("sdpa bias", "ForMaskedLM", "albert/albert-base-v2", num_hidden_layers=3),
+    "cvt": classifier(
+        "bias convolution", "cvt", embed_dim=[32, 96, 128], num_heads=[1, 3, 4], depth=[1, 2, 3], initializer_range=0.06
     ),
-    "granitemoe": _decoder(
-        "sdpa", "granitemoe", num_hidden_layers=4, intermediate_size=128, num_local_experts=4, attention_multiplier=0.18
-    ),
+    "olmo2": decoder("sdpa", "olmo2", num_key_value_heads=2),
+    "switch_transformers": Architecture("", _switch),
+    "wav2vec2_conformer": _recogniser("bias convolution", "wav2vec2-conformer"),
 }

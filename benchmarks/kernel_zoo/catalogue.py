@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from . import blind, development
+from . import blind, development, held_out
 
-SPLITS = {"development": development.ARCHITECTURES, "blind": blind.ARCHITECTURES}
-ARCHITECTURES = development.ARCHITECTURES | blind.ARCHITECTURES
+SPLITS = {"development": development.ARCHITECTURES, "held_out": held_out.ARCHITECTURES, "blind": blind.ARCHITECTURES}
+ARCHITECTURES = development.ARCHITECTURES | held_out.ARCHITECTURES | blind.ARCHITECTURES
 MSPROBE_LEVELS = "L1", "mix", "L0", "mix", "L1"
 
 # Healthy variants: (precision, device, sdpa), and the trait that a model needs for each.

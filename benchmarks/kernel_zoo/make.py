@@ -113,7 +113,7 @@ def make_all(runs: dict[Run, str], out: Path) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--split", choices=SPLITS, help="the default is both")
+    parser.add_argument("--split", choices=SPLITS, help="the default is all")
     parser.add_argument(
         "--only", default="", metavar="PATTERN", help="pairs whose name holds this, as in 'qwen3/*bf16'"
     )

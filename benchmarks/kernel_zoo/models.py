@@ -32,6 +32,24 @@ class Architecture:
     pretrained: bool = False
 
 
+def decoder(traits: str, model_type: str, length: int = 32, **settings: Any) -> Architecture:
+    return Architecture(traits, lambda: seeded("ForCausalLM", model_type, tokens(length), **SIZES | settings))
+
+
+def encoder(traits: str, model_type: str, **settings: Any) -> Architecture:
+    return Architecture(traits, lambda: seeded("ForMaskedLM", model_type, tokens(40, padded=True), **SIZES | settings))
+
+
+def classifier(traits: str, model_type: str, **settings: Any) -> Architecture:
+    return Architecture(
+        traits, lambda: seeded("ForImageClassification", model_type, images(), num_labels=100, **settings)
+    )
+
+
+def pretrained_text(traits: str, head: str, name: str, **settings: Any) -> Architecture:
+    return Architecture(traits, lambda: pretrained_on_text(head, name, **settings), pretrained=True)
+
+
 def seeded(head: str, model_type: str, batch: Batch, **settings: Any) -> Subject:
     """Return a model of the class `AutoModel<head>` with random weights, and its batch."""
     config = transformers.AutoConfig.for_model(model_type, **settings)
