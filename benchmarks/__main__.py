@@ -5,6 +5,6 @@ import sys
 
 from benchmarks.timing import ROOT
 
-for name in "compare", "kernel", "scaling", "alignment", "resnet50", "ranks", "checkpoints", "history":
+for name in "compare", "kernel", "scaling", "recomputing", "alignment", "resnet50", "ranks", "checkpoints", "history":
     print(f"\n# {name}\n", flush=True)
     subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True, cwd=ROOT)

@@ -6,12 +6,14 @@ The first run writes the zoo, 17 GB, with the peer's interpreter.
 import argparse
 import csv
 import json
+import multiprocessing
 import os
 import re
 import subprocess
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
+from multiprocessing.pool import Pool
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +22,7 @@ from benchmarks.peer import peer_python
 from benchmarks.timing import DATA, ROOT
 
 ZOO = DATA / "zoo"
+IN_PROCESS = {"resources": {"workers": 0}}
 Pair = dict[str, Any]
 
 
@@ -35,6 +38,12 @@ def make_zoo() -> list[Pair]:
         make = [peer_python(), "-m", f"benchmarks.zoo.{module}", ZOO]
         subprocess.run(make, check=True, cwd=ROOT, env=os.environ | {"PYTHONPATH": "src"})
     return json.loads((ZOO / "pairs.json").read_text())
+
+
+def pool() -> Pool:
+    """Return a process for each core, to compare pairs side by side with the settings IN_PROCESS."""
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    return multiprocessing.get_context("spawn").Pool()
 
 
 def ours(pair: Pair, scratch: Path) -> Iterator[tuple[str, Answer]]:

@@ -1,11 +1,10 @@
 """Score recomputing on the zoo of kernels' faults: `python -m benchmarks.score_kernels`.
 
-The first run writes the zoo, 15 GB, with the peer's interpreter.
+The first run writes the zoo, 27 GB, with the peer's interpreter.
 """
 
 import argparse
 import json
-import multiprocessing
 import os
 import subprocess
 import tempfile
@@ -14,7 +13,7 @@ from functools import partial
 
 import tensordrift
 from benchmarks.peer import peer_python
-from benchmarks.score import Answer, Pair, outcome
+from benchmarks.score import IN_PROCESS, Answer, Pair, outcome, pool
 from benchmarks.timing import DATA, ROOT
 
 ZOO = DATA / "kernel_zoo"
@@ -30,7 +29,7 @@ def make_zoo() -> list[Pair]:
 
 def judged(recompute: bool, pair: Pair) -> tuple[str, str]:
     """Return the pair's outcome, and the first fault's evidence. Of two faults, both must be named."""
-    config = {"recompute": recompute, "resources": {"workers": 0}}
+    config = IN_PROCESS | {"recompute": recompute}
     with tempfile.TemporaryDirectory() as store:
         result = tensordrift.compare(ZOO / pair["target"], ZOO / pair["golden"], config=config, store=store)
         fault = result.first_fault
@@ -49,15 +48,14 @@ def groups(pair: Pair) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--split", choices=["blind", "development"], default="blind")
+    parser.add_argument("--split", choices=["blind", "held_out", "development"], default="blind")
     parser.add_argument("--no-recompute", action="store_true", help="compare with the golden alone")
     options = parser.parse_args()
     pairs = [pair for pair in make_zoo() if pair["split"] == options.split]
     scores = defaultdict[str, Counter[str]](Counter)
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"
-    with multiprocessing.get_context("spawn").Pool() as pool:
+    with pool() as processes:
         for pair, (found, evidence) in zip(
-            pairs, pool.imap(partial(judged, not options.no_recompute), pairs), strict=True
+            pairs, processes.imap(partial(judged, not options.no_recompute), pairs), strict=True
         ):
             for group in groups(pair):
                 scores[group][found] += 1

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import tensordrift
-from benchmarks.score import ZOO, Answer, Pair, make_zoo, outcome
+from benchmarks.score import IN_PROCESS, ZOO, Answer, Pair, make_zoo, outcome, pool
 from benchmarks.timing import ROOT
 from tensordrift.columns import among, text
 from tensordrift.diagnosis.allowances import ALLOWANCES
@@ -28,7 +28,7 @@ FOLDER = ROOT / "tests/samples/zoo"
 # What the judge writes, and the columns that it does not read.
 _DROPPED = """
 run_id reason failed_check allowance limit_rel_l2 source placement golden_step golden_rank overflow worst_index
-cosine max_rel_err mean_rel_err sum_rel_err within_1e3 within_5e3 n_masked target_std golden_std
+cosine max_rel_err mean_rel_err sum_rel_err within_1e3 within_5e3 n_masked target_std golden_std local_ratio local_cause
 """
 # The judge tells tensors apart by these, and tells their dtype from them. The other numbers keep four digits.
 _FLOAT32 = ("target_min", "target_max", "target_mean", "target_norm")
@@ -79,9 +79,13 @@ def _entry(pair: Pair) -> Pair:
 def _measured(pair: Pair) -> pa.Table:
     with tempfile.TemporaryDirectory() as store:
         shards = ZOO / pair["shards"] if "shards" in pair else None
-        result = tensordrift.compare(ZOO / pair["target"], ZOO / pair["golden"], shards=shards, store=store)
+        result = tensordrift.compare(
+            ZOO / pair["target"], ZOO / pair["golden"], shards=shards, config=IN_PROCESS, store=store
+        )
         return parquet.read(Path(store), result.run_id, "tensors")
 
 
 if __name__ == "__main__":
-    write([(pair, _measured(pair)) for pair in sorted(make_zoo(), key=lambda pair: pair["name"])])
+    pairs = sorted(make_zoo(), key=lambda pair: pair["name"])
+    with pool() as processes:
+        write(list(zip(pairs, processes.map(_measured, pairs, 1), strict=True)))

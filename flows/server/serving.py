@@ -10,7 +10,7 @@ from zoneinfo import ZoneInfo
 from tensordrift.errors import InputError
 from tensordrift.flows.server.choosing import lasting_server
 
-ON_REQUEST = ("compare", "checkpoint", "convert", "merge")  # as in prefect.yaml
+ON_REQUEST = ("compare", "check", "checkpoint", "convert", "merge")  # as in prefect.yaml
 
 
 def serve_suite(parameters: dict[str, Any], cron: str, timezone: str, host: str, port: int) -> None:

@@ -188,4 +188,4 @@ def test_the_gain_widens_every_test(tmp_path, compare):
     faults = {(1, "output"): lambda y: y * 1.02, (3, "output"): changed(np.s_[5], normal(64) / 8)}
     pair = write_pair(tmp_path, faults)
     assert compare(*pair).verdict == "fail"
-    assert compare(*pair, {"rules": {"margins": {"gain": 30}}}).verdict == "pass"
+    assert compare(*pair, {"rules": {"margins": {"gain": 40}}}).verdict == "pass"

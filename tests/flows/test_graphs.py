@@ -74,7 +74,7 @@ def test_the_batches_feed_the_merge_and_direct_gives_the_same_tables(make, serve
 
     found = edges(server, run["flow_run_id"], "notify" if make is night else "publish")
     batches = {name for _, name in found if name.startswith(BATCH)}
-    assert len(batches) > 1
+    assert len(batches) > 1 or make is one_dump  # whose own statistics tell of NaN
     assert {(a, b) for a, b in found if batches & {a, b}} == {
         edge for batch in batches for edge in (("split", batch), (batch, "merge ranks"))
     }

@@ -2,6 +2,8 @@
 
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -47,7 +49,7 @@ def here(tmp_path, monkeypatch):
 def shell(cli, in_process):
     """Runs a line, without Prefect or workers where it can. It exits 0, unless its comment says "exits N"."""
     quick = dict.fromkeys(("demo", "merge", "nightly"), in_process[:1])
-    quick |= dict.fromkeys(("compare", "checkpoint", "convert", "msaccucmp"), in_process)
+    quick |= dict.fromkeys(("compare", "check", "checkpoint", "convert", "msaccucmp"), in_process)
 
     def run(line):
         program, *arguments = shlex.split(line, comments=True)
@@ -55,6 +57,8 @@ def shell(cli, in_process):
             if program == "tensordrift":
                 app.parse_args(arguments, print_error=False, exit_on_error=False)
             return ""
+        if program == "python":
+            return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, check=True).stdout
         assert program == "tensordrift", line
         output = cli(*arguments, *(in_process if "msprobe compare" in line else quick.get(arguments[0], ())))
         assert output.code == int(re.search(r"# exits (\d)|$", line)[1] or 0), (line, output)

@@ -8,6 +8,7 @@ from benchmarks.synthetic_store import write_run
 from tensordrift import sample
 from tensordrift.reports.html import figures
 from tests.browsers import CHROMIUM, chromium, open_report
+from tests.diagnosis.models import write_pair
 from tests.dumps import forward, normal, write_msprobe, write_npy
 from tests.nightly.sites import SECOND
 
@@ -51,6 +52,17 @@ def column(page, name):
     return page.locator(f"tbody td:nth-child({at})").all_inner_texts()
 
 
+def test_the_chart_shows_which_op_adds_the_error(report, compare, cli, tmp_path, in_process):
+    target, golden = write_pair(tmp_path, {(2, "output"): lambda y: y * 1.02})
+    fault = compare(target, golden).first_fault
+    order = traces(report(), "order")
+    assert order["own error, at fault"]["customdata"] == [fault.tensor]
+    assert order["own error, at fault"]["y"] == [pytest.approx(0.02, rel=0.1)]
+    assert max(order["own error"]["y"]) < 0.003 < max(order["inherited"]["y"])
+    assert cli("check", target, *in_process).code == 1
+    assert traces(report(), "order")["own error, at fault"]["customdata"]
+
+
 def test_the_verdict_comes_first_then_the_charts_then_the_table(report, compare):
     folder = Path(sample.__file__).parent
     fault = compare(folder / "target", folder / "golden").first_fault
@@ -64,6 +76,7 @@ def test_the_verdict_comes_first_then_the_charts_then_the_table(report, compare)
     quiet = order["within noise"]
     assert quiet["x"]
     assert all(error <= band[place] for place, error in zip(quiet["x"], quiet["y"], strict=True))
+    assert "Torch.addmm.3.forward.output.0" in order["own error"]["customdata"]
     heat, crosses = page.evaluate("document.getElementById('heat').data")
     assert len(heat["z"]) == 4
     assert (fault.rank, fault.op) in zip(crosses["y"], crosses["customdata"], strict=True)
@@ -97,7 +110,7 @@ def test_names_stay_text_and_infinity_is_drawn(report, compare, tmp_path):
     assert (MARKUP in page.inner_text(".first-fault"), CLOSING in page.inner_text(".run")) == (True, True)
     assert MARKUP in column(page, "name")[0]
     assert "Infinity" in column(page, "rel_l2")
-    page.locator("#order .point").hover(force=True)
+    page.locator("#order .point").last.hover(force=True)
     assert MARKUP in page.text_content("#order .hovertext")
     assert page.locator("img, b, a:not(.modebar *)").count() == 0
 

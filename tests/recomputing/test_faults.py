@@ -5,6 +5,8 @@ import torch
 from torch import nn
 from torch.nn import functional as f
 
+from tensordrift.pipeline import compare as pipeline
+from tensordrift.pipeline.stages import recompute as stage
 from tests.recomputing import models
 from tests.recomputing.apis import SEEN, K, Q, V, call, noisy, real, write_calls
 from tests.recomputing.models import deep, exact, faults_of, kernel, summed_in, tf32, write
@@ -170,6 +172,47 @@ def test_judging_again_needs_no_dumps(tmp_path, compare, cli):
     assert cli("judge", first.run_id, "--json").json["first_fault"]["detail"] == first.first_fault.detail
     (config := tmp_path / "wider.yaml").write_text("rules: {margins: {local: 20}}")
     assert cli("judge", first.run_id, "--config", config).code == 0
+
+
+def test_a_rerun_takes_up_the_ops_that_an_interrupted_run_recomputed(tmp_path, compare, golden, monkeypatch):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    target = write(tmp_path / "t", deep(), BF16, kernel(summed_in(BF16, 2), LINEAR))
+    whole = compare(target, golden).tensors.drop(columns="run_id")
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patched.setattr(pipeline, "collect", stop)
+        compare(target, golden)
+    monkeypatch.setattr(stage, "own_error", stop)
+    assert compare(target, golden).tensors.drop(columns="run_id").equals(whole)
+
+
+class Pooled(nn.LayerNorm):
+    def forward(self, x):
+        return f.layer_norm(x.movedim(1, -1), self.normalized_shape, self.weight, self.bias).movedim(-1, 1)
+
+
+@pytest.mark.parametrize(("size", "verdict"), [(0, "pass"), (0.2, "fail")])
+@pytest.mark.parametrize("norm", [lambda: nn.LayerNorm(128), lambda: Pooled(32)])
+def test_a_running_sum_of_equal_gradients_is_no_fault(tmp_path, compare, norm, size, verdict):
+    """A mean gives every token the same gradient, and PyTorch's layer norm adds them up in bfloat16."""
+    model = models.build(norm, lambda: nn.AdaptiveAvgPool2d((1, None) if type(norm()) is nn.LayerNorm else (None, 1)))
+    pair = models.write_pair(tmp_path, model, BF16, lambda own: own[0].bias.register_hook(lambda d: noisy(d, size * 5)))
+    assert compare(*pair).verdict == verdict
+
+
+@pytest.mark.parametrize(("size", "verdict"), [(0, "pass"), (0.2, "fail")])
+def test_the_parts_of_a_split_sum_may_cancel(tmp_path, compare, size, verdict):
+    x, weight = real(32, 1024) / 2 + 1, real(64, 1024, seed=1) / 2 + torch.tensor([1.0, -1]).repeat_interleave(512)
+
+    def split(function, x, weight):
+        return noisy(sum(map(function, x.chunk(4, 1), weight.chunk(4, 1))), size)
+
+    calls = [call("Functional.linear", x, weight)]
+    assert (
+        compare(write_calls(tmp_path / "t", BF16, calls, split), write_calls(tmp_path / "g", F32, calls)).verdict
+        == verdict
+    )
 
 
 def test_a_pass_says_what_was_recomputed_and_what_could_hide(tmp_path, cli, golden, in_process):

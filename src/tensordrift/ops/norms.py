@@ -88,14 +88,14 @@ class Norm(Formula):
 
     @property
     def name(self) -> str:
-        kinds = {Over.GROUP: "group", Over.BATCH: "batch", Over.RUNNING: "batch"}
+        kinds = {Over.GROUP: "group", Over.BATCH: "batch", Over.RUNNING: "frozen batch"}
         return f"{kinds.get(self.over, 'layer' if self.centred else 'RMS')} norm"
 
     def has_guessed_number(self, call: Call) -> bool:
         return not any(map(call.has, _EPSILON_NAMES))
 
     def __str__(self) -> str:
-        of = {Over.GROUP: f" of {self.count} groups", Over.BATCH: " by the batch", Over.RUNNING: " by its buffers"}
+        of = {Over.GROUP: f" of {self.count} groups", Over.CHANNELS: " over axis 1"}
         return self.name + of.get(self.over, "") + " times 1 + weight" * bool(self.offset)
 
     def forward(self, call: Call) -> Sequence[Computation]:
@@ -132,7 +132,11 @@ class Norm(Formula):
 
     def _marked(self, gradient: Blockwise) -> Blockwise:
         # PyTorch's layer norm on a CPU adds up its parameters' gradients in their own dtype, token by token.
-        return replace(gradient, running=gradient.terms) if self.over is Over.LAST and self.centred else gradient
+        return (
+            replace(gradient, running=gradient.terms)
+            if self.over in (Over.LAST, Over.CHANNELS) and self.centred
+            else gradient
+        )
 
     def _settings(self, axes: Axes) -> dict[str, Values]:
         return {"axes": axes, "eps": self.eps, "centred": self.centred}
@@ -190,6 +194,11 @@ def _batch(call: Call) -> Iterator[Formula]:
     yield Norm(Over.BATCH if by_batch else Over.RUNNING, call.number("eps", 1e-5))
 
 
+def _instance(call: Call) -> Iterator[Formula]:
+    require(not call.setting("track_running_stats"))
+    yield Norm(Over.GROUP, call.number("eps"), call.tensor("input").shape[1])
+
+
 def guesses(call: Call) -> Iterator[Formula]:
     """Yield the norms that the shapes allow, the likeliest first."""
     shape, weight = call.real("input").shape, call.optional("weight")
@@ -231,6 +240,7 @@ SPECS = (
         _BATCH_NORMS,
     ),
     _spec("Torch.batch_norm", f"input weight bias {_OF_BATCH} training momentum eps cudnn_enabled", _batch),
+    _spec("", "input", _instance, "InstanceNorm1d InstanceNorm2d InstanceNorm3d"),
     OpSpec(
         "norm",
         names="bninfer bninference bninferenced",

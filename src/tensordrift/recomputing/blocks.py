@@ -93,15 +93,20 @@ def _block(work: Blockwise, box: Box, precision: Precision, is_plain: bool) -> V
 
 
 def _summed(work: Blockwise, blocks: Iterator[Values], precision: Precision) -> Values:
-    total = squares = spread = np.zeros(())
+    total = squares = spread = alike = np.zeros(())
+    count = math.prod(work.shape[axis] for axis in work.summed)
+    running = min(work.running, count) if precision.arithmetic.is_narrow else 1
     for block in blocks:
         total = total + value_of(block).sum(work.summed, float, keepdims=True)
         if isinstance(block, Rounded):
             squares = squares + np.square(block.value).sum(work.summed, float, keepdims=True)
             spread = spread + block.spread.sum(work.summed, float, keepdims=True)
+            if running > 1:
+                steps = np.abs(block.value - np.roll(block.value, 1, max(work.summed, key=work.shape.__getitem__)))
+                is_alike = steps <= precision.round_off * np.abs(block.value)
+                alike = alike + is_alike.sum(work.summed, keepdims=True) / count
     if not squares.ndim:
         return total
-    count = math.prod(work.shape[axis] for axis in work.summed)
-    # Partial sums may be rounded before they are added up.
-    own = precision.arithmetic.summing(count, squares, total, min(work.running, count))
-    return Rounded(total, spread + squares + own, precision.arithmetic)
+    # Partial sums may be rounded before they are added up. A running sum rounds terms that are alike the same way.
+    own = squares + precision.arithmetic.summing(count, squares, total, running) + (alike * running) ** 3 * squares / 16
+    return Rounded(total, spread + own, precision.arithmetic)

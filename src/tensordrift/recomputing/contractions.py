@@ -23,6 +23,7 @@ _PROBES = 8
 _SIDE = 1 << 16  # rows, columns or terms that are worked on at once. Memory is some hundred bytes for each
 _TILE = 1 << 17  # elements that are read at once
 _SAMPLE_COLUMNS, _SAMPLE_READS = 128, 1 << 21
+_PARTS = 4  # in which a device may cut a sum. They can be far larger than it, if they cancel
 _TRANSFORMED = 8  # times: how much more Winograd's transform rounds than a float32 sum
 
 Spans = Mapping[str, slice]  # a box, by its axes' letters
@@ -33,6 +34,8 @@ def add_contraction(tally: Tally, work: Contraction, precision: Precision, is_pl
     """Add the product's error to the tally; and with `is_plain`, the rounding of a plain implementation."""
     batch, rows, columns, terms = work.groups
     steps = [tile_shape(_shape(work, axes), _SIDE) for axes in (rows, columns, terms)]
+    if is_plain and precision.dtype != TFLOAT32:
+        steps[2] = tile_shape(_shape(work, terms), min(-(-work.terms // _PARTS), _SIDE))
     of_batch = tile_shape(_shape(work, batch), max(_SIDE // max(map(math.prod, steps)), 1))
     kept = batch + rows + columns
     for box in tiles(whole(_shape(work, kept)), (*of_batch, *steps[0], *steps[1])):
@@ -61,7 +64,9 @@ class _Panel:
             once, plain = precision.once * steps[side].ravel(), None
             if self._is_plain:
                 of_bias = work.beta**2 * added[1][side] if added else 0
-                plain = self._plain(squares[side], steps[side], work.alpha**2 * products[2 + side], of_bias).ravel()
+                is_cut = len(parts) > 1 and precision.dtype != TFLOAT32
+                terms = work.alpha**2 * np.maximum(products[2 + side], products[4 + side] * is_cut)
+                plain = self._plain(squares[side], steps[side], terms, of_bias).ravel()
             if work.is_transformed and not precision.arithmetic.is_narrow:
                 once *= _TRANSFORMED**2
             index = partial(_index, work, self._spans, self._batch + axes)
@@ -88,7 +93,7 @@ class _Panel:
         return np.multiply(spread, precision.relative, dtype=float)
 
     def _products(self, spans: Spans) -> list[Array]:
-        """Return the probed product by row and by column; and if plain, the sums of its squared terms by each."""
+        """Return the probed product by row and by column; if plain, then its squared terms and its own squares."""
         factors = self._work.left, self._work.right
         changes: list[Callable[[Array], Array]] = [_same, np.square] if self._is_plain else [_same]
         # Each factor needs the other's probed form, so the smaller is read twice.
@@ -102,7 +107,8 @@ class _Panel:
         large = sums(1 - small, [(of_small, each) for (_, of_small), each in zip(first, own[1 - small], strict=True)])
         last = sums(small, [(of_large, None) for _, of_large in large])
         by_side = (large, last) if small else (last, large)
-        return [by_side[side][change][0] for change in range(len(changes)) for side in (0, 1)]
+        found = [by_side[side][change][0] for change in range(len(changes)) for side in (0, 1)]
+        return found + [np.square(each).sum(-1, keepdims=True) for each in found[:2] if self._is_plain]
 
     def _of_result(self, matrix: Labelled, *changes: Callable[[Array], Array]) -> list[list[Array]]:
         """Return, by row and by column, the matrix probed, and the plain sums of its further changes."""

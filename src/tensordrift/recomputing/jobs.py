@@ -29,10 +29,13 @@ class OpJob(NamedTuple):
     golden: Call | None
 
     @property
-    def bytes(self) -> int:
+    def views(self) -> list[View]:
         calls = filter(None, (*self.calls.values(), self.golden))
-        views = (view for call in calls for view in (*call.tensors.values(), call.arriving, call.result) if view)
-        return _SETTING_UP + sum(view.nbytes for view in views)
+        return [view for call in calls for view in (*call.tensors.values(), call.arriving, call.result) if view]
+
+    @property
+    def bytes(self) -> int:
+        return _SETTING_UP + sum(view.nbytes for view in self.views)
 
 
 def op_jobs(plan: int, pairs: Sequence[OpPair], target: Dumped, golden: Dumped) -> Iterator[OpJob]:

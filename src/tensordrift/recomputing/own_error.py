@@ -22,6 +22,7 @@ from tensordrift.vocabulary import Basis
 _FITS = 2  # the ratio up to which a formula is the one that an op computes
 _FITS_TFLOAT32 = 4  # a device may truncate the factors, which gives 3.4
 _FITS_COARSER = 0.5  # of the golden, against the rounding of a coarser target
+_FAR_FINER = 100  # times
 _OVER = 3  # the ratio from which other formulas and causes are tried
 _NEAR = 0.1  # a relative error over which a formula that is in doubt is taken to be the wrong one
 _FEW = 16  # elements, which a wrong formula could give by chance in 16 bits
@@ -89,6 +90,7 @@ class _Certifier:
 
     def __init__(self, call: Call, target_dtype: str) -> None:
         self.call, self._target = call, Precision.of(target_dtype)
+        self.named = by_name(call)
         self.certified = cache(self._certified)  # the ranks of a sharded run ask alike
 
     def serves(self, target: Call) -> bool:
@@ -98,10 +100,12 @@ class _Certifier:
     def _certified(self, formula: Formula) -> tuple[Bound, Basis] | None:
         if not (bound := bind(formula, self.call)):
             return None
-        own = bound.precision
-        if own.arithmetic.is_narrow and math.prod(self.call.result.shape) < _FEW and formula not in by_name(self.call):
+        # A result may be nothing but rounding, if its terms cancel. Only a name makes that worth working out.
+        own, is_named = bound.precision, formula in self.named
+        hopeless = math.inf if is_named else _NEAR
+        if own.arithmetic.is_narrow and math.prod(self.call.result.shape) < _FEW and not is_named:
             return None
-        if not (sample := bound.sample.measure(hopeless=_NEAR)).misfit <= _FITS:
+        if not (sample := bound.sample.measure(hopeless=hopeless)).misfit <= _FITS:
             # The golden may be a GPU's. It then leaves room for a slightly different formula, and clears nothing.
             may_be_tf32 = formula.rounds_operands and own.dtype == "float32" and sample.rel_l2 < _NEAR
             is_tf32 = may_be_tf32 and bound.tally(Precision.of(TFLOAT32)).misfit <= _FITS_TFLOAT32
@@ -109,10 +113,11 @@ class _Certifier:
         if bound.sample is bound:
             return bound, Basis.GOLDEN
         # All of it must fit, but only as finely as a 16-bit target could tell. That is quicker to work out.
-        if self._target.arithmetic.is_narrow and not own.arithmetic.is_narrow:
+        is_far_finer = max(own.round_off, sample.rel_l2) < self._target.round_off / _FAR_FINER
+        if is_far_finer and self._target.arithmetic.is_narrow:
             fits = bound.tally(self._target, is_plain=False).misfit <= _FITS_COARSER
         else:
-            fits = bound.measure(hopeless=_NEAR).misfit <= _FITS
+            fits = bound.measure(hopeless=hopeless).misfit <= _FITS
         return (bound, Basis.GOLDEN) if fits else None
 
 
@@ -138,7 +143,8 @@ def _against(target: Call, certifier: _Certifier, job: OpJob, rank: int | None) 
         # A coarser golden cannot tell its formula from one that is a little different.
         if golden.precision.round_off <= bound.precision.round_off or bound.measure(golden.precision).worst > _OVER:
             first = first or found
-            if formula.rounds_operands:  # which has no near twin, as an epsilon or an activation has
+            # A guessed epsilon or activation may have a near twin.
+            if formula.rounds_operands or certifier.named == [formula]:
                 break
     return first
 

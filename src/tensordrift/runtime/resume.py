@@ -11,10 +11,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-import numpy as np
-
 from tensordrift.metrics import native
-from tensordrift.metrics.sums import SUMS, Sums
 from tensordrift.runtime.batches import Batch
 from tensordrift.runtime.plans import PAGE, Plan
 from tensordrift.stamps import Stamp, stamp
@@ -24,7 +21,7 @@ _DIGEST = hashlib.sha256().digest_size
 
 @dataclass(frozen=True)
 class Kept:
-    """The file of a batch's sums. It holds its digest, a line of JSON, and the sums: nothing that could run."""
+    """The file of a batch's results. It holds its digest, a line of JSON, and their bytes: nothing that could run."""
 
     path: Path
 
@@ -36,17 +33,17 @@ class Kept:
             key.update(Plan(batch.folder, plan).page(page).read_bytes())
         return cls(folder / key.hexdigest()[:32])
 
-    def load(self) -> Sums | None:
+    def load(self) -> bytes | None:
         with suppress(OSError):
             content = self.path.read_bytes()
             if hashlib.sha256(content[_DIGEST:]).digest() == content[:_DIGEST]:
-                stamps, _, sums = content[_DIGEST:].partition(b"\n")
+                stamps, _, results = content[_DIGEST:].partition(b"\n")
                 if all(list(stamp(path) or ()) == then for path, then in json.loads(stamps).items()):
-                    return np.frombuffer(sums, SUMS)
+                    return results
         return None
 
-    def save(self, stamps: Mapping[str, Stamp | None], sums: Sums) -> None:
-        content = json.dumps(stamps).encode() + b"\n" + sums.tobytes()
+    def save(self, stamps: Mapping[str, Stamp | None], results: bytes) -> None:
+        content = json.dumps(stamps).encode() + b"\n" + results
         with suppress(OSError):  # the run does not depend on it
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self.path.write_bytes(hashlib.sha256(content).digest() + content)

@@ -20,7 +20,8 @@ _USUAL_GAIN = 4  # a larger `margins.gain` says that the device is noisy, and wi
 _WHOLLY = 0.25
 _HEALTHY = 1.5  # the ratio of a plain implementation
 _ONCE = 1.05  # and of one that rounds only its result
-_FEWEST_PEERS = 3
+_LARGE = 256  # elements, from which that is no chance
+_FEWEST_PEERS = 2
 _TF32 = dtypes.round_off("float16")
 _WIDE = 1e-5
 _TRUNCATION = 1.44  # round-offs: the share by which truncating both factors shrinks a product
@@ -99,7 +100,7 @@ class OwnErrors:
         coarsest = np.maximum(of_op, looked_up(of_op, calls.forward))[calls.of_row[where]]
         kinds = [own.codes(name)[0] for name in ("op_type", "formula", "phase", "role", "dtype")]
         peers = np.unique(fingerprints([*kinds, rows.axes[where] == 1, np.frexp(coarsest)[1]]), return_inverse=True)[1]
-        rounding = _rounding(own, rules, np.maximum(coarsest, working), peers)
+        rounding = _rounding(own, rules, np.maximum(coarsest, working), peers, rows.size[where] >= _LARGE)
         ratio = np.where(own.error > 0, own.error / rounding, 0)
         slices = np.maximum(own["local_token"], own["local_channel"])
         slices = np.where(
@@ -119,11 +120,13 @@ class OwnErrors:
         kept = ~(doubted & (worst > limit))
         self.ratio[where[kept]], self.worst[where[kept]] = ratio[kept], worst[kept]
         self.is_product[where[kept]] = own.is_product[kept]
-        self.is_cleared[where] = (worst <= limit) & own.among("local_basis", Basis.GOLDEN) & ~(own["rel_l2"] > _WHOLLY)
+        may_be_zero = rows.is_backward[where] & own.has("rank") & own.equal("name", "golden_name")  # but for rounding
+        is_far_off = (own["rel_l2"] > _WHOLLY) & ~may_be_zero
+        self.is_cleared[where] = (worst <= limit) & own.among("local_basis", Basis.GOLDEN) & ~is_far_off
         self.is_cleared &= ~_has_unseen_operand(rows, calls, self.is_rounded_buffer)[calls.of_row]
 
 
-def _rounding(own: Recomputed, rules: Rules, coarsest: Numbers, peers: Indices) -> Numbers:
+def _rounding(own: Recomputed, rules: Rules, coarsest: Numbers, peers: Indices, is_large: Flags) -> Numbers:
     """Return the relative rounding that each op is held to: as fine as its peers show, or else as coarse as the run.
 
     `coarsest` is the round-off of the op's coarsest tensor, or of the run's working precision.
@@ -142,16 +145,20 @@ def _rounding(own: Recomputed, rules: Rules, coarsest: Numbers, peers: Indices) 
     once, plain = own["local_once"], own["local_rounding"]
     # How a product's sum is cut depends on its shapes, so its peers say little of it.
     adds_taps = own.is_convolution & own.among("phase", Phase.BACKWARD) & own.among("role", Role.OUTPUT)
-    rounds_once = _most(peers, own.error <= _ONCE * once) & (~own.is_product | (adds_taps & (coarse == 0)))
+    rounds_once = (
+        _most(peers, (own.error <= _ONCE * once) & is_large, 1)
+        & is_large
+        & (~own.is_product | (adds_taps & (coarse == 0)))
+    )
     rounds_once &= once > _WIDE  # float32 has a floor in the place of one rounding
     keeps_dtype = (_most(peers, own.error <= _HEALTHY * plain) & ~own.is_product) | ~own.may_be_coarser
     return np.select([rounds_once, keeps_dtype], [once, plain], np.maximum(plain, coarse))
 
 
-def _most(peers: Indices, holds: Flags) -> Flags:
-    """Return whether something holds for most of each row's peers, of which there must be a few."""
-    counts = np.bincount(peers)
-    most: Flags = ((2 * np.bincount(peers, holds) > counts) & (counts >= _FEWEST_PEERS))[peers]
+def _most(peers: Indices, holds: Flags, fewest: int = _FEWEST_PEERS) -> Flags:
+    """Return whether something holds for most of the other rows in each row's group, of which there are so many."""
+    others = np.bincount(peers)[peers] - 1
+    most: Flags = (2 * (np.bincount(peers, holds)[peers] - holds) > others) & (others >= fewest)
     return most
 
 

@@ -32,7 +32,7 @@ def measure(run: Run, batch: Batch) -> Path:
 def _measure_in_worker(batch: Batch, last_attempt: bool, extras: Extras, began: float, keep_in: Path | None) -> Path:
     kept = keep_in and Kept.of(keep_in, batch)
     if kept and (earlier := kept.load()) is not None:
-        return BatchResult(batch.pieces(), {}, earlier, resumed=True).save(batch)
+        return BatchResult(batch.pieces(), {}, np.frombuffer(earlier, SUMS), resumed=True).save(batch)
     sums, found, paths = [], [], {}
     has_extras = bool(extras)
 
@@ -51,7 +51,7 @@ def _measure_in_worker(batch: Batch, last_attempt: bool, extras: Extras, began: 
         done.failures.update({key: f"{path}: {_CHANGED}" for key in paths for path in paths[key] if path in changed})
     done = done._replace(sums=np.frombuffer(b"".join(sums), SUMS), extras=found)
     if kept and not done.failures:
-        kept.save(stamps, done.sums)
+        kept.save(stamps, done.sums.tobytes())
     return done.save(batch)
 
 

@@ -1,5 +1,6 @@
 """Recompute: workers compute each op again from the target's own inputs, which gives the op's own error."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -19,7 +20,9 @@ from tensordrift.runtime import scratch
 from tensordrift.runtime.batches import Batch, make_batches
 from tensordrift.runtime.dispatch import BatchResult, JobKey, work_through
 from tensordrift.runtime.plans import Plan
+from tensordrift.runtime.resume import Kept
 from tensordrift.runtime.retries import is_last_attempt
+from tensordrift.stamps import Stamp, stamp
 from tensordrift.store import arrow, schema
 from tensordrift.vocabulary import Evidence, Status
 
@@ -58,7 +61,9 @@ def split_ops(run: Run, plans: Sequence[Plan]) -> list[Batch]:
 
 def recompute(run: Run, batch: Batch) -> Path:
     """Return the file of one batch's own errors, which a worker process measures."""
-    return run.workers.call(_recompute_in_worker, batch, is_last_attempt())
+    return run.workers.call(
+        _recompute_in_worker, batch, is_last_attempt(), None if run.request.plugins else run.unfinished
+    )
 
 
 def with_own_errors(run: Run, rows: pa.Table, first_rows: Sequence[int], recomputed: Sequence[Path]) -> pa.Table:
@@ -81,14 +86,22 @@ def with_own_errors(run: Run, rows: pa.Table, first_rows: Sequence[int], recompu
     return arrow.with_columns(rows, columns | {"evidence": evidence})
 
 
-def _recompute_in_worker(batch: Batch, last_attempt: bool) -> Path:
-    found = []
+def _recompute_in_worker(batch: Batch, last_attempt: bool, keep_in: Path | None) -> Path:
+    kept = keep_in and Kept.of(keep_in, batch)
+    if kept and (earlier := kept.load()) is not None:
+        extras = [(place, OwnError(*own)) for place, own in json.loads(earlier)]
+        return BatchResult(batch.pieces(), {}, extras=extras, resumed=True).save(batch)
+    found, stamps = [], dict[str, Stamp | None]()
 
     def measure(job: OpJob, _key: JobKey, _chunks: range) -> None:
+        stamps.update({path: stamp(path) for view in job.views for path in view.paths() if path not in stamps})
         if own := own_error(job):
             found.append((job.place, own))
 
-    return work_through(batch, last_attempt, measure)._replace(extras=found).save(batch)
+    done = work_through(batch, last_attempt, measure)
+    if kept and not done.failures:
+        kept.save(stamps, json.dumps(found).encode())
+    return done._replace(extras=found).save(batch)
 
 
 def _of_ops(plan: Plan) -> Plan:

@@ -75,9 +75,9 @@ function drawOrder() {
     points("identical", withStatus("identical"), { color: colour("faint"), symbol: "circle-open" }),
     points("within noise", withStatus("ok"), { color: colour("ok") }),
     points("inherited", withStatus("inherited"), { color: colour("inherited") }),
-    points("fault", rows.filter(isFault), { color: colour("fail"), symbol: "x", size: size + 6 }),
     ownPoints("own error", own.filter((row) => !row.is_fault), { color: colour("ink"), symbol: "diamond-open" }),
     ownPoints("own error, at fault", own.filter((row) => row.is_fault), { color: colour("fail"), symbol: "diamond", size: size + 4 }),
+    points("fault", rows.filter(isFault), { color: colour("fail"), symbol: "x", size: size + 6 }),
   ], { height: 290, xaxis: opAxis(), yaxis: scale.axis, shapes: stepMarks() });
 }
 
