@@ -87,6 +87,13 @@ def test_a_fault_is_found_with_its_cause(run, dtype, place, function, kind, caus
     assert "its own error is" in result.first_fault.detail
 
 
+def test_an_epsilon_that_rounding_hides_gets_a_note(run, sql):
+    assert run(BF16, lambda model: setattr(model[NORM], "eps", 1e-6)).verdict == "pass"
+    assert sql("SELECT notes FROM runs") == [
+        {"notes": ["Module.12.LayerNorm.forward.0 has eps = 1e-06, and its golden 1e-05."]}
+    ]
+
+
 def test_without_recomputing_a_small_fault_passes(run, cli, tmp_path, golden, in_process):
     change = kernel(summed_in(BF16, 2), LINEAR)
     for result in run(BF16, change, recompute=False), run(BF16, change, {"recompute": False}):
@@ -148,6 +155,15 @@ def test_tf32_is_a_fault_in_one_op_alone_or_where_the_settings_forbid_it(run):
     assert run(F32, kernel(tf32(), LINEAR)).first_fault.op == "Module.13.Linear.forward.0"
     assert run(F32, kernel(tf32()), {"rules": {"precision": "float32"}}).verdict == "fail"
     assert run(F32, kernel(tf32(), LINEAR), {"rules": {"precision": "tf32"}}).verdict == "pass"
+
+
+@pytest.mark.parametrize(("bits", "verdict"), [(10, "pass"), (7, "fail")])
+def test_a_models_only_convolution_may_have_tf32_and_nothing_coarser(tmp_path, compare, bits, verdict):
+    def convolve(module, x):
+        return f.conv1d(models.with_bits(x, bits), models.with_bits(module.weight, bits), module.bias)
+
+    model = models.build(lambda: nn.Conv1d(32, 32, 1), lambda: nn.Linear(128, 128))
+    assert compare(*models.write_pair(tmp_path, model, F32, kernel(convolve, 0))).verdict == verdict
 
 
 @pytest.mark.parametrize(("dtype", "function"), [(BF16, summed_in(BF16, 2)), (F32, lambda m, x: exact(m, x) * 1.0005)])

@@ -12,8 +12,9 @@ from tensordrift.diagnosis.faults import Fault, Judgement
 from tensordrift.diagnosis.graph.calls import Calls
 from tensordrift.diagnosis.graph.exchanges import Exchanges
 from tensordrift.diagnosis.graph.timeline import Timeline
-from tensordrift.diagnosis.measures.own_errors import OwnErrors, Recomputed
+from tensordrift.diagnosis.measures.own_errors import OwnErrors
 from tensordrift.diagnosis.measures.precision import of_dtypes
+from tensordrift.diagnosis.measures.recomputed import Recomputed
 from tensordrift.diagnosis.rows import Row, Rows
 from tensordrift.diagnosis.verdict import completeness, own_faults, remarks, wording
 from tensordrift.diagnosis.verdict.statuses import ratio_column

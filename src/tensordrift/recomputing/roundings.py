@@ -10,7 +10,7 @@ import numpy as np
 
 from tensordrift.ops.calls import Call
 from tensordrift.recomputing.measuring import Bound
-from tensordrift.recomputing.precision import TFLOAT32, Precision
+from tensordrift.recomputing.precision import TFLOAT32, TRUNCATED, Precision
 from tensordrift.tensors import dtypes
 from tensordrift.tensors.boxes import Box, Chunks
 from tensordrift.tensors.transforms import Derived
@@ -67,7 +67,7 @@ def of_operands(bound: Bound, error: float) -> Iterator[tuple[Call, str, str]]:
         how = "" if scaling is None else (", scaled as a whole", ", scaled row by row")[scaling]
         rounded = call.with_views(partial(_rounded, scales, to, truncates))
         words = f"{'truncates' if truncates else 'rounds'} its {whom} to {to}{how}"
-        yield rounded, words, "truncated " * truncates + to
+        yield rounded, words, TRUNCATED if truncates else to
 
 
 def _rounded(scales: Mapping[int, Array | None], to: str, truncates: bool, view: View) -> View:

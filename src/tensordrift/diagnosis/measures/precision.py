@@ -7,7 +7,7 @@ import numpy as np
 from tensordrift.diagnosis.arrays import Flags, Numbers, narrow
 from tensordrift.diagnosis.graph.calls import Calls
 from tensordrift.diagnosis.measures.errors import Errors
-from tensordrift.diagnosis.measures.own_errors import Recomputed
+from tensordrift.diagnosis.measures.recomputed import Recomputed
 from tensordrift.diagnosis.rows import Rows
 from tensordrift.settings import Rules
 from tensordrift.tensors import dtypes

@@ -6,9 +6,10 @@ import numpy as np
 
 from tensordrift.diagnosis.arrays import Flags, Indices, looked_up
 from tensordrift.diagnosis.graph.calls import Calls
-from tensordrift.diagnosis.measures.own_errors import SLICE, OwnErrors
+from tensordrift.diagnosis.measures.own_errors import OwnErrors
 from tensordrift.diagnosis.rows import Row, Rows
 from tensordrift.diagnosis.verdict.wording import Described, percent
+from tensordrift.recomputing.tally import SLICE
 from tensordrift.vocabulary import Kind
 
 _FEWEST_ALIKE = 4

@@ -11,6 +11,7 @@ import pyarrow as pa
 from tensordrift.errors import UnreadableError, WorkerLostError
 from tensordrift.formats.entries import damaged_op
 from tensordrift.formats.records import Part, Trace
+from tensordrift.pairing.attributes import differing_attributes
 from tensordrift.pairing.imported import MeasuredPairs
 from tensordrift.pairing.parts import RankStep
 from tensordrift.pairing.shards.pinning import InferredPairs, as_yaml
@@ -67,7 +68,7 @@ def plan_rank_step(rank_step: RankStep, plan: Plan, last_attempt: bool) -> None:
         paired = replace(paired, problems=[f"Some of the dump may be lost: {target.gap}."])
     if target.checks and not rank_step.is_alone:
         paired = replace(paired, ops=[with_checks(op, target.checks) for op in paired.ops])
-    notes = [*target.notes, *golden.notes, *paired.notes]
+    notes = [*target.notes, *golden.notes, *paired.notes, *differing_attributes(paired.ops)]
     if rank_step.target and rank_step.target.rank is not None and _looks_sharded(paired):
         notes.append("Some of the target's tensors have the shapes of shards. If they are, give --shards auto.")
     if rank_step.recomputes:
