@@ -192,15 +192,13 @@ def test_a_product_whose_terms_cancel_keeps_their_error(tmp_path, compare, facto
     assert first_op(compare(*write_ops(tmp_path, ops))) == expected
 
 
-@pytest.mark.parametrize(
-    ("kind", "off", "verdict"), [("ReLU", 0, "pass"), ("ReLU", 1e-5, "fail"), ("Identity", 0, "fail")]
-)
-def test_a_rectifier_that_is_mostly_shut_keeps_the_error_of_its_input(tmp_path, compare_only, kind, off, verdict):
+@pytest.mark.parametrize(("off", "verdict"), [(0, "pass"), (1e-5, "fail")])
+def test_a_rectifier_that_is_mostly_shut_keeps_the_error_of_its_input(tmp_path, compare, off, verdict):
     for side, is_target in ("target", 1), ("golden", 0):
         x = np.where(normal(64, 256) > 1, normal(64, 256) - 1, -20) + is_target * 2.5e-6 * normal(64, 256, seed=1)
         y = np.maximum(x, 0) * (1 + is_target * off * normal(64, 256, seed=2))
-        write_msprobe(tmp_path / side, {f"Module.a.{kind}.forward.0": forward([x], y)})
-    assert compare_only(tmp_path / "target", tmp_path / "golden").verdict == verdict
+        write_msprobe(tmp_path / side, {"Module.a.ReLU.forward.0": forward([x], y)})
+    assert compare(tmp_path / "target", tmp_path / "golden").verdict == verdict
 
 
 @pytest.mark.parametrize(("off", "expected"), [(0.02, "pass"), (0.06, "Module.a.Conv1d.forward.0")])

@@ -282,7 +282,7 @@ def _spec(traits: Trait, names: str, classes: str, formulas: Offer, settings: st
     return OpSpec("activation", traits, names, classes=classes, signature=signature, formulas=formulas, guesses=guesses)
 
 
-_SMOOTH, _KINKED = Trait.RECTIFIES, Trait.RECTIFIES | Trait.KINKED
+_SMOOTH, _KINKED = Trait.NONE, Trait.KINKED
 SQUASHES = Trait.AMPLIFIES | Trait.SATURATES
 _TANH_FORMS = "NewGELUActivation FastGELUActivation AccurateGELUActivation GELUTanh PytorchGELUTanh"
 SPECS = (
@@ -299,9 +299,9 @@ SPECS = (
     _spec(_SMOOTH, "mish npu_mish", "Mish MishActivation", _just(MISH)),
     _spec(_SMOOTH, "npu_swiglu", "", _glu(SILU, 0), "dim"),
     _spec(_SMOOTH, "npu_geglu", "", _geglu, "dim approximate activate_left"),
-    _spec(Trait.NONE, "glu", "GLU", _glu(SIGMOID, 1), "dim"),
-    _spec(Trait.NONE, "elu", "ELU", _tuned(ELU, "alpha"), "alpha"),
-    _spec(Trait.NONE, "softplus", "Softplus", _tuned(SOFTPLUS, "beta", "threshold"), "beta threshold"),
+    _spec(_SMOOTH, "glu", "GLU", _glu(SIGMOID, 1), "dim"),
+    _spec(_SMOOTH, "elu", "ELU", _tuned(ELU, "alpha"), "alpha"),
+    _spec(_SMOOTH, "softplus", "Softplus", _tuned(SOFTPLUS, "beta", "threshold"), "beta threshold"),
     _spec(SQUASHES, "sigmoid", "Sigmoid", _just(SIGMOID)),
     _spec(SQUASHES, "tanh", "Tanh", _just(TANH)),
     _spec(SQUASHES | Trait.KINKED, "hardsigmoid", "Hardsigmoid", _just(HARDSIGMOID)),

@@ -65,7 +65,8 @@ class Rounded(NDArrayOperatorsMixin):
     """`spread` is the variance of each value's error, over that of a relative rounding."""
 
     def __init__(self, value: Any, spread: Any, arithmetic: Arithmetic) -> None:
-        self.value, self.spread, self.arithmetic = value, np.broadcast_to(spread, value.shape), arithmetic
+        self.value, self.arithmetic = value, arithmetic
+        self.spread = spread if np.shape(spread) == value.shape else np.broadcast_to(spread, value.shape)
 
     def __array_ufunc__(self, function: Any, _method: str, *inputs: Any) -> Any:
         values = [value_of(each) for each in inputs]
@@ -85,13 +86,15 @@ class Rounded(NDArrayOperatorsMixin):
 
     def through(self, result: Any, inputs: Any, slopes: Any, roundings: int) -> "Rounded":
         """Return a result, with the errors of its inputs times their slopes, and so many roundings of its own."""
-        spread = roundings and roundings * self.arithmetic.rounding(result)
+        spread = roundings and self.arithmetic.rounding(result)
+        spread = spread * roundings if roundings > 1 else spread
         for each, slope in zip(inputs, slopes, strict=True):
             if isinstance(each, Rounded) and isinstance(slope, int):
                 spread = spread + each.spread
             elif isinstance(each, Rounded):
+                passed = each.spread * (slope * slope)
                 # A mask's error is beyond the range, and its slope is zero. fmax makes 0 of their product.
-                spread = spread + np.fmax(each.spread * np.square(slope), 0)
+                spread = spread + (passed if np.ndim(slope) == 0 else np.fmax(passed, 0, out=passed))
         return Rounded(result, spread, self.arithmetic)
 
     def sum(self, axis: Any, keepdims: bool) -> "Rounded":

@@ -12,7 +12,6 @@ class Trait(Flag):
     NONE = 0
     CANCELS = auto()  # its terms may cancel, and leave an output far smaller than its inputs
     SUMS = auto()  # it adds many elements of one input into each of its output
-    RECTIFIES = auto()  # it shuts negative inputs out
     AMPLIFIES = auto()  # as exp does, it turns absolute error into relative error
     SATURATES = auto()  # it maps Inf to a finite number
     KINKED = auto()  # its gradient jumps at some value of its input

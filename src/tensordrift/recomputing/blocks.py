@@ -16,7 +16,7 @@ from tensordrift.tensors.boxes import Box, Shape, extent, middle, place, tile_sh
 from tensordrift.tensors.transforms import crop
 from tensordrift.tensors.views import Array, View
 
-_BLOCK = 1 << 16  # elements: a formula's steps each make an array, and all should stay in the CPU's cache
+_BLOCK = 1 << 15  # elements: a formula's steps each make an array, and all should stay in the CPU's cache
 _MASK = -9e3  # below this lie masks, whose rounding would swamp that of the other elements
 
 
@@ -42,6 +42,12 @@ def add_blocks(tally: Tally, work: Blockwise, precision: Precision, is_plain: bo
                 Slices(error, precision.once * once, of_plain, len(ones), partial(place, box[axes], shape[axes]))
             )
         tally.add(float(found[0].error.sum()), float(sizes.sum()), *found)
+
+
+def rough_blocks(work: Blockwise, precision: Precision) -> Iterator[tuple[Array, Array]]:
+    """Yield blocks of the observed result and of the right one, which is NaN in a block that holds a mask."""
+    for _, observed, expected, _ in evaluate(work, precision, is_plain=False):
+        yield observed, expected if expected.min() > _MASK else expected * np.nan
 
 
 def evaluate(work: Blockwise, precision: Precision, is_plain: bool) -> Iterator[tuple[Box, Array, Array, Array]]:

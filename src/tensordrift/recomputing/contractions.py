@@ -6,9 +6,10 @@ time is linear.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial, reduce
+from random import Random
 
 import numpy as np
 
@@ -21,7 +22,7 @@ from tensordrift.tensors.views import Array
 
 _PROBES = 8
 _SIDE = 1 << 16  # rows, columns or terms that are worked on at once. Memory is some hundred bytes for each
-_TILE = 1 << 17  # elements that are read at once
+_TILE = 3 << 16  # elements that are read at once
 _SAMPLE_COLUMNS, _SAMPLE_READS = 128, 1 << 21
 _PARTS = 4  # in which a device may cut a sum. They can be far larger than it, if they cancel
 _TRANSFORMED = 8  # times: how much more Winograd's transform rounds than a float32 sum
@@ -32,16 +33,27 @@ Weights = tuple[Array | None, Array | None]  # for the sums of a matrix along it
 
 def add_contraction(tally: Tally, work: Contraction, precision: Precision, is_plain: bool) -> None:
     """Add the product's error to the tally; and with `is_plain`, the rounding of a plain implementation."""
+    for spans, parts in _panels(work, _PARTS if is_plain and precision.dtype != TFLOAT32 else 1):
+        _Panel(work, spans, precision, is_plain).add_to(tally, parts)
+
+
+def rough_contraction(work: Contraction, precision: Precision) -> Iterator[tuple[Array, Array]]:
+    """Yield the observed result and the right one, probed by one vector. That takes a third of the time."""
+    for spans, parts in _panels(work, 1):
+        yield _Panel(work, spans, precision, False).by_row(parts)
+
+
+def _panels(work: Contraction, count: int) -> Iterator[tuple[Spans, list[Spans]]]:
+    """Yield boxes of the result, each with its terms cut into at least `count` parts."""
     batch, rows, columns, terms = work.groups
-    steps = [tile_shape(_shape(work, axes), _SIDE) for axes in (rows, columns, terms)]
-    if is_plain and precision.dtype != TFLOAT32:
-        steps[2] = tile_shape(_shape(work, terms), min(-(-work.terms // _PARTS), _SIDE))
-    of_batch = tile_shape(_shape(work, batch), max(_SIDE // max(map(math.prod, steps)), 1))
+    steps = [tile_shape(_shape(work, axes), _SIDE) for axes in (rows, columns)]
+    of_terms = tile_shape(_shape(work, terms), min(-(-work.terms // count), _SIDE))
+    of_batch = tile_shape(_shape(work, batch), max(_SIDE // max(map(math.prod, (*steps, of_terms))), 1))
     kept = batch + rows + columns
     for box in tiles(whole(_shape(work, kept)), (*of_batch, *steps[0], *steps[1])):
         spans = dict(zip(kept, box, strict=True))
-        parts = [spans | dict(zip(terms, each, strict=True)) for each in tiles(whole(_shape(work, terms)), steps[2])]
-        _Panel(work, spans, precision, is_plain).add_to(tally, parts)
+        cuts = tiles(whole(_shape(work, terms)), of_terms)
+        yield spans, [spans | dict(zip(terms, each, strict=True)) for each in cuts]
 
 
 class _Panel:
@@ -54,10 +66,16 @@ class _Panel:
         self._ones = [np.ones((1, len(each[0]), 1), precision.wide) for each in self._probes]
 
     def add_to(self, tally: Tally, parts: Sequence[Spans]) -> None:
-        work, precision = self._work, self._precision
+        work, precision, of_tiles = self._work, self._precision, list[float]()
+
+        def counted(values: Array) -> Array:
+            flat = values.ravel("K")
+            of_tiles.append(float(flat @ flat))
+            return values
+
         products = reduce(lambda a, b: list(map(np.add, a, b)), map(self._products, parts))
-        seen, squares, steps = self._of_result(work.observed, _same, np.square, precision.steps)
-        added = self._of_result(work.bias, _same, *[np.square] * self._is_plain) if work.bias else None
+        seen, steps, *squares = self._of_result(work.observed, counted, precision.steps, *[np.square] * self._is_plain)
+        added = self._of_bias(work.bias) if work.bias else None
         slices, sizes = [], []
         for side, axes in enumerate(self._sides):
             right = work.alpha * products[side] + (work.beta * added[0][side] if added else 0)
@@ -66,7 +84,7 @@ class _Panel:
                 of_bias = work.beta**2 * added[1][side] if added else 0
                 is_cut = len(parts) > 1 and precision.dtype != TFLOAT32
                 terms = work.alpha**2 * np.maximum(products[2 + side], products[4 + side] * is_cut)
-                plain = self._plain(squares[side], steps[side], terms, of_bias).ravel()
+                plain = self._plain(squares[0][side], steps[side], terms, of_bias).ravel()
             if work.is_transformed and not precision.arithmetic.is_narrow:
                 once *= _TRANSFORMED**2
             index = partial(_index, work, self._spans, self._batch + axes)
@@ -77,8 +95,25 @@ class _Panel:
         errors = [float(each.error.sum()) for each in slices]
         exact = [error for error, probes in zip(errors, self._probes[::-1], strict=True) if len(probes[0]) <= _PROBES]
         of_right, of_seen = map(sum, zip(*sizes, strict=True))
-        size = float(squares[0].sum()) * of_right / of_seen if of_seen else of_right / 2
+        size = sum(of_tiles) * of_right / of_seen if of_seen else of_right / 2
         tally.add(exact[0] if exact else sum(errors) / 2, size, *slices)
+
+    def by_row(self, parts: Sequence[Spans]) -> tuple[Array, Array]:
+        """Return `y @ r` for one random vector, and what it should be."""
+        work, (rows, columns) = self._work, self._sides
+        probes = _noise(len(self._ones[1][0]), 1, 0).astype(self._precision.wide)
+
+        def times(matrix: Labelled, spans: Spans, kept: str, summed: str, weights: Array) -> Array:
+            return self._sums(matrix, spans, kept, summed, [_same], [(weights, None)])[0][0]
+
+        right = np.zeros(1, probes.dtype)
+        if work.bias:
+            own_rows = rows if {*work.bias.axes} & {*rows} else ""
+            right = work.beta * times(work.bias, self._spans, own_rows, columns, probes)
+        for spans in parts:
+            probed = times(work.right, spans, self._terms, columns, probes)
+            right = right + work.alpha * times(work.left, spans, rows, self._terms, probed)
+        return times(work.observed, self._spans, rows, columns, probes), right
 
     def _plain(self, squares: Array, steps: Array, terms: Array, bias: Array | float) -> Array:
         """Return the variance of a plain product's error, from the sums of its squared results, terms and biases."""
@@ -109,6 +144,14 @@ class _Panel:
         by_side = (large, last) if small else (last, large)
         found = [by_side[side][change][0] for change in range(len(changes)) for side in (0, 1)]
         return found + [np.square(each).sum(-1, keepdims=True) for each in found[:2] if self._is_plain]
+
+    def _of_bias(self, bias: Labelled) -> list[list[Array]]:
+        """Return what `_of_result` does. A bias that all rows share is read as one row."""
+        changes: list[Callable[[Array], Array]] = [_same, np.square] if self._is_plain else [_same]
+        if {*bias.axes} & {*self._sides[0]}:
+            return self._of_result(bias, *changes)
+        weights = [(each[1], each[0].sum(1, keepdims=True)) for each in (self._probes, self._ones)][: len(changes)]
+        return self._sums(bias, self._spans, "", self._sides[1], changes, weights)
 
     def _of_result(self, matrix: Labelled, *changes: Callable[[Array], Array]) -> list[list[Array]]:
         """Return, by row and by column, the matrix probed, and the plain sums of its further changes."""
@@ -150,7 +193,7 @@ class _Panel:
                     if each is not None:
                         own = _cut(each, batch, shapes[1 - side], of_batch, sides[1 - side])
                         part = totals[side][(*of_batch, *sides[side])]
-                        part += ((changed.mT if side else changed) @ own).reshape(part.shape)
+                        part += ((own.mT @ changed).mT if side else changed @ own).reshape(part.shape)
         count = math.prod(batch)
         return [
             [
@@ -212,12 +255,16 @@ def _cut(weights: Array, batch: Shape, shape: Shape, of_batch: Sequence[slice], 
     return part.reshape(-1, math.prod(extent(tuple(box))), part.shape[-1])
 
 
-@lru_cache(maxsize=32)
+@lru_cache(maxsize=64)
 def _probes(count: int, seed: int, wide: type) -> Array:
     if count <= _PROBES:
         return np.eye(count, dtype=wide)[None]
-    signs = np.random.default_rng(seed).integers(2, size=(1, count, _PROBES), dtype=np.int8) * 2 - 1
-    return (signs / math.sqrt(_PROBES)).astype(wide)
+    return (np.sign(_noise(count, _PROBES, seed)) / math.sqrt(_PROBES)).astype(wide)
+
+
+def _noise(count: int, columns: int, seed: int) -> Array:
+    """Return random numbers that are never zero. NumPy's generators are slow to import, and may change."""
+    return np.frombuffer(Random(seed).randbytes(count * columns), np.int8).reshape(1, count, columns) + 0.5
 
 
 def _same(values: Array) -> Array:

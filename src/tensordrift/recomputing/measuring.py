@@ -11,14 +11,15 @@ import numpy as np
 from tensordrift.ops.calls import Call
 from tensordrift.ops.computations import Computation, Contraction
 from tensordrift.ops.formula import Formula
-from tensordrift.recomputing.blocks import add_blocks, sample_of_blocks
-from tensordrift.recomputing.contractions import add_contraction, sample_of_contraction
+from tensordrift.recomputing.blocks import add_blocks, rough_blocks, sample_of_blocks
+from tensordrift.recomputing.contractions import add_contraction, rough_contraction, sample_of_contraction
 from tensordrift.recomputing.precision import Precision
 from tensordrift.recomputing.tally import PLAIN, Tally
 from tensordrift.tensors import dtypes
 from tensordrift.tensors.casts import cast
 
 _SAMPLE = 2048  # elements
+_ROUGH = Precision.of("bfloat16")  # any that is worked out in float32
 _IN_FLOAT32 = (1e-24, 1e30)  # a sum of squares outside this may have lost terms there
 
 
@@ -51,6 +52,17 @@ class Bound:
         """
         found = self.tally(precision or self.precision, is_plain=False)
         return found if found.worst <= PLAIN or found.rel_l2 > hopeless else self.tally(precision or self.precision)
+
+    @np.errstate(all="ignore")
+    def rough_error(self) -> float:
+        """Return the relative error, worked out quickly and in float32. It is NaN where masks would swamp it."""
+        error = size = np.float64(0)
+        for part in self.parts:
+            pairs = rough_contraction(part, _ROUGH) if isinstance(part, Contraction) else rough_blocks(part, _ROUGH)
+            for observed, right in pairs:
+                difference = observed - right
+                error, size = error + np.vdot(difference, difference), size + np.vdot(right, right)
+        return float(np.sqrt(error / size)) if _IN_FLOAT32[0] < size < _IN_FLOAT32[1] else math.nan
 
     @np.errstate(all="ignore")
     def tally(self, precision: Precision, is_plain: bool = True) -> Tally:

@@ -21,7 +21,6 @@ from tensordrift.vocabulary import Basis
 
 _FITS = 2  # the ratio up to which a formula is the one that an op computes
 _FITS_TFLOAT32 = 4  # a device may truncate the factors, which gives 3.4
-_FITS_COARSER = 0.5  # of the golden, against the rounding of a coarser target
 _FAR_FINER = 100  # times
 _OVER = 3  # the ratio from which other formulas and causes are tried
 _NEAR = 0.1  # a relative error over which a formula that is in doubt is taken to be the wrong one
@@ -100,25 +99,30 @@ class _Certifier:
     def _certified(self, formula: Formula) -> tuple[Bound, Basis] | None:
         if not (bound := bind(formula, self.call)):
             return None
-        # A result may be nothing but rounding, if its terms cancel. Only a name makes that worth working out.
         own, is_named = bound.precision, formula in self.named
-        hopeless = math.inf if is_named else _NEAR
         if own.arithmetic.is_narrow and math.prod(self.call.result.shape) < _FEW and not is_named:
             return None
+        # Against a 16-bit target, an error far below its rounding will do, and is quick to show.
+        enough = self._target.round_off / _FAR_FINER
+        rough = cache(
+            bound.rough_error if self._target.arithmetic.is_narrow and own.round_off < enough else lambda: math.nan
+        )
+        if is_named and rough() < enough:
+            return bound, Basis.GOLDEN
+        # A result may be nothing but rounding, if its terms cancel. Only a name makes that worth working out.
+        hopeless = math.inf if is_named else _NEAR
         if not (sample := bound.sample.measure(hopeless=hopeless)).misfit <= _FITS:
-            # The golden may be a GPU's. It then leaves room for a slightly different formula, and clears nothing.
+            # The golden may be a GPU's. It leaves room for a slightly different formula, unless that is rounded away.
             may_be_tf32 = formula.rounds_operands and own.dtype == "float32" and sample.rel_l2 < _NEAR
             is_tf32 = may_be_tf32 and bound.tally(Precision.of(TFLOAT32)).misfit <= _FITS_TFLOAT32
-            return (bound, Basis.NAME) if is_tf32 else None
-        if bound.sample is bound:
+            is_enough = self._target.round_off > _FITS_TFLOAT32 * Precision.of(TFLOAT32).round_off
+            return (bound, Basis.GOLDEN if is_enough else Basis.NAME) if is_tf32 else None
+        # All of it must fit, and not only the sample.
+        if bound.sample is bound or rough() < enough:
             return bound, Basis.GOLDEN
-        # All of it must fit, but only as finely as a 16-bit target could tell. That is quicker to work out.
-        is_far_finer = max(own.round_off, sample.rel_l2) < self._target.round_off / _FAR_FINER
-        if is_far_finer and self._target.arithmetic.is_narrow:
-            fits = bound.tally(self._target, is_plain=False).misfit <= _FITS_COARSER
-        else:
-            fits = bound.measure(hopeless=hopeless).misfit <= _FITS
-        return (bound, Basis.GOLDEN) if fits else None
+        if sample.rel_l2 < enough and rough() > self._target.round_off:
+            return None
+        return (bound, Basis.GOLDEN) if bound.measure(hopeless=hopeless).misfit <= _FITS else None
 
 
 def _against(target: Call, certifier: _Certifier, job: OpJob, rank: int | None) -> Measured | None:

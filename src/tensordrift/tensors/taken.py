@@ -36,14 +36,16 @@ class Taken(Derived):
     def read(self, box: Box) -> Array:
         before, after = box[: self.axis], box[self.axis + self.index.ndim :]
         wanted = self.index[box[self.axis : self.axis + self.index.ndim]]
-        needed = np.unique(wanted[wanted >= 0])
+        needed = np.sort(wanted[wanted >= 0])
         if not len(needed):
             return np.full(extent(box), self.fill, dtypes.to_numpy(self.dtype))
         cuts = np.flatnonzero(np.diff(needed) > _GAP) + 1
         runs = [slice(int(run[0]), int(run[-1]) + 1) for run in np.split(needed, cuts)]
         pieces = [self.source.read((*before, run, *after)) for run in runs]
         held = np.concatenate([np.arange(run.start, run.stop) for run in runs])
-        values = np.concatenate(pieces, self.axis).take(np.searchsorted(held, wanted), self.axis)
+        values = (np.concatenate(pieces, self.axis) if len(pieces) > 1 else pieces[0]).take(
+            np.searchsorted(held, wanted), self.axis
+        )
         if (outside := wanted < 0).any():
             np.copyto(values, values.dtype.type(self.fill), where=outside.reshape(*outside.shape, *[1] * len(after)))
         return values

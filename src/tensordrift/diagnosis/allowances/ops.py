@@ -48,14 +48,6 @@ def cancellation(run: Facts, _: Tolerance) -> Allowed:
     return Allowed(where, np.where(spreads, np.nan_to_num(of_inputs[forward] / difference, posinf=0), cancelled))
 
 
-def rectifier(run: Facts, _: Tolerance) -> Allowed:
-    """Return the error of a large input that is mostly shut out. Over one round-off would hide a wrong activation."""
-    rows, calls, rms = run.rows, run.calls, run.errors.golden_rms
-    where = rows.is_a(Trait.RECTIFIES) & rows.is_output & ~rows.is_backward & (rms > 0)
-    of_inputs = calls.largest(run.errors.rmse, rows.is_input & rows.is_real)[calls.of_row[where]]
-    return Allowed(where, np.minimum(of_inputs / rms[where], run.noise.floor[where]))
-
-
 def exponential(run: Facts, tolerance: Tolerance) -> Allowed:
     """Return the absolute error of the inputs of a softmax or the like: it becomes the output's relative error."""
     rows, calls, rmse = run.rows, run.calls, run.rounded_rmse
@@ -110,4 +102,4 @@ def _terms(rows: Rows, a: Indices, b: Indices) -> Numbers:
     return terms
 
 
-ALLOWANCES = (product, cancellation, rectifier, exponential, attention, attention_gradient, optimizer_step)
+ALLOWANCES = (product, cancellation, exponential, attention, attention_gradient, optimizer_step)
