@@ -8,9 +8,10 @@ import pytest
 import torch
 from torch import nn
 
+import tensordrift
 from tests.dumps import forward, normal, write_msprobe, write_npy
 from tests.recomputing.apis import noisy
-from tests.recomputing.models import build, deep, exact, kernel, summed_in, write
+from tests.recomputing.models import TOKENS, build, deep, exact, kernel, summed_in, write
 from tests.recomputing.test_modules import Mystery
 
 X = normal(16, 64).astype("f2")
@@ -45,6 +46,14 @@ def test_a_weights_gradient_is_held_to_its_peers_unless_other_calls_add_to_it(tm
             model[15].weight.data *= 20
 
     assert check(write(tmp_path / "dump", deep(), torch.bfloat16, change)).code == code
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_the_parts_of_a_weight_are_not_taken_for_it(tmp_path, check):
+    model = nn.Sequential(nn.utils.weight_norm(nn.Conv1d(32, 32, 3, padding=1)))
+    with tensordrift.capture(model, tmp_path / "dump"):
+        model(TOKENS)
+    assert check(tmp_path / "dump").code == 0
 
 
 def test_a_class_that_only_shares_its_name_is_not_guessed_at(tmp_path, check):

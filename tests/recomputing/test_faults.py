@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as f
+from torch.nn.utils.parametrizations import weight_norm
 
 from tensordrift.pipeline import compare as pipeline
 from tensordrift.pipeline.stages import recompute as stage
@@ -111,6 +112,21 @@ def test_a_small_fault_behind_a_large_one_is_found_too(run):
         "Module.1.Linear.forward.0",
         "Module.13.Linear.forward.0",
     ]
+
+
+def test_a_scale_of_some_tokens_is_not_called_a_scale_of_all(run):
+    def linear(module, x):
+        return exact(module, x) * torch.where(torch.arange(32) < 4, 1.5, 1.02)[:, None].roll(12)
+
+    assert faults_of(run(BF16, kernel(linear, LINEAR)))[0][1] != "scaled"
+
+
+@pytest.mark.parametrize(("change", "verdict"), [(None, "pass"), (kernel(lambda m, x: exact(m, x) * 1.012, 1), "fail")])
+def test_a_weight_that_is_computed_is_an_operand(tmp_path, compare, change, verdict):
+    model = models.build(lambda: nn.Linear(128, 128), lambda: weight_norm(nn.Linear(128, 128)))
+    result = compare(*models.write_pair(tmp_path, model, BF16, change))
+    assert result.verdict == verdict
+    assert "ParametrizedLinear" in {*result.tensors.dropna(subset="local_ratio").op_type}
 
 
 def test_a_wrong_weight_computes_rightly_and_is_still_a_fault(run):
@@ -233,7 +249,7 @@ def test_the_parts_of_a_split_sum_may_cancel(tmp_path, compare, size, verdict):
 
 def test_a_pass_says_what_was_recomputed_and_what_could_hide(tmp_path, cli, golden, in_process):
     shown = " ".join(cli("compare", write(tmp_path / "t", deep(), BF16), golden, *in_process).out.split())
-    assert "Recomputed 48 of 50 ops. Of the others, a fault of " in shown
+    assert "Recomputed 48 of 50 ops. Of the others, random error of " in shown
 
 
 def test_a_golden_with_tf32_still_certifies(tmp_path, compare):

@@ -37,6 +37,7 @@ FAMILIES = (
 CATALOGUE = (
     *(spec for family in FAMILIES for spec in family.SPECS),
     *collectives.SPECS,
+    OpSpec("parametrisation", classes="ParametrizationList"),
     OpSpec("recurrent", words="lstm gru rnn"),
     OpSpec("rounding", Trait.CHOOSES, names="round floor ceil sign"),
     OpSpec("sorting", Trait.CHOOSES, words="topk sort argsort msort searchsorted"),

@@ -212,10 +212,11 @@ def guesses(call: Call) -> Iterator[Formula]:
         for added, centred in itertools.product([*others[:1], ""], (True, False)):
             kinds.append(Norm(Over.LAST, 0, len(own), centred, added=added))
     if len(shape) > 1 and (weight is None or own == shape[1:2]):
-        kinds += [Norm(Over.RUNNING, 0)] * ("running_var" in call.tensors) + [Norm(Over.BATCH, 0)]
+        kinds += [Norm(Over.RUNNING, 0)] * ("running_var" in call.tensors)
         if len(shape) > 2 and call.type not in _BATCH_NORMS.split():
             kinds += [Norm(Over.CHANNELS, 0), Norm(Over.CHANNELS, 0, centred=False)]
             kinds += [Norm(Over.GROUP, 0, groups) for groups in range(1, shape[1] + 1) if shape[1] % groups == 0]
+        kinds.append(Norm(Over.BATCH, 0))
     for eps, kind in itertools.product(_epsilons(call), kinds):
         yield replace(kind, eps=eps)
         if weight and kind.over is Over.LAST:

@@ -86,7 +86,8 @@ def _reproduction(job: OpJob | None, row: Row, folder: Path) -> dict[Path, View 
     found = job and worst_rank(job)
     if not found or not math.isclose(found.tally.rel_l2, row["local_rel_l2"], rel_tol=1e-3):
         raise InputError(f"{row['name']} no longer has the own error that was stored. {_CHANGED}")
-    text, arrays = script(row["name"], found.bound, found.tally)
+    rounding = row["local_rel_l2"] / row["local_ratio"] if row["local_ratio"] else row["local_rounding"]  # as judged
+    text, arrays = script(row["name"], found.bound, rounding)
     return {**{folder / f"{name}.npy": view for name, view in arrays.items()}, folder / "reproduce.py": text}
 
 

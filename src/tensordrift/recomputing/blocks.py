@@ -113,6 +113,9 @@ def _summed(work: Blockwise, blocks: Iterator[Values], precision: Precision) -> 
                 alike = alike + is_alike.sum(work.summed, keepdims=True) / count
     if not squares.ndim:
         return total
-    # Partial sums may be rounded before they are added up. A running sum rounds terms that are alike the same way.
-    own = squares + precision.arithmetic.summing(count, squares, total, running) + (alike * running) ** 3 * squares / 16
+    # Partial sums may be rounded before they are added up.
+    own = squares + precision.arithmetic.summing(count, squares, total, running)
+    # A running sum rounds equal terms the same way; and if they keep one sign, it grows until it drops them.
+    one_sign = np.nan_to_num(total * total / (count * squares))
+    own = own + (alike * running) ** 3 * squares / 16 + np.square(one_sign * (running - 1) * total) / 8
     return Rounded(total, spread + own, precision.arithmetic)

@@ -23,6 +23,7 @@ from tensordrift.vocabulary import Kind
 _SHOWS = 2.5  # the ratio that a sample must have, to tell anything of the error
 _NEAR_MISS = 0.01  # a relative error
 _CLEARLY = 0.8  # a later cause must leave less than this share of what an earlier one leaves
+_TYPICAL = 3  # times
 _MOST_OFF = 1 / 4  # of the tokens or channels, in a fault that is localised
 _FEW = 16  # elements, which any scale or offset could fit
 _TILES = (8, 16, 32, 64, 128)  # lengths by which kernels cut a sum
@@ -51,9 +52,16 @@ def proved(bound: Bound, tally: Tally, golden: Call | None) -> Cause | None:
         for trial in () if best else (*_of_formulas(bound, golden, sample), *_of_values(bound.sample)):
             if trial.error <= most and (best is None or trial.error < _CLEARLY * best.error):
                 best = trial
-    if best and (best.bound is None or best.bound.measure().misfit <= 2 * PLAIN):
+    if best and (best.bound.measure().misfit <= 2 * PLAIN if best.bound else _is_typical(sample, tally, best.cause)):
         return best.cause
     return _localised(bound, tally)
+
+
+def _is_typical(sample: Tally, whole: Tally, cause: Cause) -> bool:
+    """Return whether the whole is as far off as the sample, so that what explains the one may explain the other."""
+    if cause.kind is Kind.SCALED:
+        return math.isclose(sample.rel_l2, whole.rel_l2, rel_tol=0.15) and whole.worst <= whole.ratio
+    return 1 / _TYPICAL < sample.ratio / whole.ratio < _TYPICAL
 
 
 def _tried(formula: Formula, call: Call, cause: Cause) -> Iterator[_Trial]:

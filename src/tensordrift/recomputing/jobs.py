@@ -55,7 +55,13 @@ class _Calls:
     def __init__(self, dumped: Dumped) -> None:
         self._pieces = dumped.pieces
         self._ops = {op.name: op for op in dumped.ops}
-        enclosing = {op.parent for op in dumped.ops if op.phase is not Phase.BACKWARD and not lookup.is_api(op.type)}
+        enclosing, self._computed = set[str | None](), defaultdict[str | None, list[Tensor]](list)
+        for op in (op for op in dumped.ops if op.phase is not Phase.BACKWARD and not lookup.is_api(op.type)):
+            if lookup.is_a(op.type, "parametrisation") and op.tensors and len(words := op.name.split(".")) > 4:
+                # As under weight_norm, it computes a parameter of the module around it.
+                self._computed[op.parent].append(op.tensors[-1]._replace(slot=f"parameters.{words[-4]}"))
+            else:
+                enclosing.add(op.parent)
         ops = [op for op in dumped.ops if _may_have_formula(op.type) and (op.forward or op.name) not in enclosing]
         self._results = {t.name: (op, t) for op in ops for t in op.tensors if t.role in (Role.OUTPUT, Role.GRADIENT)}
         self._arriving = {op.forward: t for op in ops if op.forward for t in op.tensors if t.slot == "input.0"}
@@ -79,6 +85,11 @@ class _Calls:
         if not (forward and forward.type and view and op.communication is None and op.round_off is None):
             return None
         tensors = [tensor for tensor in map(own, forward.tensors) if tensor and tensor.role is not Role.OUTPUT]
+        tensors += [
+            found._replace(slot=each.slot, role=Role.PARAMETER)
+            for each in self._computed.get(forward.name, ())
+            if (found := own(each))
+        ]
         if (arguments := _arguments(tensors)) is None:
             return None
         attributes = dict(forward.attributes or {}) | ({"sharded": True} if any(t.cuts for t in tensors) else {})
@@ -116,9 +127,9 @@ def _named(call: Call, op: Op, parameters: Sequence[str]) -> Call:
     inputs = [name for name in call.tensors if name not in parameters]
     if inputs and not {"0", "input"} & {*inputs}:
         names[inputs[0]] = "input"
-    # A class of the user's may call its parameters anything, such as gamma and beta.
+    # A class of the user's may call its parameters anything, such as gamma and beta. But weight_g is no weight.
     others = [name for name in parameters if name not in (*_OF_KERNEL.split(), "inv_freq") and call.tensors[name].shape]
-    if "weight" not in parameters:
+    if "weight" not in parameters and not any(name.startswith("weight_") for name in others):
         names |= zip(others, ("weight", "bias")[: 1 + ("bias" not in parameters)], strict=False)
     return call.renamed(names)
 

@@ -14,8 +14,8 @@ from jinja2 import Environment, StrictUndefined
 from tensordrift.ops import rounded
 from tensordrift.ops.computations import Blockwise, Computation, Contraction, Labelled
 from tensordrift.recomputing.measuring import Bound, bind
-from tensordrift.recomputing.tally import Tally
 from tensordrift.tensors.boxes import Box
+from tensordrift.tensors.taken import Held
 from tensordrift.tensors.transforms import Derived
 from tensordrift.tensors.views import Array, View
 
@@ -43,7 +43,7 @@ class _Operand(Derived):
         return f'load("{self.name}")'
 
 
-def script(name: str, bound: Bound, tally: Tally) -> Script:
+def script(name: str, bound: Bound, rounding: float) -> Script:
     """Return the script for the result `name`. It holds the dump's texts only as quoted strings."""
     writer, call = _Writer(), bound.call
     operands = {key: writer.named(key, view) for key, view in call.tensors.items()}
@@ -61,7 +61,7 @@ def script(name: str, bound: Bound, tally: Tally) -> Script:
     environment.filters["quoted"] = lambda text: ascii(str(text))
     facts = {"Result": name, "Op": call.type, "Formula": bound.formula, "Settings": settings, **described}
     text = environment.from_string(template).render(
-        facts=facts, functions=writer.functions.values(), parts=lines, rounding=tally.relative(tally.rounding)
+        facts=facts, functions=writer.functions.values(), parts=lines, rounding=rounding
     )
     return Script(text, writer.arrays)
 
@@ -70,6 +70,7 @@ class _Writer:
     def __init__(self) -> None:
         self.arrays: dict[str, View] = {}
         self.functions: dict[str, str] = {}
+        self._constants: dict[object, str] = {}
 
     def named(self, key: str, view: View) -> View:
         name = re.sub(r"[^a-z0-9]", "_", key.lower())[:40]
@@ -102,7 +103,14 @@ class _Writer:
         return f"{text}.sum({work.summed}, keepdims=True)" if work.summed else text
 
     def _view(self, view: View) -> str:
-        return view.spelled(lambda constant: self._view(self.named("constant", constant)))
+        return view.spelled(self._constant)
+
+    def _constant(self, view: View) -> str:
+        """Return the expression of an array that the formula makes, such as the index of a convolution's windows."""
+        key = (view.shape, view.values.tobytes()) if isinstance(view, Held) else id(view)
+        if key not in self._constants:
+            self._constants[key] = self._view(self.named("constant", view))
+        return self._constants[key]
 
     def _value(self, value: Any) -> str:
         if isinstance(value, np.ufunc):

@@ -25,7 +25,7 @@ class Coverage:
         if self.typical_limit is None or self.largest_limit is None:
             return words
         limits = f"{percent(self.typical_limit)} could hide in a typical one, and {percent(self.largest_limit)} at most"
-        return f"{words}. {'Of the others, a' if self.recomputed else 'A'} fault of {limits}"
+        return f"{words}. {'Of the others, random' if self.recomputed else 'Random'} error of {limits}"
 
 
 def coverage(tensors: pa.Table) -> Coverage | None:

@@ -68,9 +68,8 @@ def _rounding(rows: Rows, own: Recomputed, rules: Rules, coarsest: Numbers, peer
     if shared := Shared(TFLOAT32, True, False) if rules.precision == TFLOAT32 else own.shared:
         coarse = np.maximum(coarse, own.rounding_under(shared))
 
-    # How a product's sum is cut depends on its shapes, so its peers tell only whether a convolution adds up its taps.
-    adds_taps = own.is_convolution & (rows.is_backward & ~rows.is_gradient)[own.where] & (coarse == 0)
-    can_tell = (~own.is_product | adds_taps) & (rows.size[own.where] >= _LARGE) & (of_dtype > wide)
+    # A product's kernel depends on its shapes, so its peers tell nothing of it.
+    can_tell = ~own.is_product & (rows.size[own.where] >= _LARGE) & (of_dtype > wide)
     rounds_once = can_tell & _most(peers, can_tell & (own.error <= _ONCE * once), fewest=1)
     keeps_dtype = ~own.may_be_coarser | (~own.is_product & _most(peers, own.error <= PLAIN * plain))
     return np.select([rounds_once, keeps_dtype], [once, plain], np.maximum(plain, coarse))
