@@ -24,7 +24,7 @@ def main() -> None:
         for name in options.pairs:
             target, golden = (pairs.pair(name) / side for side in ("target", "golden"))
             theirs = [peer.with_name("msprobe"), "compare", "-tp", target / "step0", "-gp", golden / "step0"]
-            ours = [*TENSORDRIFT, "compare", target, golden, "--store", Path(scratch, "store")]
+            ours = [*TENSORDRIFT, "compare", target, golden, "--store", Path(scratch, "store"), "--no-recompute"]
             contenders = {
                 "msprobe": partial(time_command, [*theirs, "-o", Path(scratch, "peer")]),
                 "`--direct`": partial(time_command, [*ours, "--direct"]),

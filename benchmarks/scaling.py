@@ -18,7 +18,7 @@ HUGE = 256, 64, 256, 256  # 4 GiB of float32
 
 def _ours(pair: Path, scratch: Path, *flags: object, codes: tuple[int, ...] = (0,)) -> partial[timing.Timing]:
     command = [*TENSORDRIFT, "compare", pair / "target", pair / "golden", "--store", scratch / "store", "--direct"]
-    return partial(time_command, [*command, *flags], codes=codes)
+    return partial(time_command, [*command, "--no-recompute", *flags], codes=codes)
 
 
 def _start_up(scratch: Path) -> dict[str, partial[timing.Timing]]:

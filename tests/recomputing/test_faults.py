@@ -167,6 +167,24 @@ def test_a_device_that_rounds_otherwise_passes_and_a_fault_on_it_does_not(run, s
     assert [op for op, *_ in faults_of(run(dtype, change))] == ["Module.13.Linear.forward.0"]
 
 
+@pytest.mark.parametrize(("size", "verdict"), [(0, "pass"), (0.01, "fail")])
+def test_tf32_in_a_result_that_is_mostly_zeros_is_no_localised_fault(tmp_path, compare, size, verdict):
+    x = real(32, 128) * (torch.arange(32) == 3)[:, None]
+    calls = [
+        call("Functional.linear", each, real(64, 128, seed=at))
+        for at, each in enumerate([Q.reshape(-1, 128)] * 3 + [x])
+    ]
+
+    def device(function, *factors):
+        result = function(*(models.with_bits(each, 10) for each in factors))
+        return noisy(result, size * (len(result) == 32))
+
+    assert (
+        compare(write_calls(tmp_path / "t", F32, calls, device), write_calls(tmp_path / "g", F32, calls)).verdict
+        == verdict
+    )
+
+
 def test_tf32_is_a_fault_in_one_op_alone_or_where_the_settings_forbid_it(run):
     assert run(F32, kernel(tf32(), LINEAR)).first_fault.op == "Module.13.Linear.forward.0"
     assert run(F32, kernel(tf32()), {"rules": {"precision": "float32"}}).verdict == "fail"

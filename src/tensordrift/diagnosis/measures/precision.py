@@ -7,7 +7,7 @@ import numpy as np
 from tensordrift.diagnosis.arrays import Flags, Numbers, narrow
 from tensordrift.diagnosis.graph.calls import Calls
 from tensordrift.diagnosis.measures.errors import Errors
-from tensordrift.diagnosis.measures.recomputed import Recomputed
+from tensordrift.diagnosis.measures.recomputed import Recomputed, Shared
 from tensordrift.diagnosis.rows import Rows
 from tensordrift.settings import Rules
 from tensordrift.tensors import dtypes
@@ -21,7 +21,7 @@ _MOST = 0.7  # of the outputs
 
 _REMEDY = "so that was taken for the working precision. Set rules.precision to float32 to hold the run to that."
 
-# What shows that the operands of all products were rounded, where none was recomputed.
+# What shows that the operands of all products were rounded, where few were recomputed.
 _FEWEST_PRODUCTS = 4
 _OPERAND_ROUNDING = (0.25, 1.6)  # the error of the first, in round-offs
 _MOST_ALIGNED = 0.9  # with the golden, or that error is a wrong scale
@@ -101,8 +101,12 @@ def _of_products(rows: Rows, errors: Errors, stored: Numbers, own: Recomputed, n
     """Return the round-off of the operands of a float32 run's products, or 0; and add a note if that is a guess."""
     if own.shared:
         return _round_off(own.shared.precision) if own.shared.precision in ("tfloat32", *_NARROW) else 0
-    if own.is_product.any() or not (hidden := _hidden_in_products(rows, errors, rows.is_output & (stored == _FLOAT32))):
+    singles = rows.is_output & (stored == _FLOAT32)
+    forward = singles & rows.is_product & rows.by_values & ~rows.is_backward
+    most_were_recomputed = 2 * np.count_nonzero(forward[own.where]) > np.count_nonzero(forward)
+    if most_were_recomputed or not (hidden := _hidden_in_products(rows, errors, singles)):
         return 0
+    own.shared = Shared(hidden, truncates=False, of_convolutions=False)  # it holds for the few that were
     notes.append(f"Every product is as far off as {hidden} makes it, {_REMEDY}")
     return _round_off(hidden)
 

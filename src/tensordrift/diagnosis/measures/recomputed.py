@@ -43,7 +43,9 @@ class Recomputed(Table):
         self.error = self["local_rel_l2"]
         self.is_convolution = self._is_a("convolution")
         self.is_product = self.is_convolution | self._is_a("product")
-        self.may_be_coarser = ~self.has("local_kind") | self.among("local_kind", Kind.PRECISION)
+        # A coarser rounding looks localised too, where most of a result is zeros.
+        self._is_vague = ~self.has("local_kind") | self.among("local_kind", Kind.LOCALISED)
+        self.may_be_coarser = self._is_vague | self.among("local_kind", Kind.PRECISION)
         self.shared = None if rules.precision else self._shared(~rows.is_backward[self.where])
 
     def rounding_in(self, round_off: Numbers | float, truncates: bool = False) -> Numbers:
@@ -63,7 +65,7 @@ class Recomputed(Table):
 
     def _shared(self, is_forward: Flags) -> Shared | None:
         # A device's TF32 cannot be carried out to the bit, so it is also known by its size. The others must be proved.
-        by_size = ~self.has("local_kind") & (self.error > PLAIN * self["local_rounding"])
+        by_size = self._is_vague & (self.error > PLAIN * self["local_rounding"])
         by_size &= self.error > _LEAST_TF32 * self.rounding_in(_TF32)
         rounds, truncates = (by_size & (self.error <= PLAIN * self.rounding_in(_TF32, cuts)) for cuts in (False, True))
         rounds |= self.among("local_precision", TFLOAT32, "float16")
