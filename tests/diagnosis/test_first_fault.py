@@ -188,4 +188,7 @@ def test_the_gain_widens_every_test(tmp_path, compare):
     faults = {(1, "output"): lambda y: y * 1.02, (3, "output"): changed(np.s_[5], normal(64) / 8)}
     pair = write_pair(tmp_path, faults)
     assert compare(*pair).verdict == "fail"
-    assert compare(*pair, {"rules": {"margins": {"gain": 40}}}).verdict == "pass"
+    assert compare(*pair, {"recompute": False, "rules": {"margins": {"gain": 40}}}).verdict == "pass"
+    # The bad token's own error is 189 times its rounding. These gains allow 90 and 225.
+    assert compare(*pair, {"rules": {"margins": {"gain": 40}}}).first_fault.op == linear(3)
+    assert compare(*pair, {"rules": {"margins": {"gain": 100}}}).verdict == "pass"

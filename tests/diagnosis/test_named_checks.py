@@ -144,6 +144,6 @@ def test_the_manual_lists_every_check_and_allowance():
         section = page.split(f"\n## {heading}\n")[1].split("\n#")[0]
         return set(re.findall(r"^\| `(\w+)` \|", section, re.MULTILINE))
 
-    functions = (*checks.OF_SIZE, *checks.OF_FORM, *checks.OF_PATTERN, checks.noise_run)
+    functions = (*checks.OF_SIZE, *checks.OF_FORM, *checks.OF_OP, *checks.OF_PATTERN, checks.noise_run)
     assert listed("The checks") == set(Check) == {"override", *(function.__name__ for function in functions)}
     assert listed("The allowances") == {"divergence", *(allowance.__name__ for allowance in ALLOWANCES)}
