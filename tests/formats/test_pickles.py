@@ -28,9 +28,9 @@ def test_nothing_that_a_file_names_is_imported_or_called(tmp_path):
 
 
 def test_an_unknown_rebuild_refuses_that_tensor_by_name(tmp_path):
-    opcodes = dictionary(odd=tensor(A, rebuild="torch_npu.utils.storage._rebuild_npu_tensor"), fine=tensor(A))
+    opcodes = dictionary(odd=tensor(A, rebuild="vendor.storage._rebuild_tensor"), fine=tensor(A))
     found = entries(write_pt(tmp_path / "x.pt", A, opcodes=opcodes))
-    assert "torch_npu.utils.storage._rebuild_npu_tensor" in found["odd"].damage
+    assert "vendor.storage._rebuild_tensor" in found["odd"].damage
     assert found["fine"].view
 
 

@@ -11,7 +11,7 @@ from tensordrift.files import open_binary
 from tensordrift.formats import archives, numpy_pickles
 from tensordrift.formats.entries import Entry
 from tensordrift.formats.numpy_pickles import PickledArray, PickledScalar
-from tensordrift.formats.pickles import Refused, Sealed, StandIns, leaves, unpickle
+from tensordrift.formats.pickles import Inert, Refused, Sealed, StandIns, leaves, unpickle
 from tensordrift.tensors import dtypes
 from tensordrift.tensors.regions import FileRegion, Region, cut_short
 from tensordrift.tensors.views import View, stored
@@ -22,6 +22,7 @@ _STORAGES = {
     **{"Long": "int64", "Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8"},
     **{"ComplexFloat": "complex64", "ComplexDouble": "complex128"},
 }
+_DTENSORS = ("torch.distributed.tensor.DTensor", "torch.distributed._tensor.api.DTensor")  # from and before 2.5
 
 
 @dataclass(frozen=True)
@@ -169,10 +170,19 @@ def _refuse(unknown: Any) -> Refused:
     return Refused(f"the tensor needs {getattr(unknown, 'origin', 'an object')}, which is not known here")
 
 
-def _subclass(rebuild: Any, _type: Any, arguments: tuple[Any, ...], _state: Any) -> Any:
+def _subclass(rebuild: Any, kind: Any, arguments: tuple[Any, ...], state: Any) -> Any:
     """A tensor subclass is read as the tensor beneath it. `rebuild` is a stand-in or inert, like all in a pickle."""
-    tensor = rebuild(*arguments)
-    return tensor if isinstance(tensor, _PickledTensor) else _refuse(tensor)  # a DTensor wraps its values
+    tensor = _local_tensor(state) if getattr(kind, "origin", None) in _DTENSORS else rebuild(*arguments)
+    return tensor if isinstance(tensor, _PickledTensor) else _refuse(tensor)
+
+
+def _local_tensor(state: Any) -> Any:
+    """Return the part of a DTensor that the saving rank held, unless it is only one term of a sum."""
+    slots = state[-1] if isinstance(state, tuple) else state
+    held = leaves(slots["_spec"], "a DTensor's placements", into_inert=True)
+    if any(isinstance(value, Inert) and value.origin.endswith("Partial") for _, value in held):
+        return Refused("the DTensor is Partial: this rank holds one term of its sum. Save its full_tensor().")
+    return slots["_local_tensor"]
 
 
 STAND_INS: StandIns = {
@@ -186,5 +196,8 @@ STAND_INS: StandIns = {
     "torch._utils._rebuild_tensor_v3": _tensor_v3,
     "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
     "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
+    "torch._utils._rebuild_device_tensor_from_cpu_tensor": lambda tensor, *_: tensor,  # XLA
     "torch._tensor._rebuild_from_type_v2": _subclass,
+    # What follows the usual arguments is the layout that the device had. The saved storage is in the plain one.
+    "torch_npu.utils.storage._rebuild_npu_tensor": lambda *arguments: _tensor(*arguments[:4]),
 }
