@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from tensordrift.metrics import kernel, sums
 from tensordrift.metrics.code_cache import cached
 from tensordrift.metrics.derived import metric_columns
+from tensordrift.metrics.native import cache_key
 from tensordrift.tensors import dtypes
 from tensordrift.tensors.boxes import Chunks
 from tests.dumps import BF16, normal, view_of
@@ -187,6 +188,14 @@ def test_is_right_on_a_plain_cpu_with_no_cache_folder(tmp_path):
     )
     root = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
     assert subprocess.run([sys.executable, "-c", check], env=environment, cwd=root).returncode == 0
+
+
+def test_machines_of_two_architectures_never_share_machine_code(monkeypatch):
+    def key(triple):
+        monkeypatch.setattr("llvmlite.binding.get_process_triple", lambda: triple)
+        return cache_key("fast", "generic", "")
+
+    assert key("x86_64-unknown-linux-gnu") == key("x86_64-unknown-linux-gnu") != key("aarch64-unknown-linux-gnu")
 
 
 def test_damaged_machine_code_is_made_again(tmp_path, monkeypatch):

@@ -32,8 +32,7 @@ def entry(name: str) -> Callable[..., int]:
     from llvmlite import binding as llvm
 
     cpu, features = processor()
-    key = f"{name}-{fingerprint(cpu, features, llvm.llvm_version_info)}"
-    code = cached(key, lambda: _compile(name, cpu, features))
+    code = cached(cache_key(name, cpu, features), lambda: _compile(name, cpu, features))
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(cpu, features))
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
@@ -68,6 +67,16 @@ def _compile(name: str, cpu: str, features: str) -> bytes:
     if done.returncode:
         raise RuntimeError(f"The kernel did not compile:\n{done.stderr.decode(errors='replace')}")
     return done.stdout
+
+
+def cache_key(name: str, cpu: str, features: str) -> str:
+    """Return a name that changes with the kernel's source, and with all else that decides its machine code.
+
+    Machines of two architectures may share a home folder, and LLVM calls any CPU that it does not know "generic".
+    """
+    from llvmlite import binding as llvm
+
+    return f"{name}-{fingerprint(llvm.get_process_triple(), cpu, features, llvm.llvm_version_info)}"
 
 
 def fingerprint(*platform: object) -> str:
