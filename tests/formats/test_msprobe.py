@@ -178,3 +178,46 @@ def test_a_statistic_that_is_text_is_read_or_named(tmp_path, compare, mode, spel
     leaf |= {name: spelled(float(leaf.get(name, 0))) for name in ("Max", "Min", "Mean", "Norm")}
     (target / "dump.json").write_text(json.dumps(document))
     assert compare(target, golden).verdict == verdict
+
+
+def rewrite(folder, change):
+    document = json.loads((folder / "dump.json").read_text())
+    change(document)
+    (folder / "dump.json").write_text(json.dumps(document))
+
+
+@pytest.mark.parametrize(
+    ("blank", "verdict"),
+    [
+        (dict.fromkeys(("Max", "Min", "Mean", "Norm")), "pass"),
+        ({}, "incomplete"),
+        (dict.fromkeys(("Max", "Min", "Mean", "Norm")) | {"dtype": "torch.float8_e4m3fn"}, "incomplete"),
+    ],
+)
+def test_a_file_that_was_never_written_is_told_from_one_that_is_lost(tmp_path, compare, sql, blank, verdict):
+    """A tensor in the FRACTAL_NZ layout has neither a file nor statistics. An 8-bit float always has a file."""
+    for side in "tg":
+        write_msprobe(tmp_path / side, {OP: forward([X], X + X, weight=X), "Torch.abs.0.forward": forward([X], abs(X))})
+    rewrite(tmp_path / "t", lambda document: document["data"][OP]["parameters"]["weight"].update(blank))
+    (tmp_path / f"t/dump_tensor_data/{OP}.parameters.weight.pt").unlink()
+    result = compare(tmp_path / "t", tmp_path / "g")
+    status = rows_of(result)[f"{OP}.parameters.weight"].status
+    assert (result.verdict, status) == (verdict, "skipped" if verdict == "pass" else "unreadable")
+    notes = sql("SELECT notes FROM runs")[0]["notes"]
+    assert any("FRACTAL_NZ" in note and "parameters.weight" in note for note in notes) == (verdict == "pass")
+
+
+@pytest.mark.parametrize(
+    ("task", "records", "words"),
+    [
+        ("nan_check", {OP: {"is_nan": 0}, "Torch.abs.0.forward": {"is_nan": 1}}, "flags is Torch.abs.0.forward"),
+        ("nan_check", {OP: {"is_nan": 0}}, "It flags no op"),
+        ("structure", {}, "no values or statistics"),
+        ("overflow_check", {}, "found none"),
+    ],
+)
+def test_a_task_that_records_nothing_to_compare_is_named(pair, compare, task, records, words):
+    rewrite(pair[0], lambda document: document.update(task=task, data=records))
+    result = compare(*pair)
+    assert result.verdict == "incomplete"
+    assert any(all(each in problem for each in (task, words, '"statistics"')) for problem in result.problems)

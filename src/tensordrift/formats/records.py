@@ -64,6 +64,7 @@ class Communication(NamedTuple):
     kind: str  # "send", "recv", or the name of a collective
     group: tuple[int, ...] | None = None  # None: all ranks
     peer: int | None = None
+    channel: str | None = None  # of a send or a receive: transfers between two ranks keep their order only within one
 
 
 class Op(NamedTuple):

@@ -56,26 +56,6 @@ CATALOGUE = (
         signature="self",
         buffers="self",
     ),
-    OpSpec("send", names="Distributed.send Distributed.isend"),
-    OpSpec("recv", names="Distributed.recv Distributed.irecv", signature="tensor", buffers="tensor"),
-    OpSpec("collective", names="batch_isend_irecv", buffers="*inputs"),  # those to fill are among those to send
-    OpSpec("collective", names="Distributed.broadcast Distributed.scatter", signature="tensor", buffers="tensor"),
-    OpSpec("collective", names="Distributed.all_gather", signature="tensor_list", buffers="tensor_list"),
-    OpSpec("collective", names="Distributed.all_to_all", signature="output_tensor_list", buffers="output_tensor_list"),
-    OpSpec("collective", names="Distributed.all_to_all_single", signature="output", buffers="output"),
-    OpSpec(
-        "collective",
-        names="Distributed.all_gather_into_tensor Distributed._all_gather_base",
-        signature="output_tensor",
-        buffers="output_tensor",
-    ),
-    OpSpec(
-        "collective",
-        Trait.CANCELS,
-        names="Distributed.reduce_scatter Distributed.reduce_scatter_tensor Distributed._reduce_scatter_base",
-        signature="output",
-        buffers="output",
-    ),
     # The nodes of a compiled graph.
     OpSpec("graph input", names="Data"),
     OpSpec("constant", Trait.NO_KERNEL, names="Const Constant ConstantOp FileConstant Variable VariableV2"),

@@ -1,4 +1,4 @@
-"""Sums over ranks. The operand is the inputs of all ranks of the group, one under another."""
+"""Calls between ranks. The operand of a sum is the inputs of all ranks of the group, one under another."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -41,4 +41,41 @@ def _reduced(call: Call) -> Iterator[Formula]:
     yield RankSum(call.tensor("tensor").shape[0], how == "AVG")
 
 
-SPECS = (OpSpec("reduction", Trait.CANCELS, ALL_REDUCE, signature="tensor op", formulas=_reduced),)
+def _spec(family: str, apis: str, signature: str, buffers: str = "", traits: Trait = Trait.NONE) -> OpSpec:
+    names = " ".join(f"Distributed.{api}" for api in apis.split())
+    return OpSpec(family, traits, names, signature=signature, buffers=buffers)
+
+
+SPECS = (
+    OpSpec("reduction", Trait.CANCELS, ALL_REDUCE, signature="tensor op group async_op", formulas=_reduced),
+    _spec("reduction", "reduce", "tensor dst op group async_op", traits=Trait.CANCELS),
+    _spec("send", "send isend", "tensor dst group tag"),
+    _spec("recv", "recv irecv", "tensor src group tag", "tensor"),
+    # Where a record does not say which transfers are sends, any may be a buffer.
+    OpSpec("collective", names="batch_isend_irecv", signature="p2p_op_list", buffers="*inputs"),
+    _spec("collective", "broadcast", "tensor src group async_op", "tensor"),
+    _spec("collective", "scatter", "tensor scatter_list src group async_op", "tensor"),
+    _spec("collective", "gather", "tensor gather_list dst group async_op", "gather_list"),
+    _spec("collective", "all_gather", "tensor_list tensor group async_op", "tensor_list"),
+    _spec(
+        "collective",
+        "all_gather_into_tensor _all_gather_base",
+        "output_tensor input_tensor group async_op",
+        "output_tensor",
+    ),
+    _spec("collective", "all_to_all", "output_tensor_list input_tensor_list group async_op", "output_tensor_list"),
+    _spec(
+        "collective",
+        "all_to_all_single",
+        "output input output_split_sizes input_split_sizes group async_op",
+        "output",
+    ),
+    _spec("collective", "reduce_scatter", "output input_list op group async_op", "output", Trait.CANCELS),
+    _spec(
+        "collective",
+        "reduce_scatter_tensor _reduce_scatter_base",
+        "output input op group async_op",
+        "output",
+        Trait.CANCELS,
+    ),
+)

@@ -78,7 +78,7 @@ def _views(op: Op, kind: str) -> tuple[str, str | None, View, View] | None:
     slots, (of_input, of_how) = {tensor.slot: tensor for tensor in op.tensors}, _KINDS[kind]
     given, got = next((slots[slot].view for slot in of_input if slot in slots), None), slots.get("output.0")
     how = slots.get("input.op") or slots.get(of_how)
-    if not (given and got and got.view and "float" in given.dtype and math.prod(got.view.shape)):
+    if not (given and got and got.view and not got.skip and "float" in given.dtype and math.prod(got.view.shape)):
         return None
     return got.name, how and (how.scalar or how.skip), given, got.view
 

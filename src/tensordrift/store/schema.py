@@ -61,6 +61,7 @@ TENSORS = {
     **_columns(TEXT, "parent forward_op source communication"),
     "group_ranks": INTS,
     "peer_rank": INT,
+    "channel": TEXT,
     **_columns(TEXTS, "producers originals"),
     "round_off": FLOAT,
     **_columns(TEXT, "check_kind check_detail"),

@@ -67,6 +67,7 @@ class Upstream:
         np.maximum.at(produced, calls.consumers, made[calls.producers])
         fed = np.maximum(calls.largest(values, self._feeds), produced)
         own = np.maximum(fed, made)
+        self._exchanges.hand_on(own)
         inside = gathered(own, calls.parent)
         # A backward op also works on what its forward op saved, and on the gradients that arrive there.
         saved = np.maximum(own, inside)

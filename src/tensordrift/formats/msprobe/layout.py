@@ -8,6 +8,7 @@ from tensordrift.errors import UnreadableError
 from tensordrift.files import read_json
 from tensordrift.formats.manifests import find_manifests
 from tensordrift.formats.msprobe.calls import read_parents, read_sources
+from tensordrift.formats.msprobe.exchanges import exchanges
 from tensordrift.formats.msprobe.names import parse_name
 from tensordrift.formats.msprobe.ops import communication, without_buffers
 from tensordrift.formats.msprobe.values import DATA_FOLDER, Leaves
@@ -38,6 +39,7 @@ def _read_file(path: str) -> Trace:
     document = read_json(path)
     if not isinstance(document, dict) or not isinstance(document.get("data"), dict):
         raise UnreadableError(f'{path}: not an msprobe dump: it has no "data" object')
+    _refuse_other_tasks(path, document.get("task"), document["data"])
     if not document["data"]:
         raise UnreadableError(f"{path}: it records no ops. The run ended early, or the dump's filters match nothing.")
     limit_ops(len(document["data"]))
@@ -45,17 +47,33 @@ def _read_file(path: str) -> Trace:
     leaves = Leaves(folder, document)
     try:
         if document.get("level") == "debug":
-            return Trace([_saved_value(name, value, leaves) for name, value in document["data"].items()], ordered=False)
+            saved = [_saved_value(name, value, leaves) for name, value in document["data"].items()]
+            return Trace(saved, ordered=False, notes=leaves.notes())
         notes: list[str] = []
         parents, sources = read_parents(folder, notes), read_sources(folder, notes)
         # A record is freed while it is still in the CPU's cache, and its memory serves the next op.
-        ops = [_op(name, document["data"].pop(name), leaves, parents, sources) for name in list(document["data"])]
+        records = document["data"]
+        ops = [op for name in list(records) for op in _ops(name, records.pop(name), leaves, parents, sources)]
     except RecursionError as error:
         raise UnreadableError(f"{path}: a value is nested too deeply") from error
-    return Trace(ops, ordered=True, notes=notes)
+    return Trace(ops, ordered=True, notes=[*notes, *leaves.notes()])
 
 
-def _op(name: str, record: Any, leaves: Leaves, parents: dict[str, str], sources: dict[str, str]) -> Op:
+def _refuse_other_tasks(path: str, task: object, records: dict[str, Any]) -> None:
+    """Raise if the dump is of a task that records nothing to compare."""
+    remedy = 'Dump again with the task "statistics" or "tensor".'
+    if task == "nan_check":
+        flagged = (name for name, record in records.items() if isinstance(record, dict) and record.get("is_nan"))
+        flags = f"The first op that it flags is {first}" if (first := next(flagged, None)) else "It flags no op"
+        raise UnreadableError(f'{path}: the task "nan_check" records no values or statistics. {flags}. {remedy}')
+    if task == "structure":
+        raise UnreadableError(f'{path}: the task "structure" records no values or statistics. {remedy}')
+    if task == "overflow_check" and not records:
+        raise UnreadableError(f'{path}: the task "overflow_check" records only overflows, and found none. {remedy}')
+
+
+def _ops(name: str, record: Any, leaves: Leaves, parents: dict[str, str], sources: dict[str, str]) -> list[Op]:
+    """Return the op of a record, or one for each transfer in it."""
     parsed = parse_name(name)
     tensors: list[Tensor] = []
     if not isinstance(record, dict):
@@ -68,7 +86,7 @@ def _op(name: str, record: Any, leaves: Leaves, parents: dict[str, str], sources
         for key, slot, role in _SECTIONS:
             if (held := record.get(key)) is not None:
                 leaves.collect(held, name, slot, role, tensors)
-    return Op(
+    op = Op(
         name,
         parsed.signature,
         without_buffers(parsed, tensors),
@@ -79,6 +97,7 @@ def _op(name: str, record: Any, leaves: Leaves, parents: dict[str, str], sources
         parsed.forward if parsed.phase is Phase.BACKWARD else None,
         communication(parsed, tensors),
     )
+    return exchanges(op, parsed, record) if op.communication and isinstance(record, dict) else [op]
 
 
 def _saved_value(name: str, value: Any, leaves: Leaves) -> Op:

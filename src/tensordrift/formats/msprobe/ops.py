@@ -1,5 +1,6 @@
 """What certain APIs mean: which exchange tensors between ranks, and which touch uninitialised memory."""
 
+import zlib
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -11,32 +12,53 @@ from tensordrift.vocabulary import Phase, Role
 _DISTRIBUTED = "Distributed."
 _OUT = ("input.out.",)
 _EVERY = {"*inputs": "input.", "*outputs": "output."}
-_BUFFER = "an uninitialised buffer, or one whose values the op does not use"
+BUFFER = "an uninitialised buffer, or one whose values the op does not use"
 
 
 def communication(name: OpName, tensors: Sequence[Tensor]) -> Communication | None:
     """Return what the op exchanges with other ranks, if it is an API of torch.distributed."""
     if not (name.is_api and name.phase is Phase.FORWARD and name.signature.startswith(_DISTRIBUTED)):
         return None
-    api = _api(name)
-    spec = named(api)
-    arguments = {tensor.slot: tensor for tensor in tensors if tensor.role is Role.INPUT and tensor.scalar}
-    groups = (_ranks(tensor.scalar) for tensor in arguments.values() if str(tensor.dtype).endswith("ProcessGroup"))
-    peers = (arguments[slot].scalar or "" for slot in ("input.dst", "input.src", "input.1") if slot in arguments)
-    peer = next((int(text) for text in peers if text.isdecimal() and len(text) < 10), None)
-    kind = spec.family if spec and spec.family in ("send", "recv") else api.rpartition(".")[2]
-    return Communication(kind, next(groups, None), peer)
+    spec, given = named(api_of(name)), arguments(name, tensors)
+    groups = (t.scalar for t in tensors if t.role is Role.INPUT and str(t.dtype).endswith("ProcessGroup"))
+    group = _ranks(next(groups, None))
+    peer = rank_of(given.get("dst") or given.get("src"))
+    if peer is None and (peer := rank_of(given.get("group_dst") or given.get("group_src"))) is not None and group:
+        peer = group[peer] if peer < len(group) else None
+    if spec and spec.family in ("send", "recv"):
+        return Communication(spec.family, group, peer, channel(group and group_id(group), given.get("tag")))
+    return Communication(api_of(name).rpartition(".")[2], group, peer)
+
+
+def channel(group: object, tag: object) -> str:
+    return f"group {group or 'default'}, tag {tag or 0}"
+
+
+def group_id(ranks: Sequence[int]) -> str:
+    """Return the name that msprobe gives a group, from release 8 on."""
+    return f"{zlib.crc32(str(list(ranks)).encode()):08x}"
+
+
+def signature(name: OpName) -> list[str]:
+    return spec.signature.split() if (spec := named(api_of(name))) else []
+
+
+def arguments(name: OpName, tensors: Sequence[Tensor]) -> dict[str, str]:
+    """Return the plain arguments by their keywords, also those that were given by position."""
+    keywords = {str(position): keyword for position, keyword in enumerate(signature(name))}
+    given = {t.slot.removeprefix("input."): t.scalar for t in tensors if t.role is Role.INPUT and t.scalar}
+    return {keywords.get(place, place): text for place, text in given.items()}
 
 
 def without_buffers(name: OpName, tensors: list[Tensor]) -> list[Tensor]:
     """Return the tensors of an op, with those that may hold leftover memory marked to be skipped."""
     if not name.is_api or name.phase is not Phase.FORWARD:
         return tensors
-    unused = _unused_slots(_api(name))
+    unused = _unused_slots(api_of(name))
     if unused == _OUT and "input.out" not in [tensor.slot for tensor in tensors]:
         return tensors
     return [
-        tensor._replace(skip=_BUFFER) if tensor.shape is not None and f"{tensor.slot}.".startswith(unused) else tensor
+        tensor._replace(skip=BUFFER) if tensor.shape is not None and f"{tensor.slot}.".startswith(unused) else tensor
         for tensor in tensors
     ]
 
@@ -53,12 +75,16 @@ def _unused_slots(api: str) -> tuple[str, ...]:
     return tuple(slots)
 
 
-def _api(name: OpName) -> str:
+def api_of(name: OpName) -> str:
     """Return the API under its PyTorch name, such as Distributed.recv."""
     return name.signature.rpartition(".")[0]
 
 
 @lru_cache(maxsize=256)
 def _ranks(text: str | None) -> tuple[int, ...] | None:
-    listed = (item.strip() for item in (text or "").strip("[]").split(","))
-    return tuple(int(item) for item in listed if item.isdecimal() and len(item) < 10) or None
+    listed = (rank_of(item.strip()) for item in (text or "").strip("[]").split(","))
+    return tuple(rank for rank in listed if rank is not None) or None
+
+
+def rank_of(text: str | None) -> int | None:
+    return int(text) if text and text.isdecimal() and len(text) < 10 else None

@@ -1,6 +1,7 @@
 """The values inside a record, flattened to one tensor a leaf."""
 
 import json
+import os
 from functools import lru_cache, partial
 from typing import Any
 
@@ -20,6 +21,7 @@ from tensordrift.vocabulary import Role
 DATA_FOLDER = "dump_tensor_data"
 # These say where and in what precision a run computes, which is meant to differ between the two sides.
 _SET_UP = {"torch.dtype", "mindspore.dtype", "torch.device", "torch.memory_format"}
+_WITH_STATISTICS = {"float32", "float16", "bfloat16", "int8", "uint8", "int16", "int32", "int64"}
 
 
 class Leaves:
@@ -30,6 +32,16 @@ class Leaves:
         self._data = f"{folder}/{DATA_FOLDER}"
         self._has_files = header.get("task") == "tensor"
         self._from_mindspore = header.get("framework") == "mindspore"
+        self._unsaved: list[str] = []
+
+    def notes(self) -> list[str]:
+        if not self._unsaved:
+            return []
+        more = f" and {len(self._unsaved) - 1:,} more" if len(self._unsaved) > 1 else ""
+        return [
+            f"Not compared: {self._unsaved[0]}{more}. msprobe records neither the values nor the statistics of a "
+            "tensor in the FRACTAL_NZ layout."
+        ]
 
     def collect(self, value: Any, op: str, slot: str, role: Role, into: list[Tensor]) -> None:
         kind = type(value)
@@ -65,6 +77,9 @@ class Leaves:
                 return Tensor(name, slot, role, dtype, shape, damage=str(error))
             if type(view) is Deferred:
                 name = str(file).rpartition(".")[0]
+                if leaf.get("Max") is None and self._is_unsaved(leaf, view):
+                    self._unsaved.append(name)
+                    return Tensor(name, slot, role, dtype, shape)
         try:
             statistics = _statistics(leaf, shape)
         except ValueError:
@@ -75,6 +90,15 @@ class Leaves:
         checksum = self._checksum(leaf, dtype) if "md5" in leaf else None
         cuts = recorded_cuts(leaf, folders.position(self.folder)[1]) if "placements" in leaf else None
         return Tensor(name, slot, role, dtype, shape, view, statistics, checksum, cuts=cuts)
+
+    def _is_unsaved(self, leaf: dict[str, Any], view: Deferred) -> bool:
+        """Return whether msprobe named the file without writing it. It then gives no statistics either.
+
+        Nor does it for the narrowest floats, or with `async_dump` for complex numbers: there a missing file is lost.
+        """
+        is_blank = all(leaf.get(key, 0) is None for key in ("Max", "Min")) or leaf.get("md5", 0) is None
+        has_statistics = view.dtype in _WITH_STATISTICS and 0 not in view.shape and not self._from_mindspore
+        return is_blank and has_statistics and not os.path.lexists(view.path)
 
     def _view(self, file: Any, dtype: str, shape: Shape) -> View | None:
         if file is None or file == "-1":

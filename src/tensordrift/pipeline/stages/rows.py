@@ -69,7 +69,7 @@ def _of_ops(ops: Sequence[Op]) -> _Columns:
     return {
         **_fields(ops, op="name", op_type="type", forward_op="forward", **plain),
         **_columns(producers=[op.producers or None for op in ops], originals=[op.originals or None for op in ops]),
-        **_optional_fields(exchanges, communication="kind", group_ranks="group", peer_rank="peer"),
+        **_optional_fields(exchanges, communication="kind", group_ranks="group", peer_rank="peer", channel="channel"),
     }
 
 
