@@ -32,7 +32,8 @@ def test_exit_codes_and_json(tmp_path, golden, cli, in_process, arrays, code, ve
     output = cli("compare", write_npy(tmp_path / "target", arrays), golden, "--json", *in_process)
     assert (output.code, output.json["verdict"]) == (code, verdict)
     assert list(output.json) == ["run_id", "verdict", "counts", "first_fault"]
-    assert list(output.json["first_fault"] or []) == ["step", "rank", "op", "tensor", "kind", "detail"] * (code == 1)
+    keys = ["step", "rank", "op", "tensor", "kind", "detail", "known_first"]
+    assert list(output.json["first_fault"] or []) == keys * (code == 1)
 
 
 def test_nothing_in_common_says_so(tmp_path, golden, cli, in_process):

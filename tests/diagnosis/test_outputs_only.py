@@ -35,7 +35,7 @@ def test_with_no_order_each_tensor_stands_alone(tmp_path, compare, cli):
     names = ["embed", "attention", "mlp", "logits"]
     result = compare(layers(tmp_path / "t", names, BF16, faulty=2), layers(tmp_path / "g", names, np.float32))
     assert list(result.faults.op) == ["logits", "mlp"]
-    assert "none is known to be the first" in cli("judge").out
+    assert "which came first is not known" in cli("judge").out
 
 
 @pytest.mark.parametrize(("size", "verdict"), [(1e-12, "pass"), (1e-6, "fail")])

@@ -64,5 +64,5 @@ def judge(tensors: pa.Table, rules: Rules, allowances: Sequence[Allowance] = ALL
         columns=judged_columns(run, tolerance, findings, blame, divergence.tipped, fixed.covered),
         faults=blame.faults(),
         problems=[*problems, *fixed.problems, *doubts, *remarks.lone_gradients(run)],
-        notes=[*run.noise.notes, *fixed.notes, *remarks.notes(run, tolerance, divergence.tipped, blame.order)],
+        notes=[*run.noise.notes, *fixed.notes, *remarks.notes(run, tolerance, divergence.tipped)],
     )

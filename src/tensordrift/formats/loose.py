@@ -10,9 +10,10 @@ from tensordrift.errors import UnreadableError
 from tensordrift.files import open_binary
 from tensordrift.formats import archives, folders, npy, safetensors, torch_save
 from tensordrift.formats.entries import Entry
-from tensordrift.formats.records import Dump, Op, Part, Trace
+from tensordrift.formats.order.tracing import Held, trace
+from tensordrift.formats.records import Dump, Part, Trace
 from tensordrift.settings import RawFiles, Settings
-from tensordrift.vocabulary import Role, Side
+from tensordrift.vocabulary import Side
 
 _File = tuple[str, str]  # its path, and its name inside the dump
 
@@ -33,6 +34,7 @@ READERS: dict[str, Callable[[str, RawFiles | None], Iterable[Entry]]] = {
     ".pth": lambda path, _: torch_save.load(path).entries(),
     ".bin": _read_bin,
 }
+_SORTED = (".safetensors",)  # its writer sorts the keys, by dtype and then by name
 
 
 def find(path: str, side: Side, settings: Settings) -> Dump | None:
@@ -59,24 +61,19 @@ def _read_file(path: str, declarations: Sequence[RawFiles]) -> Trace:
     """A file given by itself. Its tensors go by their keys alone, so the two sides' files may be named differently."""
     name = os.path.basename(path)
     entries = list(READERS[_suffix(name)](path, _declared(path, declarations)))
-    ops = [_op(entry.key or _stem(name), entry) for entry in entries]
-    return Trace(sorted(ops, key=_by_name), _are_numbered(ops), lone=[entry.key for entry in entries] == [""])
+    held = Held("", entries, _suffix(name) not in _SORTED, _stem(name))
+    return trace([held], lone=[entry.key for entry in entries] == [""])
 
 
 def _read_files(files: Sequence[_File], declarations: Sequence[RawFiles]) -> Trace:
-    stems, ops = Counter(_stem(name) for _, name in files), []
+    stems, held = Counter(_stem(name) for _, name in files), []
     for path, name in sorted(files):
-        stem = _stem(name) if stems[_stem(name)] == 1 else name
         try:
             entries = list(READERS[_suffix(name)](path, _declared(path, declarations)))
         except UnreadableError as error:
             entries = [Entry("", damage=str(error))]
-        ops += [_op(f"{stem}/{entry.key}" if entry.key else stem, entry) for entry in entries]
-    return Trace(sorted(ops, key=_by_name), _are_numbered(ops))
-
-
-def _op(name: str, entry: Entry) -> Op:
-    return Op(name, name, [entry.as_tensor(name, "", Role.OUTPUT)])
+        held.append(Held(_stem(name) if stems[_stem(name)] == 1 else name, entries, _suffix(name) not in _SORTED))
+    return trace(held)
 
 
 def _declared(path: str, declarations: Sequence[RawFiles]) -> RawFiles | None:
@@ -86,17 +83,6 @@ def _declared(path: str, declarations: Sequence[RawFiles]) -> RawFiles | None:
         return patterns.matches_any([pattern], "/".join(path.split("/")[-1 - pattern.count("/") :]))
 
     return next((each for each in declarations if matches(each.match)), None)
-
-
-def _are_numbered(ops: Sequence[Op]) -> bool:
-    """Names such as 007_attn or layer7 give an order of execution, if no two share their number."""
-    starts = [folders.natural(op.name)[0][:2] for op in ops]
-    numbers = {start[1] for start in starts if len(start) > 1}
-    return len(ops) == len(numbers) > 1 and len({start[0] for start in starts}) == 1
-
-
-def _by_name(op: Op) -> tuple[list[str | int], str]:
-    return folders.natural(op.name)
 
 
 def _suffix(name: str) -> str:

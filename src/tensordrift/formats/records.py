@@ -81,6 +81,10 @@ class Op(NamedTuple):
     originals: tuple[str, ...] = ()  # the framework's ops that a compiler fused into it
     round_off: float | None = None  # the precision that it computes in, if coarser than its dtypes say
     attributes: Mapping[str, Any] | None = None  # a module's plain settings, such as its epsilon, and its "class"
+    # Names may give only a part of the order. An op that is not placed is judged alone, and what is listed before it
+    # is not known to feed what is listed after it.
+    is_placed: bool = True
+    may_precede: str | None = None  # the first of the ops listed just before it that may really have run after it
 
 
 @dataclass(frozen=True)
@@ -91,6 +95,7 @@ class Trace:
     notes: Sequence[str] = ()
     # By a tensor's name: other values that the dump has of it, each with a `check`, and beside what it must equal.
     checks: Mapping[str, Sequence[tuple[Tensor, Tensor]]] = field(default_factory=dict, kw_only=True)
+    by_names: bool = field(default=False, kw_only=True)  # its order was not recorded, but read from its names
     gap: str | None = field(default=None, kw_only=True)  # a sign that some of its tensors may be lost
     last: str | None = field(default=None, kw_only=True)  # the tensor written last, if nothing else marks its end
 

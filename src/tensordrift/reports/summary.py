@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from tensordrift.columns import among
 from tensordrift.diagnosis.faults import Fault
 from tensordrift.reports.coverage import Coverage, coverage
+from tensordrift.reports.order import rival
 from tensordrift.vocabulary import Evidence, Status, Verdict
 
 _WORST = 5
@@ -35,28 +36,32 @@ class Summary:
     notes: list[str]
     excused: dict[str, int] = field(default_factory=dict)  # rows that pass by an allowance, by its name
     coverage: Coverage | None = None
+    rival: str | None = None  # a tensor that is off too, and may have been computed before the first fault
 
     def as_json(self) -> dict[str, Any]:
         keys = ("step", "rank", "op", "tensor", "kind", "detail")
         fault = {key: getattr(self.first_fault, key) for key in keys} if self.first_fault else None
+        fault = fault and fault | {"known_first": self.rival is None}
         return {"run_id": self.run_id, "verdict": self.verdict, "counts": self.counts, "first_fault": fault}
 
 
 def summarise(store: Path, tables: Mapping[str, pa.Table]) -> Summary:
+    """Return a run's summary. Where `tensors` lacks the columns of order, a table called `order` has them."""
     [run] = tables["runs"].drop_columns("started_at").to_pylist()
     tensors, faults = tables["tensors"], tables["faults"]
-    first = faults.slice(0, 1).select(_OF_FAULT).to_pylist()
+    first = next((Fault(**row) for row in faults.slice(0, 1).select(_OF_FAULT).to_pylist()), None)
     return Summary(
         **{key: run[key] for key in ("run_id", "target", "golden", "seconds", "problems", "notes")},
         store=store,
         verdict=Verdict(run["verdict"]),
         counts=_tally(tensors["status"], list(Status)),
         evidence=_tally(tensors["evidence"], list(Evidence)),
-        first_fault=Fault(**first[0]) if first else None,
+        first_fault=first,
         fault_count=len(faults),
         worst=_worst(tensors),
         excused=_tally(tensors["allowance"].filter(among(tensors["status"], Status.OK))),
         coverage=coverage(tensors),
+        rival=rival(tables.get("order", tensors), first) if first else None,
     )
 
 

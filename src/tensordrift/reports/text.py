@@ -7,11 +7,12 @@ from tensordrift.reports.console import counted
 from tensordrift.reports.summary import Summary
 
 WORST_HEADER = ("step", "rank", "status", "rel_l2", "cosine", "max_abs_err", "name")
+_TO_ORDER = "Number one side's files as they are written, as in 007_attn."
 
 
 def headline(summary: Summary) -> str:
     if summary.fault_count:
-        return counted(summary.fault_count, "fault")
+        return counted(summary.fault_count, "fault") + ("; which came first is not known" if summary.rival else "")
     if summary.problems:
         return f"no fault found, but not everything was {'compared' if summary.golden else 'checked'}"
     return "the target agrees with the golden" if summary.golden else "no NaN, and no recomputed op is off"
@@ -19,7 +20,7 @@ def headline(summary: Summary) -> str:
 
 def findings(summary: Summary) -> list[tuple[str, str]]:
     """The first fault, and what else keeps the run from passing."""
-    fault = _fault_facts(summary.first_fault) if summary.first_fault else []
+    fault = _fault_facts(summary.first_fault, summary.rival) if summary.first_fault else []
     return [*fault, *(("Incomplete", problem) for problem in summary.problems)]
 
 
@@ -28,14 +29,15 @@ def _place(fault: Fault) -> str:
     return f"step {fault.step}{rank}" + (f", model {fault.model}" if fault.model else "")
 
 
-def _fault_facts(fault: Fault) -> list[tuple[str, str]]:
+def _fault_facts(fault: Fault, rival: str | None) -> list[tuple[str, str]]:
     facts = {
-        "First fault": f"{fault.op or 'no op is to blame'}  ({_place(fault)})",
+        "A fault" if rival else "First fault": f"{fault.op or 'no op is to blame'}  ({_place(fault)})",
         "Kind": fault.kind,
         "Evidence": fault.detail,
         "Tensor": fault.tensor if fault.tensor != fault.op else None,
         "Inside": fault.module,
         "Source": fault.source,
+        "Order": rival and f"{rival} is off too, and may have been computed earlier. {_TO_ORDER}",
     }
     return [(label, value) for label, value in facts.items() if value]
 

@@ -58,6 +58,7 @@ TENSORS = {
     "local_rank": INT,
     "op_seq": INT,
     "ordered": BOOL,
+    "may_precede": TEXT,
     **_columns(TEXT, "parent forward_op source communication"),
     "group_ranks": INTS,
     "peer_rank": INT,

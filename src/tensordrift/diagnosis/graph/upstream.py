@@ -34,7 +34,8 @@ class Upstream:
 
         # Ops follow each other inside a module; backward ops, and statistics, along the whole step.
         self._parent: Indices = np.where(calls.any(rows.by_statistics), -1, calls.parent)
-        scope = np.where(self._parent >= 0, self._parent, -1 - calls.rank_step).astype(np.int32)
+        chain = calls.rank_step + np.cumsum(~rows.is_ordered[calls.first_row])  # an op of unknown place begins one
+        scope = np.where(self._parent >= 0, self._parent, -1 - chain).astype(np.int32)
         starts, ends = calls.spans()
         self._order: Indices = np.lexsort((np.where(calls.any(rows.is_output), ends, starts), scope))
         self._scope = scope[self._order]

@@ -6,7 +6,7 @@ import numpy as np
 
 from tensordrift.diagnosis.allowances.small import negligible
 from tensordrift.diagnosis.allowances.values import absorbed_overflow
-from tensordrift.diagnosis.arrays import Flags, Indices, looked_up
+from tensordrift.diagnosis.arrays import Flags, looked_up
 from tensordrift.diagnosis.checks import TINY
 from tensordrift.diagnosis.facts import Facts
 from tensordrift.diagnosis.measures.own_errors import OwnErrors
@@ -44,12 +44,10 @@ def lone_gradients(run: Facts) -> Iterator[str]:
         )
 
 
-def notes(run: Facts, tolerance: Tolerance, tipped: Flags, faults: Indices) -> Iterator[str]:
+def notes(run: Facts, tolerance: Tolerance, tipped: Flags) -> Iterator[str]:
     """Yield what a user should know of the run, whatever its verdict."""
     rows = run.rows
     yield from rounded_buffers(rows, run.own)
-    if len(faults) > 1 and not rows.is_ordered[faults[0]]:
-        yield "The dumps give no order of execution. Faults are listed by name, and none is known to be the first."
     for name in _first(rows, tipped & ~rows.is_backward):
         yield f"The runs chose differently at a near tie, in {name}. What follows from it is judged leniently."
     for name in _first(rows, rows["golden_nan"] > 0):

@@ -26,7 +26,7 @@ from tensordrift.vocabulary import Evidence, Side
 
 # Every rank and step repeats these texts. Until a run is published, they are held as codes into a dictionary.
 _CODED = {"op", "op_type", "phase", "parent", "forward_op", "source", "role", "name", "golden_name"}
-_CODED |= {"dtype", "golden_dtype"}
+_CODED |= {"dtype", "golden_dtype", "may_precede"}
 _NO_STATISTICS = Statistics(None, None, None, None)
 
 _Columns = dict[str, pa.Array]
@@ -46,8 +46,8 @@ def tabulate(rank_step: RankStep, pairs: Sequence[OpPair], ordered: bool, absenc
     targets, goldens = [target or ABSENT for target, _ in both], [golden or ABSENT for _, golden in both]
     bases = list(map(own_basis, targets) if rank_step.is_alone else map(basis, targets, goldens, repeat(absence)))
     op_seq = pa.array(np.repeat(np.arange(len(pairs)), [len(pair.tensors) for pair in pairs]))
-    of_ops = _of_ops([op for pair in pairs if (op := pair.target or pair.golden)])
-    of_rank_step = _columns(step=[rank_step.step], rank=[rank_step.rank], model=[rank_step.model], ordered=[ordered])
+    of_ops = _of_ops([op for pair in pairs if (op := pair.target or pair.golden)], ordered)
+    of_rank_step = _columns(step=[rank_step.step], rank=[rank_step.rank], model=[rank_step.model])
     columns = {
         "seq": pa.arange(0, len(both)),
         "op_seq": op_seq,
@@ -63,12 +63,13 @@ def tabulate(rank_step: RankStep, pairs: Sequence[OpPair], ordered: bool, absenc
     return columns, _jobs(targets, goldens, bases)
 
 
-def _of_ops(ops: Sequence[Op]) -> _Columns:
-    plain = {name: name for name in ("phase", "parent", "source", "round_off")}
+def _of_ops(ops: Sequence[Op], ordered: bool) -> _Columns:
+    plain = {name: name for name in ("phase", "parent", "source", "round_off", "may_precede")}
     exchanges = [op.communication for op in ops]
     return {
         **_fields(ops, op="name", op_type="type", forward_op="forward", **plain),
         **_columns(producers=[op.producers or None for op in ops], originals=[op.originals or None for op in ops]),
+        **_columns(ordered=[ordered and op.is_placed for op in ops]),
         **_optional_fields(exchanges, communication="kind", group_ranks="group", peer_rank="peer", channel="channel"),
     }
 

@@ -1,0 +1,27 @@
+"""Whether the first fault is known to be the first."""
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tensordrift.columns import among
+from tensordrift.diagnosis.faults import Fault
+from tensordrift.vocabulary import Status
+
+COLUMNS = ["step", "rank", "model", "seq", "op_seq", "op", "name", "status", "ordered", "may_precede"]
+
+
+def rival(tensors: pa.Table, first: Fault) -> str | None:
+    """Return a tensor that is off as well, and that may have been computed before the first fault; or None."""
+    if pc.all(tensors["ordered"]).as_py() and tensors["may_precede"].null_count == len(tensors):
+        return None
+    rows = tensors.select(COLUMNS).filter(pc.field("step") == first.step)
+    candidates = rows.filter(pc.field("seq") == first.seq).to_pylist()
+    own = next((row for row in candidates if (row["rank"], row["model"]) == (first.rank, first.model)), None)
+    if own is None:
+        return None
+    off = rows.filter(among(rows["status"], Status.FAULT, Status.INHERITED, Status.SHAPE_MISMATCH))
+    off = off.filter(pc.invert(among(off["op"], own["op"])))
+    if own["ordered"]:
+        up_to_it = rows.filter(pc.field("op_seq") <= own["op_seq"])["op"].unique().to_pylist()
+        off = off.filter(pc.or_(pc.invert(off["ordered"]), among(off["may_precede"], *up_to_it)))
+    return str(off["name"][0].as_py()) if len(off) else None
