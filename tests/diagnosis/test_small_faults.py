@@ -36,15 +36,9 @@ def test_integers_that_one_side_holds_as_floats_must_be_equal(tmp_path, compare,
     assert compare(target, write_npy(tmp_path / "g", {"tokens": tokens})).verdict == verdict
 
 
-def test_integers_that_a_float_must_round_need_not_be_equal(tmp_path, compare):
-    positions = np.arange(5000)
-    target = write_npy(tmp_path / "t", {"positions": positions.astype(np.float16)})
-    assert compare(target, write_npy(tmp_path / "g", {"positions": positions})).verdict == "pass"
-
-
 @pytest.mark.parametrize("mask", [-1e4, -1e9])
-@pytest.mark.parametrize(("factor", "expected"), [(1, "pass"), (1.5, "Module.a.Softmax.forward.0")])
-def test_wrong_scores_beside_a_mask_show_in_their_softmax(tmp_path, compare, mask, factor, expected):
+@pytest.mark.parametrize(("factor", "expected"), [(1, "pass"), (1.5, None)])
+def test_wrong_scores_beside_a_mask_are_not_blamed_on_their_softmax(tmp_path, compare, mask, factor, expected):
     def ops(dtype, is_target, _):
         scores = np.where(np.tri(64), normal(64, 64) * (factor if is_target else 1), mask).astype(dtype)
         weights = np.exp(scores.astype(np.float32))

@@ -14,6 +14,8 @@ _SUMMED = 2.5  # for a parameter's gradient: a sum over all tokens, in which muc
 _STATISTICS, _BACKWARD_STATISTICS = 2, 4
 _BIAS, _TOKEN, _ELEMENT = 0.625, 2, 4
 
+_OF_COARSE = 1.5  # times what is expected of an 8-bit float, beside its bound
+
 TINY = 64  # elements: the error of fewer is too much a matter of chance
 _ROUNDINGS = 2  # that a weight may have been through
 _DOMINANT = 0.75  # the share of the squared error that makes a scale or an offset its cause
@@ -40,7 +42,10 @@ def growth(run: Facts, tolerance: Tolerance) -> Outcome:
     rows = run.rows
     many_steps = run.upstream.is_gap | run.attends[run.calls.of_row] | rows.is_a("recurrent")
     margin = np.select([rows.is_summed, rows.is_backward | many_steps], np.array([_SUMMED, ACROSS_GAP], np.float32), 1)
-    return Outcome(rows.compared, tolerance.error, run.rules.margins.gain * margin * tolerance.expected)
+    limit = run.rules.margins.gain * margin * tolerance.expected
+    # The rounding of an 8-bit float is known, and so large that a margin on it would let anything pass.
+    np.minimum(limit, _OF_COARSE * tolerance.expected + run.noise.bound, out=limit, where=run.noise.is_coarse)
+    return Outcome(rows.compared, tolerance.error, limit)
 
 
 def statistics(run: Facts, tolerance: Tolerance) -> Outcome:
@@ -100,7 +105,7 @@ def bias(run: Facts, tolerance: Tolerance) -> Outcome:
     """
     rows, biased = run.rows, run.errors.bias()
     # Noise does line up when few elements or few tokens carry it. And a large error shrinks what is left.
-    error = np.maximum(tolerance.upstream_of_whole, tolerance.explains)
+    error = np.fmax(tolerance.upstream_of_whole, tolerance.explains / tolerance.share)
     independent = np.fmin(1 / rows["err_concentration"], 4 * rows.size / rows.last_axis)  # four to a token, at most
     two_deviations, shrinking = 2 / np.sqrt(independent), 4 * error
     by_chance = error * np.minimum(two_deviations + shrinking, 2)
@@ -131,9 +136,11 @@ def worst_element(run: Facts, tolerance: Tolerance) -> Outcome:
 
 
 def _shows_pattern(run: Facts) -> Flags:
-    """Return the rows of real values, less those that are hardly further off than in the noise run."""
+    """Return the rows of real values, less those that are within the margin of the noise run."""
     rows = run.rows
-    return rows.by_values & ~rows.is_discrete & ~(run.errors.total <= _RISE * rows["noise_rel_l2"])
+    return (
+        rows.by_values & ~rows.is_discrete & ~(run.errors.total <= run.rules.margins.noise_run * rows["noise_rel_l2"])
+    )
 
 
 # A row answers to one check of size: the last of these that applies to it, or else to `noise_run`.

@@ -50,7 +50,7 @@ class Rows(Table):
         self.is_discrete = self._are_whole_numbers() & ~self.is_scalar & ~self.has("round_off")
         self.is_exact: Flags = self.is_discrete | self.by_checksum
         self.is_real: Flags = (self.by_values | self.by_statistics) & ~self.is_discrete & ~self.is_cross_check
-        # The kernel leaves out only a dtype's lowest number. A mask of -1e4 or -1e9 stays in, and swamps the rest.
+        # The kernel leaves masks out. But a dump's statistics hold them, and there they swamp the rest.
         self.holds_mask: Flags = self["golden_min"] < np.minimum(_MASK, -_MASK_DOMINATES * np.abs(self["golden_max"]))
         self.axes = np.empty(len(self), np.uint8)
         self.last_axis, self.size = np.empty((2, len(self)), np.float32)
@@ -80,11 +80,12 @@ class Rows(Table):
         return np.maximum(np.abs(self["golden_min"]), np.abs(self["golden_max"]))
 
     def _are_whole_numbers(self) -> Flags:
-        """Return the rows of integers or booleans: on both sides, or on one if the other's dtype holds them exactly."""
+        """Return the rows of integers or booleans, which one side may hold as floats."""
         ours, theirs = (self.mapped(name, dtypes.is_discrete, bool) for name in ("dtype", "golden_dtype"))
-        mixed = (ours != theirs) & self.by_values
-        if mixed.any():
-            mixed &= self.golden_max_abs() * self.round_off() <= 1
+        if (mixed := ours != theirs).any():
+            # A float that is too narrow for the golden's integers has lost them. Its statistics show no more than that.
+            fits = self.golden_max_abs() * self.round_off() <= 1
+            mixed &= np.where(self.by_values, fits | theirs, self.by_statistics & theirs & ~fits)
         whole: Flags = (ours & theirs) | mixed
         return whole
 

@@ -122,7 +122,7 @@ class Tolerance:
         """Return the error that each row hands downstream, and the error that each op is handed by its own rows."""
         rows, calls = self._run.rows, self._run.calls
         # A few huge tokens hide the error of the others, until a norm layer brings it out. So pass on the larger.
-        downstream = np.maximum(self.error, self._run.errors.mean_token * self.share)
+        downstream = np.maximum(self.error, self._run.errors.of_ordinary_tokens() * self.share)
         downstream[rows.is_discrete | (rows.is_scalar & rows.is_input)] = 0
         for _, allowed in self.allowed:
             if allowed.hands_on is not None:

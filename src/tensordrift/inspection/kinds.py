@@ -26,7 +26,7 @@ _LOCAL = 0.25  # of an axis
 
 
 def from_values(target: View, golden: View, row: Row, noise: float) -> Named | None:
-    """Return the kind that the values show, if any: transposed, reordered or localised."""
+    """Return the kind that the values show, if any: transposed, reordered or localised. Or else a clue."""
     error, size = row["rel_l2"], math.prod(target.shape)
     if not (error and math.isfinite(error) and size > 1):
         return None
@@ -41,8 +41,10 @@ def from_values(target: View, golden: View, row: Row, noise: float) -> Named | N
     sortable = same_norm and small and error > _SHUFFLED
     if (same_norm and _same_bag(target, golden)) or (sortable and _same_when_sorted(*_loaded(target, golden), noise)):
         return Kind.REORDERED, "the same values, in another order"
-    where = _where(error_profile(target, golden, row), size, noise)
-    return (Kind.LOCALISED, where) if where else None
+    found = error_profile(target, golden, row)
+    if where := _where(found, size, noise):
+        return Kind.LOCALISED, where
+    return (Kind.UNEXPLAINED, "; ".join(clues)) if (clues := list(_clues(found))) else None
 
 
 def _transposes(golden: View) -> Iterator[tuple[str, View]]:
@@ -124,6 +126,15 @@ def _where(found: ErrorProfile, size: int, noise: float) -> str | None:
     if not len(enough):
         return None
     return f"only in {enough[0] + 1:,} of {size:,} elements, the worst at {list(found.worst[0].place)}"
+
+
+def _clues(found: ErrorProfile) -> Iterator[str]:
+    """Yield where along each axis the error is largest, though it lies elsewhere too."""
+    for axis, sums in found.axes.items():
+        if (onset := sums.onset()) is not None:
+            yield f"far more from position {onset} on, along axis {axis}"
+        elif len(off := sums.standing_out()) and 2 * sums.errors[off].sum() > sums.errors.sum():
+            yield f"mostly at index {ranges_in_brief(off.tolist())} of axis {axis}"
 
 
 def ranges_in_brief(indices: list[int], most: int = 6) -> str:

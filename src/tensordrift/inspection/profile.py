@@ -10,6 +10,7 @@ import numpy as np
 
 from tensordrift.diagnosis.arrays import Indices, Numbers
 from tensordrift.diagnosis.rows import Row
+from tensordrift.metrics import fills
 from tensordrift.metrics.masks import is_mask
 from tensordrift.tensors import dtypes
 from tensordrift.tensors.boxes import Box, Chunks, unravel
@@ -20,6 +21,8 @@ DECADES = range(-8, 2)  # the histogram's edges, as powers of ten of a typical e
 _KEPT = 1000  # worst elements
 _LONGEST_AXIS = 1 << 20
 _LOWEST = -64000  # no mask lies above this
+STANDS_OUT = 3  # times the error at other indices
+_FEWEST_BEFORE = 4  # indices: a causal model's first few have little error anyway
 
 
 class Element(NamedTuple):
@@ -34,6 +37,23 @@ class AxisErrors(NamedTuple):
 
     errors: Numbers
     goldens: Numbers
+
+    def relative(self) -> Numbers:
+        """Return the relative error at each index. A slice that is nearly zero is measured against the average one."""
+        errors: Numbers = np.sqrt(self.errors / np.maximum(self.goldens, self.goldens.mean() or 1))
+        return errors
+
+    def standing_out(self) -> Indices:
+        """Return the indices whose error is several times the median."""
+        errors = self.relative()
+        return np.flatnonzero(errors > STANDS_OUT * np.sort(errors)[(len(errors) - 1) // 2])
+
+    def onset(self) -> int | None:
+        """Return the index at which the error leaps, if it is higher from there on than anywhere before."""
+        errors = self.relative()
+        before, after = np.maximum.accumulate(errors)[:-1], np.minimum.accumulate(errors[::-1])[::-1][1:]
+        leaps = np.flatnonzero((errors[1:] > STANDS_OUT * before) & (after > before)) + 1
+        return next((int(at) for at in leaps if _FEWEST_BEFORE <= at < len(errors) - 1), None)
 
     def outliers(self, noise: float) -> Indices:
         """Return the fewest indices without which the relative error is within `noise`, worst first."""
@@ -85,7 +105,8 @@ def differences(target: View, golden: View) -> Iterator[tuple[Box, int, Array, A
     """Yield each chunk's box, flat start, values of both sides, and abs(t - g): 0 for masks and matched NaN or Inf."""
     floors = dtypes.lowest(target.dtype), dtypes.lowest(golden.dtype)
     for box, start in Chunks.of(target.shape):
-        t, g = (widened(view.read(box)) for view in (target, golden))
+        chunks = np.asarray(target.read(box)), np.asarray(golden.read(box))
+        t, g = map(widened, (chunks[0].ndim and fills.masked(*chunks, target, golden)) or chunks)
         with np.errstate(all="ignore"):
             errors = np.array(np.abs(t - g), float)
             errors[~np.isfinite(errors)] = np.inf

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensordrift import plugins
-from tensordrift.metrics import kernel, sums
+from tensordrift.metrics import fills, kernel, sums
 from tensordrift.metrics.divergence import kl_divergence
 from tensordrift.tensors import dtypes
 from tensordrift.tensors.boxes import Box, Chunks
@@ -47,7 +47,7 @@ class Extras:
         if self.kl:
             [merged] = sums.combine(records, np.zeros(1, np.intp))
             floors = dtypes.lowest(target.dtype), dtypes.lowest(golden.dtype)
-            kl = kl_divergence(_flat(target, golden, chunks), merged, floors)
+            kl = kl_divergence(_flat(target, golden, chunks, records), merged, floors)
         return records, Found(kl, [self._custom(name, target, golden) for name in self.scripts])
 
     def _custom(self, name: str, target: View, golden: View) -> Custom:
@@ -76,8 +76,10 @@ class _Kept(Derived):
         return self.chunks[key]
 
 
-def _flat(target: View, golden: View, chunks: Chunks) -> Iterator[tuple[Array, Array]]:
-    return ((target.read(box).ravel(), golden.read(box).ravel()) for box, _ in chunks)
+def _flat(target: View, golden: View, chunks: Chunks, records: sums.Sums) -> Iterator[tuple[Array, Array]]:
+    for (box, _), has_masks in zip(chunks, records["n_masked"], strict=True):
+        t, g = target.read(box).ravel(), golden.read(box).ravel()
+        yield (has_masks and fills.masked(t, g, target, golden)) or (t, g)
 
 
 def _number(value: Any) -> float | None:

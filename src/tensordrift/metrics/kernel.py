@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from tensordrift.metrics import native
+from tensordrift.metrics import fills, native
 from tensordrift.metrics.sums import BFLOAT16, BLOCK, FLOAT16, FLOAT32, SUMS, Sums, combine
 from tensordrift.tensors import dtypes
 from tensordrift.tensors.boxes import Chunks, Shape
@@ -42,9 +42,11 @@ def measure(target: View, golden: View, chunks: Chunks, which: range) -> Sums:
         box, start = chunks.box(index)
         t, g = target.read(box).ravel(), golden.read(box).ravel()
         assert t.size == g.size, "the compiled passes check no bounds"
-        if not _scan_fast(t, g, row, floors, records[at:]):
-            records[at] = 0
-            _scan_exactly(t, g, row, floors, records[at:])
+        _scan(t, g, row, floors, records[at:])
+        if fills.may_hold_fills(records[at]) and (rest := fills.masked(t, g, target, golden)):
+            differing, records[at] = records["n_diff"][at], 0
+            _scan(*rest, row, floors, records[at:])
+            records["n_diff"][at] = differing  # fills that are only nearly equal are not identical
         if start:
             records["worst_index"][at] += start
     return records
@@ -61,6 +63,12 @@ def row_length(shape: Shape) -> int:
     """Return the last axis, with as many of those before it as make a row of at least MIN_ROW elements."""
     lengths = (math.prod(shape[axis:]) for axis in reversed(range(len(shape))))
     return next((length for length in lengths if length >= MIN_ROW), MIN_ROW)
+
+
+def _scan(t: Array, g: Array, row: int, floors: tuple[float, float], out: Sums) -> None:
+    if not _scan_fast(t, g, row, floors, out):
+        out[0] = 0
+        _scan_exactly(t, g, row, floors, out)
 
 
 def _scan_fast(t: Array, g: Array, row: int, floors: tuple[float, float], out: Sums) -> bool:

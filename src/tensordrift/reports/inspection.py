@@ -12,7 +12,7 @@ import numpy as np
 from tensordrift.diagnosis.rows import Row
 from tensordrift.diagnosis.verdict.wording import percent
 from tensordrift.inspection.kinds import ranges_in_brief
-from tensordrift.inspection.profile import DECADES, ErrorProfile
+from tensordrift.inspection.profile import DECADES, STANDS_OUT, ErrorProfile
 from tensordrift.reports.console import cell, show
 from tensordrift.reports.terminal import show_facts, show_table
 
@@ -22,7 +22,6 @@ _FORM = ("dtype", "shape")
 _OF_SIDE = ("min", "max", "mean", "norm", "checksum", "value")
 _WORST = 10
 _BAR = 40
-_OFF = 3  # times the median error along an axis
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,8 @@ def print_inspection(inspection: Inspection) -> None:
         bars = [(label, count, "#" * math.ceil(_BAR * count / most)) for label, count in counts]
         show_table("Absolute error", ("range", "elements", ""), bars)
         axes = [(axis, len(errors), *_of_axis(off, errors)) for axis, off, errors in _axes(found)]
-        show_table("Error along each axis", ("axis", "size", "median", "worst", f"over {_OFF} times the median"), axes)
+        header = "axis", "size", "median", "worst", f"over {STANDS_OUT} times the median"
+        show_table("Error along each axis", header, axes)
     if inspection.saved:
         show()
         show_facts([("Saved", str(path)) for path in inspection.saved])
@@ -91,9 +91,7 @@ def _histogram(found: ErrorProfile) -> list[tuple[str, int]]:
 def _axes(found: ErrorProfile) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
     """Yield each axis, the indices that stand out along it, and the relative error at every index."""
     for axis, sums in found.axes.items():
-        # A slice that is nearly zero is measured against the average one.
-        errors = np.sqrt(sums.errors / np.maximum(sums.goldens, sums.goldens.mean() or 1))
-        yield axis, np.flatnonzero(errors > _OFF * np.sort(errors)[(len(errors) - 1) // 2]), errors
+        yield axis, sums.standing_out(), sums.relative()
 
 
 def _of_axis(off: np.ndarray, errors: np.ndarray) -> tuple[str, str, str]:

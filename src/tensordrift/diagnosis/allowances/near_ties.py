@@ -66,6 +66,7 @@ def _in_indices(rows: Rows, choices: Choices, before: Numbers) -> Flags:
     share = np.where(choices.after_choice, _NEAR_CHOICE * np.sqrt(before), _NEAR_TIE * before)
     chosen = rows.is_output | choices.after_choice | (rows["noise_rel_l2"] > 0)
     found: Flags = chosen & ~(rows["n_diff"] > _FEW + rows.size * share) & ~rows.by_checksum
+    found &= rows.round_off() == 0  # no choice gives its indices as floats
     return found
 
 

@@ -15,7 +15,7 @@ _MOST_IN_ATTENTION = 0.1
 _OUT_OF_SOFTMAX = 5  # the margin of growth, where other gradients have ACROSS_GAP
 
 
-def product(run: Facts, _: Tolerance) -> Allowed:
+def product(run: Facts, tolerance: Tolerance) -> Allowed:
     """Return the summed error of a product's terms, which can cancel. It rounds its factors, even float32 ones."""
     rows, calls, rms = run.rows, run.calls, run.errors.golden_rms
     forward = rows.is_product & rows.is_real & ~rows.is_backward
@@ -26,10 +26,10 @@ def product(run: Facts, _: Tolerance) -> Allowed:
     a, b, errors = factors[first[known]], factors[first[known] + 1], np.zeros(len(ops))
     of_term = np.maximum(run.rounded_rmse[a] * rms[b], run.rounded_rmse[b] * rms[a])
     errors[known] = np.nan_to_num(of_term * np.sqrt(_terms(rows, a, b)) / rms[where][known], posinf=0)
-    return _capped(run, where, np.maximum(errors, run.noise.floor[where] / 2))
+    return _capped(run, where, np.maximum(errors * tolerance.share[where], run.noise.floor[where] / 2))
 
 
-def cancellation(run: Facts, _: Tolerance) -> Allowed:
+def cancellation(run: Facts, tolerance: Tolerance) -> Allowed:
     """Return the error of the terms of a sum, a difference or a loss, against the small output that they leave."""
     rows, calls, rmse = run.rows, run.calls, run.rounded_rmse
     # The gradient of a product's bias is the sum of those that arrive at its op.
@@ -41,11 +41,13 @@ def cancellation(run: Facts, _: Tolerance) -> Allowed:
     of_inputs, norms = calls.largest(rmse, rows.is_input), calls.largest(rmse * np.sqrt(rows.size), rows.is_input)
     of_terms = np.where(of_bias[where], gathered(norms, calls.forward)[calls.forward[ops]], norms[ops]) / np.sqrt(size)
     cancelled = np.where(rms > 0, np.where(sums[where], of_terms, of_inputs[ops]) / rms, 0)
-    # The backward of a mean or a loss spreads one number. What cancels in it is the difference that the forward took.
-    spreads = (adds & rows.is_backward)[where] & (size > calls.largest(rows.size, rows.is_input)[ops])
+    # The backward of a mean spreads its numbers, and adds none. In a loss's, the difference that it took cancels.
+    spreads = rows.is_backward[where] & ~of_bias[where] & (size > calls.largest(rows.size, rows.is_input)[ops])
     forward = calls.forward[ops]
     difference = np.sqrt(looked_up(calls.largest(run.errors.golden_rms, rows.is_output), forward))
-    return Allowed(where, np.where(spreads, np.nan_to_num(of_inputs[forward] / difference, posinf=0), cancelled))
+    of_loss = np.nan_to_num(of_inputs[forward] / difference, posinf=0) * rows.is_a("loss")[where]
+    errors = np.where(spreads, of_loss, cancelled)
+    return Allowed(where, errors * tolerance.share[where])  # in the scale that the row is measured against
 
 
 def exponential(run: Facts, tolerance: Tolerance) -> Allowed:

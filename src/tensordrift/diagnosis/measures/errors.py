@@ -10,6 +10,8 @@ from tensordrift.diagnosis.rows import Rows
 
 _MOST = 1e6  # a relative error against a golden of zeros; only NaN and Inf count as infinite
 _SPARSE = 0.2  # the share of the elements that carry the error, at most; noise spreads over 0.64
+_SMALL_TOKEN = 0.1  # of a typical token's size: the gradient of a smaller one is measured against this
+_UNRELATED = 0.5  # the error of a token that is all rounding, or all wrong
 
 
 class Errors:
@@ -35,6 +37,16 @@ class Errors:
         np.copyto(self.rmse, rows["rmse"], where=rows.has("rmse"))
 
         self.mean_token, self.worst_token = (self._of_values(rows[name]) for name in ("mean_row_err", "max_row_err"))
+        if rows.by_values.any():
+            # A token's gradient may be zero but for rounding, as a first query's is. It is then 100% off, and harmless.
+            most = self.total * np.sqrt(rows.size / rows.last_axis) / _SMALL_TOKEN
+            np.minimum(self.worst_token, most, out=self.worst_token, where=rows.is_backward)
+
+    def of_ordinary_tokens(self) -> Numbers:
+        """Return the mean error by token, where a norm layer could bring it out from behind a few huge tokens."""
+        rows = self._rows
+        by_outliers = (self.worst_token > _UNRELATED) & (self.mean_token < self.worst_token / 2)
+        return np.where(rows.is_backward | rows.is_parameter | by_outliers, 0, self.mean_token)
 
     def bias(self) -> Numbers:
         """Return the larger of two parts of the error: a wrong scale, and an offset that all elements share."""

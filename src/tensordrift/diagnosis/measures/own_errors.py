@@ -37,9 +37,8 @@ class OwnErrors:
         rounding = _rounding(rows, own, rules, np.maximum(coarsest, working), peers)
         ratio = np.where(own.error > 0, own.error / rounding, 0)
         worst = np.fmax(ratio, _worst_slice(own, rounding) / SLICE)
-        # An op that is over the limit in a noise run too is held to that noise.
-        noise = own["noise_local_rel_l2"] / rounding
-        worst /= np.where(noise > self.limit, noise * rules.margins.noise_run / self.limit, 1)
+        # An own error within the margin of the noise run's is not new.
+        worst /= np.fmax(own["noise_local_rel_l2"] / rounding * rules.margins.noise_run / self.limit, 1)
 
         within = worst <= self.limit
         counts = within | ~_is_doubted(own, peers, within)

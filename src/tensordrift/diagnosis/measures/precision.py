@@ -12,9 +12,9 @@ from tensordrift.diagnosis.rows import Rows
 from tensordrift.settings import Rules
 from tensordrift.tensors import dtypes
 
-_FLOAT32 = dtypes.round_off("float32")
+_FLOAT32, _BFLOAT16 = dtypes.round_off("float32"), dtypes.round_off("bfloat16")
 _WIDE_FLOOR, _WIDE_BOUND = 16, 125  # times: float32 and float64 sums differ by their order
-_FLOAT16_STEP, _MOST_SUBNORMAL = 2.0**-24, 0.03
+_MOST_SUBNORMAL = 0.03
 _NARROW = ("bfloat16", "float16")
 _COMMON = 0.25  # a 16-bit dtype in this share of the outputs, or in any product, is the run's, as under autocast
 _MOST = 0.7  # of the outputs
@@ -31,6 +31,7 @@ _PILING_UP = 1.15  # the error of the later ones, against it
 class Noise(NamedTuple):
     floor: Numbers  # for each row, the error that its op may add by rounding
     bound: Numbers  # and the most that it may have when nothing is known of what came before it
+    is_coarse: Flags  # it is, or comes of, a float of 8 bits or fewer
     of_any_op: float  # the round-off of the working precision, if that is not of the products alone; or 0
     notes: list[str]
 
@@ -58,13 +59,25 @@ def noise(rows: Rows, calls: Calls, errors: Errors, rules: Rules, own: Recompute
     rounding[touched] = np.maximum(rounding[touched], working)
     rounding[rows.is_exact] = 0
 
-    # Below its normal range, float16 keeps fewer digits.
-    halves = rows.is_real & rows.among("dtype", "float16")
-    subnormal = np.minimum(np.nan_to_num(_FLOAT16_STEP / 2 / errors.golden_rms[halves], posinf=0), _MOST_SUBNORMAL)
-    rounding[halves] = np.maximum(rounding[halves], subnormal)
-    wide = rounding <= _FLOAT32
+    is_coarse, wide = rounding > _BFLOAT16, rounding <= _FLOAT32
+    np.maximum(rounding, _below_normal_range(rows, errors), out=rounding)
     floor, bound = (np.where(wide, times * rounding, rounding) for times in (_WIDE_FLOOR, _WIDE_BOUND))
-    return Noise(floor, rules.margins.bound * bound, of_any_op, notes)
+    bound *= rules.margins.bound
+    # Values of 8 bits are rounded once, from 16-bit arithmetic at worst, unless all ops are declared so coarse.
+    roundings = rules.margins.gain if working > _BFLOAT16 else 1
+    bound[is_coarse] = rules.margins.bound * _BFLOAT16 + roundings * rounding[is_coarse]
+    return Noise(floor, bound, is_coarse, of_any_op, notes)
+
+
+def _below_normal_range(rows: Rows, errors: Errors) -> Numbers:
+    """Return the rounding of a tensor that is so small that its dtype keeps fewer digits of it, as float16 does."""
+    found = np.zeros(len(rows), np.float32)
+    for dtype in rows.words("dtype", rows.is_real):
+        if (round_off := dtypes.round_off(dtype)) > _FLOAT32:
+            where, half_step = rows.is_real & rows.among("dtype", dtype), dtypes.limits(dtype)["tiny"] * round_off
+            most = max(_MOST_SUBNORMAL, 2 * round_off)
+            found[where] = np.minimum(np.nan_to_num(half_step / errors.golden_rms[where], posinf=0), most)
+    return found
 
 
 def of_dtypes(rows: Rows, rules: Rules) -> float:

@@ -6,7 +6,7 @@ import numpy as np
 
 from tensordrift.diagnosis.allowances.small import negligible
 from tensordrift.diagnosis.allowances.values import absorbed_overflow
-from tensordrift.diagnosis.arrays import Flags, looked_up
+from tensordrift.diagnosis.arrays import Flags, medians
 from tensordrift.diagnosis.checks import TINY
 from tensordrift.diagnosis.facts import Facts
 from tensordrift.diagnosis.measures.own_errors import OwnErrors
@@ -21,10 +21,11 @@ _CEILING = 12  # times the bound: how far a forward pass may creep
 def doubts(run: Facts, tolerance: Tolerance, tipped: Flags, overridden: Flags) -> Iterator[str]:
     """Yield the reasons why finding no fault may mean little."""
     rows = run.rows
+    remedy = "Compare" if rows.has("noise_rel_l2").any() else "Give a --noise-run, or compare"
     for name in _first(rows, _crept(run, tolerance, tipped) & ~overridden) if rows.by_values.any() else ():
         yield (
             f"No op stands out, but by {name} the error has grown so large that it would hide a fault. "
-            "Give a --noise-run, or compare in a finer precision."
+            f"{remedy} in a finer precision."
         )
     noise = rows["noise_rel_l2"][rows.has("noise_rel_l2") & rows.is_real]
     if len(noise) and np.median(noise) > _HOPELESS:
@@ -70,12 +71,19 @@ def _crept(run: Facts, tolerance: Tolerance, tipped: Flags) -> Flags:
     rows, calls, error = run.rows, run.calls, tolerance.error
     starts, backward_rows = calls.first_row[calls.first_op], np.cumsum(rows.is_backward)
     first_pass = ~rows.is_backward & (backward_rows == backward_rows[starts][calls.rank_step_of_row])
-    forward = first_pass & rows.by_values & rows.is_real & rows.is_output & (rows.size >= TINY)
+    results = rows.by_values & rows.is_real & rows.is_output & (rows.size >= TINY) & ~tolerance.rows(negligible)
     coarsest = np.maximum.reduceat(run.noise.bound, starts)[calls.rank_step_of_row]
     ceiling = np.minimum(_CEILING * coarsest * (1 + rows["step"]) ** 2, _HOPELESS)
-    expected = run.rules.margins.noise_run * np.fmax(tolerance.explains, rows["noise_rel_l2"])
-    high = np.isfinite(error) & (error > np.maximum(ceiling, expected))
-    crept: Flags = forward & high & ~tolerance.rows(negligible) & ~calls.in_rank_step_of(tipped & ~rows.is_backward)
+    # A noise run shows that so much error is no fault. It cannot show that no fault hides in it.
+    noise = np.minimum(run.rules.margins.noise_run * rows["noise_rel_l2"], _HOPELESS)
+    expected = np.fmax(run.rules.margins.noise_run * tolerance.explains, noise)
+    # Single gradients may be mostly rounding. Those of a whole pass may not.
+    backward = results & rows.is_backward
+    typical = medians(error, calls.rank_step_of_row, backward)[calls.rank_step_of_row]
+    high = np.where(
+        backward, np.minimum(typical, error) > _HOPELESS, first_pass & (error > np.maximum(ceiling, expected))
+    )
+    crept: Flags = results & high & np.isfinite(error) & ~calls.in_rank_step_of(tipped & ~rows.is_backward)
     return crept
 
 

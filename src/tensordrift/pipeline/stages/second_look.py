@@ -24,6 +24,7 @@ from tensordrift.store import arrow
 from tensordrift.tensors import dtypes
 from tensordrift.tensors.boxes import Chunks
 from tensordrift.tensors.views import View
+from tensordrift.vocabulary import Kind
 
 T = TypeVar("T")
 Place = tuple[int, int | None, str | None, int | None]  # step, rank, model, seq
@@ -46,8 +47,11 @@ def with_kinds(run: Run, plans: Sequence[Plan], tensors: pa.Table, judgement: Ju
     found = _look(run, plans, _name, asked)
 
     def named(fault: Fault) -> Fault:
-        name = found.get(fault.place)
-        return replace(fault, kind=name[0], kind_detail=name[1]) if name and fault.is_vague else fault
+        if not (fault.is_vague and (name := found.get(fault.place))):
+            return fault
+        if name[0] is Kind.UNEXPLAINED:  # only a clue
+            return replace(fault, kind_detail=fault.kind_detail or name[1])
+        return replace(fault, kind=name[0], kind_detail=name[1])
 
     return replace(judgement, faults=[named(fault) for fault in judgement.faults])
 
