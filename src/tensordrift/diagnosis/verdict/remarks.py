@@ -6,7 +6,7 @@ import numpy as np
 
 from tensordrift.diagnosis.allowances.small import negligible
 from tensordrift.diagnosis.allowances.values import absorbed_overflow
-from tensordrift.diagnosis.arrays import Flags, medians
+from tensordrift.diagnosis.arrays import Flags, looked_up, medians
 from tensordrift.diagnosis.checks import TINY
 from tensordrift.diagnosis.facts import Facts
 from tensordrift.diagnosis.measures.own_errors import OwnErrors
