@@ -11,6 +11,7 @@ from tensordrift.tensors.views import View
 from tensordrift.vocabulary import Phase, Role
 
 MAX_OPS = 5_000_000
+OVERWRITTEN = "it equals its op's output: the op may work in place, and have been recorded after it ran"
 
 
 class Statistics(NamedTuple):
@@ -52,6 +53,7 @@ class Tensor(NamedTuple):
     check: CrossCheck | None = None
     cuts: tuple[Cut, ...] | None = None  # how it is spread over ranks, where the dump says; () if all hold copies
     is_unwanted: bool = False  # the user has left it out, so it is not recomputed either
+    equals_output: bool = False  # an input that its op hands on as it is, or that was recorded after the op changed it
 
     @property
     def is_none(self) -> bool:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tensordrift.formats.records import Statistics, Tensor
+from tensordrift.formats.records import OVERWRITTEN, Statistics, Tensor
 from tensordrift.tensors.boxes import squeezed
 from tensordrift.vocabulary import Evidence, Role, Status
 
@@ -32,6 +32,8 @@ def basis(target: Tensor, golden: Tensor, absence: str) -> Basis:
         return _of_plain_values(target, golden, absence)
     if target.shape != golden.shape and squeezed(target.shape) != squeezed(golden.shape):
         return Basis(None, Status.SHAPE_MISMATCH, f"shape {list(target.shape)} against {list(golden.shape)}")
+    if target.equals_output != golden.equals_output:
+        return Basis(None, Status.SKIPPED, OVERWRITTEN)
     if target.view and golden.view:
         return _VALUES
     if target.checksum and golden.checksum and target.checksum.method == golden.checksum.method:

@@ -6,6 +6,7 @@ import numpy as np
 
 from tensordrift.diagnosis.arrays import Flags, Numbers, narrow
 from tensordrift.diagnosis.graph.calls import Calls
+from tensordrift.diagnosis.measures import extremes
 from tensordrift.diagnosis.measures.errors import Errors
 from tensordrift.diagnosis.measures.recomputed import Recomputed, Shared
 from tensordrift.diagnosis.rows import Rows
@@ -145,6 +146,8 @@ def _fits(rows: Rows, side: str, dtype: str, chosen: Flags) -> Flags:
 
 def _hidden_in_products(rows: Rows, errors: Errors, singles: Flags) -> str | None:
     """Return the precision that products round their operands to: the first is off by one rounding, later ones more."""
+    if extremes.show_tf32(rows, singles):
+        return "tfloat32"
     products = singles & rows.is_product & rows.by_values & rows.is_ordered & ~rows.is_backward
     found = errors.total[products]
     if len(found) < _FEWEST_PRODUCTS or np.median(found[1:]) < _PILING_UP * found[0]:

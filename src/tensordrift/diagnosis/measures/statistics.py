@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tensordrift.diagnosis.arrays import Flags, Numbers
+from tensordrift.diagnosis.arrays import Flags, Numbers, medians
 from tensordrift.diagnosis.rows import Rows
 from tensordrift.diagnosis.table import Table
 from tensordrift.tensors import dtypes
@@ -11,18 +11,39 @@ _EXTREMES = 3  # a change in the minimum or the maximum counts this many times l
 _SIX_DIGITS = 1e-5
 _MASKED_BELOW = 0.97  # of a dtype's lowest number: a mask with a score added
 
+# On a CPU, PyTorch's norm adds squares one by one in float32, in eight lanes. These are errors for 2^24 elements.
+_FLOAT32_TERMS = 2.0**24
+_WORST_NORM = 1 / 32  # it grows as the size
+_LEAST_NORM = 6e-5  # a tenth of the usual error, which grows as the size to the power of 1.5
+_FEWEST_SUMMED = 1024
+
 Statistics = dict[str, Numbers]  # of one side
 
 
 def moved(rows: Rows) -> tuple[Numbers, Flags]:
     """Return each row's largest relative change, at best a lower bound of its error; and where NaN or Inf differ."""
     changes, broken = np.empty(len(rows), np.float32), np.empty(len(rows), bool)
+    slack = norm_slack(rows)
     for where, block in rows.blocks():
-        changes[where], broken[where] = _moved(block, rows.size[where], rows.is_discrete[where])
+        changes[where], broken[where] = _moved(block, rows.size[where], rows.is_discrete[where], slack[where])
     return changes, broken
 
 
-def _moved(rows: Table, size: Numbers, is_discrete: Flags) -> tuple[Numbers, Flags]:
+def norm_slack(rows: Rows) -> Numbers:
+    """Return how far each row's two norms may differ because the dumpers summed them differently.
+
+    That is at most size x round-off / 32. It is less where most tensors of about that size show that they summed alike.
+    """
+    slack = np.zeros(len(rows), np.float32)
+    where = np.flatnonzero(rows.by_statistics & ~rows.is_discrete & (rows.size >= _FEWEST_SUMMED))
+    if len(where):
+        terms, classes = rows.size[where] / _FLOAT32_TERMS, (np.log2(rows.size[where]) / 2).astype(np.uint8)
+        shown = np.abs(rows["target_norm"][where] / rows["golden_norm"][where] - 1) / (_LEAST_NORM * terms**1.5)
+        slack[where] = _WORST_NORM * terms * np.minimum(medians(shown, classes, np.isfinite(shown)), 1)[classes]
+    return slack
+
+
+def _moved(rows: Table, size: Numbers, is_discrete: Flags, slack: Numbers) -> tuple[Numbers, Flags]:
     target, golden = (
         {name: rows[f"{side}_{name}"] for name in ("min", "max", "mean", "norm")} for side in ("target", "golden")
     )
@@ -36,7 +57,7 @@ def _moved(rows: Table, size: Numbers, is_discrete: Flags) -> tuple[Numbers, Fla
 
     reach = np.fmax(*(np.where(masked[name] | np.isinf(golden[name]), 0, np.abs(golden[name])) for name in masked))
     magnitude = np.fmin(golden["norm"] / np.sqrt(size), reach)
-    bulk = np.maximum(change("norm", golden["norm"]), change("mean", magnitude))
+    bulk = np.maximum(change("norm", golden["norm"]) - slack, change("mean", magnitude))
     # Integers must be equal. But a dump rounds their mean and norm, and a side measured from its values does not.
     bulk[is_discrete & (rows.has("target_nan") != rows.has("golden_nan")) & (bulk < _SIX_DIGITS)] = 0
     extremes = np.maximum(change("min", reach), change("max", reach))

@@ -10,7 +10,12 @@ from tensordrift.formats.manifests import find_manifests
 from tensordrift.formats.msprobe.calls import read_parents, read_sources
 from tensordrift.formats.msprobe.exchanges import exchanges
 from tensordrift.formats.msprobe.names import parse_name
-from tensordrift.formats.msprobe.ops import communication, without_buffers
+from tensordrift.formats.msprobe.ops import (
+    communication,
+    with_gradients_counted_afresh,
+    with_overwritten,
+    without_buffers,
+)
 from tensordrift.formats.msprobe.values import DATA_FOLDER, Leaves
 from tensordrift.formats.records import Dump, Op, Tensor, Trace, limit_ops
 from tensordrift.settings import Settings
@@ -56,7 +61,7 @@ def _read_file(path: str) -> Trace:
         ops = [op for name in list(records) for op in _ops(name, records.pop(name), leaves, parents, sources)]
     except RecursionError as error:
         raise UnreadableError(f"{path}: a value is nested too deeply") from error
-    return Trace(ops, ordered=True, notes=[*notes, *leaves.notes()])
+    return Trace(with_gradients_counted_afresh(ops), ordered=True, notes=[*notes, *leaves.notes()])
 
 
 def _refuse_other_tasks(path: str, task: object, records: dict[str, Any]) -> None:
@@ -89,7 +94,7 @@ def _ops(name: str, record: Any, leaves: Leaves, parents: dict[str, str], source
     op = Op(
         name,
         parsed.signature,
-        without_buffers(parsed, tensors),
+        without_buffers(parsed, with_overwritten(parsed, tensors)),
         parsed.type,
         parsed.phase,
         parents.get(name) or parents.get(parsed.forward),

@@ -1,12 +1,12 @@
-"""What certain APIs mean: which exchange tensors between ranks, and which touch uninitialised memory."""
+"""What certain records mean: which exchange tensors between ranks, and which hold memory that is not the op's input."""
 
 import zlib
 from collections.abc import Sequence
 from functools import lru_cache
 
 from tensordrift.formats.msprobe.names import OpName
-from tensordrift.formats.records import Communication, Tensor
-from tensordrift.ops.lookup import named
+from tensordrift.formats.records import OVERWRITTEN, Communication, Op, Tensor
+from tensordrift.ops.lookup import is_a, named
 from tensordrift.vocabulary import Phase, Role
 
 _DISTRIBUTED = "Distributed."
@@ -61,6 +61,32 @@ def without_buffers(name: OpName, tensors: list[Tensor]) -> list[Tensor]:
         tensor._replace(skip=BUFFER) if tensor.shape is not None and f"{tensor.slot}.".startswith(unused) else tensor
         for tensor in tensors
     ]
+
+
+def with_overwritten(name: OpName, tensors: list[Tensor]) -> list[Tensor]:
+    """Return the tensors of an op, with a mark on each input of a module that equals one of its outputs.
+
+    Some releases record a module's inputs after it has run, and so after ReLU(inplace=True) has overwritten them.
+    """
+    if name.is_api or name.phase is not Phase.FORWARD:
+        return tensors
+    outputs = [(t.shape, t.statistics, t.checksum) for t in tensors if t.role is Role.OUTPUT and t.statistics]
+    for at, tensor in enumerate(tensors):
+        if tensor.role is Role.INPUT and (tensor.shape, tensor.statistics, tensor.checksum) in outputs:
+            skip = OVERWRITTEN if is_a(name.type, "activation") else None  # or it would be recomputed from its result
+            tensors[at] = tensor._replace(equals_output=True, skip=skip)
+    return tensors
+
+
+def with_gradients_counted_afresh(ops: list[Op]) -> list[Op]:
+    """Return the ops, with each module's gradients tied to its calls. Some releases count them on from step to step."""
+    first: dict[str, int] = {}
+    for at, op in enumerate(ops):
+        if op.forward and op.signature.endswith(".parameters_grad"):
+            call, _, counter = op.forward.rpartition(".")
+            if len(counter) < 10 and (before := first.setdefault(op.signature, int(counter))):
+                ops[at] = op._replace(forward=f"{call}.{int(counter) - before}")
+    return ops
 
 
 @lru_cache(maxsize=4096)
