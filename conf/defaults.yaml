@@ -30,6 +30,7 @@ polygraphy:
 
 rules:
   # A run is incomplete when a larger share of either side's outputs, in any step and rank, has no partner.
+  # The model's results always need one, unless this is 1.
   max_unpaired: 0.1
   # What the target computes in, where that is coarser than its dumped dtypes: bfloat16, float16, tfloat32 and so on.
   # null: estimated from the run.

@@ -98,4 +98,10 @@ class Side(StrEnum):
 # The statuses that judging gives, and may change. The others are facts about the dumps.
 JUDGED = (Status.IDENTICAL, Status.OK, Status.FAULT, Status.INHERITED)
 
-UNREAD = "paired, but not read: --pairs-only"  # a `reason` that the judge knows, in stored runs too: never reword it
+# The words of `reason` that the judge knows, in stored runs too: never reword them.
+UNREAD = "paired, but not read: --pairs-only"
+IGNORED = "ignored by the mapping: "  # and then the pattern
+NO_COMMON_DATA = "the two dumps have no values, statistics or checksums of it in common"
+NO_OWN_DATA = "the dump has no values or statistics of it"
+NO_DATA = (NO_COMMON_DATA, NO_OWN_DATA)
+HOLDS_NONE = {side: f"the {side} holds None here" for side in Side}

@@ -103,11 +103,8 @@ def with_fused_norm(size):
         records = {f"Torch.neg.{at}.forward": forward([X.astype(dtype)], -X.astype(dtype)) for at in range(12)}
         x, gain = X.astype(dtype), W[0].astype(dtype)
         normed = x.astype("f4") / np.sqrt(np.square(x.astype("f4")).mean(-1, keepdims=True) + 1e-6) * gain
-        return (
-            records | {"NPU.npu_rms_norm.0.forward": forward([x, gain], rough(normed, size).astype(dtype))}
-            if is_target
-            else records
-        )
+        fused = {"NPU.npu_rms_norm.0.forward": forward([x, gain], rough(normed, size).astype(dtype))}
+        return (fused if is_target else {}) | records
 
     return ops
 

@@ -17,6 +17,7 @@ from tensordrift.diagnosis.measures.precision import of_dtypes
 from tensordrift.diagnosis.measures.recomputed import Recomputed
 from tensordrift.diagnosis.rows import Row, Rows
 from tensordrift.diagnosis.verdict import completeness, own_faults, remarks, wording
+from tensordrift.diagnosis.verdict.asked import Asked
 from tensordrift.diagnosis.verdict.statuses import ratio_column
 from tensordrift.ops.spec import Trait
 from tensordrift.settings import Rules
@@ -24,13 +25,15 @@ from tensordrift.vocabulary import Check, Kind, Status
 
 
 @np.errstate(all="ignore")
-def judge_alone(tensors: pa.Table, rules: Rules) -> Judgement:
+def judge_alone(tensors: pa.Table, rules: Rules, asked: Asked) -> Judgement:
     """Return the faults, a status for each row, and the problems."""
     rows = Rows(tensors)
-    problems = completeness.unreadable(rows)
     if not (rows.compared & ~rows.is_scalar).any():
-        return Judgement({}, [], problems or ["Nothing was checked: the dump has no values or statistics."], [])
+        return Judgement(
+            {}, [], completeness.unreadable(rows) or ["Nothing was checked: the dump has no values or statistics."], []
+        )
     calls, recomputed = Calls(rows), Recomputed(rows, rules)
+    problems, left_out = completeness.of_one_dump(rows, calls, rules, asked)
     own = OwnErrors(rows, calls, recomputed, rules, of_dtypes(rows, rules))
     timeline = Timeline(rows, calls, Exchanges(rows, calls))
 
@@ -53,7 +56,7 @@ def judge_alone(tensors: pa.Table, rules: Rules) -> Judgement:
     harmless = [] if len(origin) else rows.take("name", np.flatnonzero(has_inf)[:1])
     notes = [f"{name} holds Inf, which reaches no result and makes no NaN." for name in harmless]
     notes += [*remarks.rounded_buffers(rows, own), *([recomputed.shared.note] if recomputed.shared else [])]
-    return Judgement(columns, list(_faults(rows, calls, own, order, is_origin)), problems, notes)
+    return Judgement(columns, list(_faults(rows, calls, own, order, is_origin)), problems, [*left_out, *notes])
 
 
 def _nonfinite(rows: Rows, calls: Calls) -> tuple[Flags, Flags]:

@@ -1,7 +1,7 @@
 """What judging finds."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -39,6 +39,11 @@ class Fault:
         """Return its row of `faults`, whose `detail` also tells its kind and its check."""
         detail = f"{self.detail}: {self.kind_detail}" if self.kind_detail else self.detail
         return vars(self) | {"detail": f"{detail} ({self.check_detail})" if self.check_detail else detail}
+
+
+class Remarks(NamedTuple):
+    problems: list[str]
+    notes: list[str]
 
 
 @dataclass(frozen=True)

@@ -18,27 +18,30 @@ from tensordrift.diagnosis.findings import apply_checks
 from tensordrift.diagnosis.rows import Rows
 from tensordrift.diagnosis.tolerance import Allowance, Tolerance
 from tensordrift.diagnosis.verdict import completeness, remarks
+from tensordrift.diagnosis.verdict.asked import NOTHING_ASKED, Asked
 from tensordrift.diagnosis.verdict.blame import Blame
 from tensordrift.diagnosis.verdict.statuses import judged_columns
 from tensordrift.settings import Rules
 
 
 @np.errstate(all="ignore")
-def judge(tensors: pa.Table, rules: Rules, allowances: Sequence[Allowance] = ALLOWANCES) -> Judgement:
+def judge(
+    tensors: pa.Table, rules: Rules, allowances: Sequence[Allowance] = ALLOWANCES, asked: Asked = NOTHING_ASKED
+) -> Judgement:
     """Return the faults, a status for each row, and the problems.
 
     A run with a fault fails. One with no fault but a problem is incomplete. Any other passes.
     """
     rows = Rows(tensors)
-
-    # 1. Was enough compared? An unreadable file, a missing rank and too many unpaired tensors are problems.
-    problems = completeness.problems(rows, rules)
     if not len(rows):
-        return Judgement({}, [], problems, [])
+        return Judgement({}, [], [completeness.NOTHING], [])
 
-    # 2. Work out what feeds what, each row's error, and the rounding noise of the precision that the run computes in.
+    # 1. Work out what feeds what, each row's error, and the rounding noise of the precision that the run computes in.
     # An op that was recomputed from its own inputs also has its own error, which owes nothing to what lies upstream.
     run = Facts(rows, rules)
+
+    # 2. Was enough compared? An unreadable file, a missing rank and results with no partner are problems.
+    left_out = completeness.of_comparison(rows, run.calls, rules, asked)
 
     # 3. A row may have the error upstream of it, and more where an allowance knows a healthy cause.
     tolerance = Tolerance(run, allowances)
@@ -63,6 +66,6 @@ def judge(tensors: pa.Table, rules: Rules, allowances: Sequence[Allowance] = ALL
     return Judgement(
         columns=judged_columns(run, tolerance, findings, blame, divergence.tipped, fixed.covered),
         faults=blame.faults(),
-        problems=[*problems, *fixed.problems, *doubts, *remarks.lone_gradients(run)],
-        notes=[*run.noise.notes, *fixed.notes, *remarks.notes(run, tolerance, divergence.tipped)],
+        problems=[*left_out.problems, *fixed.problems, *doubts],
+        notes=[*left_out.notes, *run.noise.notes, *fixed.notes, *remarks.notes(run, tolerance, divergence.tipped)],
     )

@@ -99,7 +99,7 @@ class Trace:
     checks: Mapping[str, Sequence[tuple[Tensor, Tensor]]] = field(default_factory=dict, kw_only=True)
     by_names: bool = field(default=False, kw_only=True)  # its order was not recorded, but read from its names
     gap: str | None = field(default=None, kw_only=True)  # a sign that some of its tensors may be lost
-    last: str | None = field(default=None, kw_only=True)  # the tensor written last, if nothing else marks its end
+    written: Sequence[str] = field(default=(), kw_only=True)  # its tensors' names, if written in another order
 
     def __post_init__(self) -> None:
         limit_ops(len(self.ops))
@@ -119,6 +119,7 @@ class Part:
     rank: int | None
     read: Callable[[], Trace]  # runs in a worker, so it must pickle
     model: str | None = None
+    is_device: bool = False  # its rank is a device's number, which need not count from 0
 
 
 @dataclass(frozen=True)

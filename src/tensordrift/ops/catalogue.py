@@ -56,6 +56,14 @@ CATALOGUE = (
         signature="self",
         buffers="self",
     ),
+    # These give no new numbers, or only test them. A run that lacks one at its end has lost no result.
+    OpSpec(
+        "bookkeeping",
+        names="to type type_as float double half bfloat16 int long bool cpu cuda npu numpy tolist item detach clone "
+        "contiguous view view_as flatten permute transpose t getitem identity zeros ones full arange tensor "
+        "isnan isinf isfinite allclose equal any all",
+        classes="DistributedDataParallel DataParallel FullyShardedDataParallel OptimizedModule",
+    ),
     # The nodes of a compiled graph.
     OpSpec("graph input", names="Data"),
     OpSpec("constant", Trait.NO_KERNEL, names="Const Constant ConstantOp FileConstant Variable VariableV2"),

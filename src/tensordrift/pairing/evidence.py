@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from tensordrift.formats.records import OVERWRITTEN, Statistics, Tensor
 from tensordrift.tensors.boxes import squeezed
-from tensordrift.vocabulary import Evidence, Role, Status
+from tensordrift.vocabulary import HOLDS_NONE, NO_COMMON_DATA, NO_OWN_DATA, Evidence, Role, Side, Status
 
 
 class Basis(NamedTuple):
@@ -16,7 +16,7 @@ class Basis(NamedTuple):
 ABSENT = Tensor("", "", Role.OUTPUT)  # stands for a side that has no tensor in a row
 
 _NOTHING = Basis(None, Status.SKIPPED, "no data: the value is None")
-_NOTHING_COMMON = Basis(None, Status.SKIPPED, "the two dumps have no values, statistics or checksums of it in common")
+_NOTHING_COMMON = Basis(None, Status.SKIPPED, NO_COMMON_DATA)
 _NO_STATISTICS = Statistics(None, None, None, None)
 _VALUES, _CHECKSUM = Basis(Evidence.VALUES), Basis(Evidence.CHECKSUM)
 _STATISTICS, _SCALAR = Basis(Evidence.STATISTICS), Basis(Evidence.SCALAR)
@@ -46,7 +46,7 @@ def basis(target: Tensor, golden: Tensor, absence: str) -> Basis:
 def own_basis(tensor: Tensor) -> Basis:
     """Return what a tensor of a dump with no golden can be checked on."""
     found = basis(tensor, tensor._replace(view=None, checksum=None, statistics=_NO_STATISTICS), "")
-    return found._replace(reason="the dump has no values or statistics of it") if found is _NOTHING_COMMON else found
+    return found._replace(reason=NO_OWN_DATA) if found is _NOTHING_COMMON else found
 
 
 def _of_plain_values(target: Tensor, golden: Tensor, absence: str) -> Basis:
@@ -54,9 +54,9 @@ def _of_plain_values(target: Tensor, golden: Tensor, absence: str) -> Basis:
     if target.is_none:
         if golden.is_none:
             return _NOTHING
-        return Basis(None, Status.ONLY_GOLDEN, absence if target is ABSENT else "the target holds None here")
+        return Basis(None, Status.ONLY_GOLDEN, absence if target is ABSENT else HOLDS_NONE[Side.TARGET])
     if golden.is_none:
-        return Basis(None, Status.ONLY_TARGET, absence if golden is ABSENT else "the golden holds None here")
+        return Basis(None, Status.ONLY_TARGET, absence if golden is ABSENT else HOLDS_NONE[Side.GOLDEN])
     if target.shape == golden.shape:
         return _SCALAR
     status = Status.SKIPPED if target.role is Role.INPUT else Status.SHAPE_MISMATCH

@@ -1,6 +1,6 @@
 """Pairing the parts of two dumps by their step and rank numbers."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from tensordrift.errors import InputError
@@ -25,6 +25,8 @@ class RankStep:
     whole_golden: bool = False  # its golden is rebuilt from several ranks
     recomputes: bool = False  # its target's ops are computed again from their inputs
     is_alone: bool = False  # no golden was given
+    reads_unpaired: bool = False  # a tensor with no partner is measured by itself, as it may hold NaN
+    may_hold_shards: bool = False  # its target is one of several ranks, and no layout was given
 
     @property
     def place(self) -> tuple[int, int | None, str | None]:
@@ -58,6 +60,22 @@ def pair_parts(target: Dump, golden: Dump, steps: Collection[int] = (), ranks: C
     if not rank_steps:
         raise InputError("Neither dump has the chosen ranks in the chosen steps. Change --step or --rank.")
     return rank_steps
+
+
+def left_out_by_paths(
+    target: Dump, golden: Dump, kept: Sequence[RankStep], steps: Collection[int], ranks: Collection[int]
+) -> Iterator[str]:
+    """Yield a note on one side's steps or ranks that are left out because the other's path leads into one."""
+    for side, dump, other_side, other in (("target", target, "golden", golden), ("golden", golden, "target", target)):
+        for axis, is_fixed in ("step", dump.one_step and not steps), ("rank", dump.one_rank and not ranks):
+            own, held, used = (
+                {getattr(each, axis) for each in some} - {None} for some in (dump.parts, other.parts, kept)
+            )
+            if is_fixed and own == used != set() and len(held) > 1 and held - used:
+                yield (
+                    f"The {side}'s path leads into {axis} {number_ranges(own)}, so {axis} {number_ranges(held - used)} "
+                    f"of the {other_side} was left out. To compare all, give the folder above."
+                )
 
 
 def number_ranges(numbers: Iterable[int]) -> str:

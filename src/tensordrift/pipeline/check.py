@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tensordrift.diagnosis.alone import judge_alone
+from tensordrift.diagnosis.verdict.asked import Asked
 from tensordrift.files import StrPath
 from tensordrift.pairing.parts import RankStep, pair_parts
 from tensordrift.paths import existing
@@ -52,5 +53,7 @@ def judge(run: Run, plans: Sequence[Plan], collected: Path) -> Path:
     tables = scratch.load(collected)
     if (tensors := with_infinite_maxima(run, plans, tables["tensors"])) is not tables["tensors"]:
         scratch.save(collected, tables | {"tensors": tensors})
-    scratch.save(path := run.scratch / "judgement", judge_alone(tensors, run.settings.rules))
+    scratch.save(
+        path := run.scratch / "judgement", judge_alone(tensors, run.settings.rules, Asked.of(run.request.arguments()))
+    )
     return path

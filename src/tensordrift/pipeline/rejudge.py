@@ -14,6 +14,7 @@ from tensordrift.diagnosis.alone import judge_alone
 from tensordrift.diagnosis.faults import Fault, Judgement
 from tensordrift.diagnosis.judge import judge
 from tensordrift.diagnosis.keys import judge_keys
+from tensordrift.diagnosis.verdict.asked import Asked
 from tensordrift.reports.summary import Summary, summarise
 from tensordrift.settings import Config, Settings, load_settings
 from tensordrift.store import folders, parquet, runs
@@ -65,7 +66,8 @@ def is_of_checkpoints(record: Mapping[str, Any]) -> bool:
 def _judge(record: Mapping[str, Any], tables: Mapping[str, pa.Table], settings: Settings) -> Judgement:
     if is_of_checkpoints(record):
         return judge_keys(tables["tensors"], tables.get("key_checks"), settings.checkpoint.tolerance)
-    return (judge if record["golden"] else judge_alone)(tables["tensors"], settings.rules)
+    asked = Asked.of(json.loads(record["arguments"] or "null"))
+    return (judge if record["golden"] else judge_alone)(tables["tensors"], settings.rules, asked=asked)
 
 
 def _with_earlier_kinds(judgement: Judgement, earlier: pa.Table) -> Judgement:

@@ -12,7 +12,8 @@ from tensordrift.store import arrow, parquet, schema, sql
 from tensordrift.vocabulary import Status
 
 # Only what a summary looks at: a large run has most of a gigabyte in its other columns.
-_TENSORS = f"SELECT name, status, allowance, evidence, rel_l2, cosine, max_abs_err, {', '.join(COLUMNS)} FROM tensors"
+_SHOWN = "name, status, reason, allowance, evidence, rel_l2, cosine, max_abs_err"
+_TENSORS = f"SELECT {_SHOWN}, {', '.join(COLUMNS)} FROM tensors"
 _COUNTS = "SELECT status, count(*) FROM tensors GROUP BY status"
 _ORDER = f"""SELECT {", ".join(order.COLUMNS)} FROM tensors
     WHERE step IN (SELECT step FROM tensors WHERE NOT ordered OR may_precede IS NOT NULL)"""

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from tensordrift.columns import among
 from tensordrift.diagnosis.faults import Fault
 from tensordrift.reports.coverage import Coverage, coverage
+from tensordrift.reports.left_out import LeftOut, left_out
 from tensordrift.reports.order import rival
 from tensordrift.vocabulary import Evidence, Status, Verdict
 
@@ -37,6 +38,7 @@ class Summary:
     excused: dict[str, int] = field(default_factory=dict)  # rows that pass by an allowance, by its name
     coverage: Coverage | None = None
     rival: str | None = None  # a tensor that is off too, and may have been computed before the first fault
+    left_out: LeftOut | None = None
 
     def as_json(self) -> dict[str, Any]:
         keys = ("step", "rank", "op", "tensor", "kind", "detail")
@@ -62,6 +64,7 @@ def summarise(store: Path, tables: Mapping[str, pa.Table]) -> Summary:
         excused=_tally(tensors["allowance"].filter(among(tensors["status"], Status.OK))),
         coverage=coverage(tensors),
         rival=rival(tables.get("order", tensors), first) if first else None,
+        left_out=left_out(tensors),
     )
 
 

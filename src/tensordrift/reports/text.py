@@ -15,6 +15,8 @@ def headline(summary: Summary) -> str:
         return counted(summary.fault_count, "fault") + ("; which came first is not known" if summary.rival else "")
     if summary.problems:
         return f"no fault found, but not everything was {'compared' if summary.golden else 'checked'}"
+    if summary.left_out and (count := sum(summary.left_out.wanted.values())) > sum(summary.evidence.values()):
+        return f"no fault found, but {count:,} of {sum(summary.counts.values()):,} tensors were left out"
     return "the target agrees with the golden" if summary.golden else "no NaN, and no recomputed op is off"
 
 
@@ -47,7 +49,8 @@ def run_facts(summary: Summary) -> list[tuple[str, str]]:
     excused = [("Allowances", _tally(summary.excused))] if summary.excused else []
     compared = [("Compared", _tally(by_evidence))] if summary.golden else []
     recomputed = [("Recomputed", str(summary.coverage))] if summary.coverage else []
-    return [("Tensors", _tally(summary.counts)), *compared, *recomputed, *excused]
+    left_out = [("Left out", str(summary.left_out))] if summary.left_out else []
+    return [("Tensors", _tally(summary.counts)), *compared, *left_out, *recomputed, *excused]
 
 
 def paths(summary: Summary) -> list[tuple[str, str]]:

@@ -6,13 +6,12 @@ import numpy as np
 
 from tensordrift.diagnosis.allowances.small import negligible
 from tensordrift.diagnosis.allowances.values import absorbed_overflow
-from tensordrift.diagnosis.arrays import Flags, looked_up, medians
+from tensordrift.diagnosis.arrays import Flags, medians
 from tensordrift.diagnosis.checks import TINY
 from tensordrift.diagnosis.facts import Facts
 from tensordrift.diagnosis.measures.own_errors import OwnErrors
 from tensordrift.diagnosis.rows import Rows
 from tensordrift.diagnosis.tolerance import Tolerance
-from tensordrift.vocabulary import Status
 
 _HOPELESS = 0.7  # a relative error at which two tensors have little to do with each other
 _CEILING = 12  # times the bound: how far a forward pass may creep
@@ -30,19 +29,6 @@ def doubts(run: Facts, tolerance: Tolerance, tipped: Flags, overridden: Flags) -
     noise = rows["noise_rel_l2"][rows.has("noise_rel_l2") & rows.is_real]
     if len(noise) and np.median(noise) > _HOPELESS:
         yield "The noise run has little to do with the golden, and would excuse anything. Give both the same inputs."
-
-
-def lone_gradients(run: Facts) -> Iterator[str]:
-    """Yield a problem if only one side trains a parameter, though both ran its module and a backward pass."""
-    rows, calls = run.rows, run.calls
-    ours, theirs = (calls.any(rows.among("status", status)) for status in (Status.ONLY_TARGET, Status.ONLY_GOLDEN))
-    ran, named_otherwise = looked_up(calls.any(rows.compared), calls.forward), ours & theirs
-    lone = rows.is_gradient & rows.is_alone & (ran & ~named_otherwise)[calls.of_row]
-    for name in _first(rows, lone & calls.in_rank_step_of(rows.compared & rows.is_backward)):
-        yield (
-            f"Only one side has a gradient for {name}, and {np.count_nonzero(lone) - 1:,} more. "
-            "Look for a frozen parameter or a detach, or `ignore` them in a --mapping."
-        )
 
 
 def notes(run: Facts, tolerance: Tolerance, tipped: Flags) -> Iterator[str]:

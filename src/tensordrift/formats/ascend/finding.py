@@ -51,7 +51,7 @@ def find(path: str, side: Side, _settings: Settings) -> Dump | None:
     kept = [(place, folder, listing) for place, folder, listing in found if place in current]
     ids = Counter(place[:3] for place in {place for place, _, _ in kept})
     parts = [
-        Part(folder, place.step, place.rank, partial(read, folder, listing), _model(place, ids[place[:3]] > 1))
+        Part(folder, place.step, place.rank, partial(read, folder, listing), _model(place, ids[place[:3]] > 1), True)
         for place, folder, listing in kept
     ]
     notes = []

@@ -29,7 +29,7 @@ def find(path: str, _side: Side, _settings: Settings) -> Dump | None:
     if not any(_is_round(found[0]) for found in rounds):
         return None
     processes = folders.one_process_each(path, ((int(found[2]), found[1]) for found in rounds))
-    parts = [Part(found[0], *_numbers(found[0]), partial(read_round, found[0])) for found in rounds]
+    parts = [Part(found[0], *_numbers(found[0]), partial(read_round, found[0]), is_device=True) for found in rounds]
     return Dump(path, _FORMAT, parts, one_rank=path in processes)
 
 

@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping
 
 from tensordrift.errors import UnreadableError
 from tensordrift.formats import folders
@@ -32,14 +32,9 @@ def read_round(folder: str, within: tuple[str, ...] = ()) -> Trace:
     if not held and not damage:
         raise UnreadableError(f"{folder}: it holds no tensor. The run ended early, or its filters match nothing.")
     ops = [_op(op, held[op]) for op in sorted(held, key=lambda op: (*ids(op), math.inf))]  # an op ends after its parts
-    last = None if damage else _last(list(rows) or sorted(files.places), held)
-    return Trace([*ops, *(damaged_op(statistics.NAME, cause) for cause in damage[:1])], ordered=True, last=last)
-
-
-def _last(written: Sequence[Place], held: Collection[tuple[str, ...]]) -> str | None:
-    """Of the last layer, the tensor that was written last. A cut between two rows leaves no other trace."""
-    kept = [place for place in reversed(written) if place.op in held]
-    return max(kept, key=lambda place: ids(place.op)[0]).name if kept else None
+    # Statistics that were cut between two rows lack the last rows of the last layer, whichever op those are of.
+    written = [place.name for place in sorted(rows, key=lambda place: ids(place.op)[0])]
+    return Trace([*ops, *(damaged_op(statistics.NAME, cause) for cause in damage[:1])], ordered=True, written=written)
 
 
 def read_lone(folder: str, place: Place) -> Trace:

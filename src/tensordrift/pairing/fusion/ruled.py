@@ -54,7 +54,8 @@ class _Pairer:
         ]
         table = [self._record(node, row) | {"seq": seq} for seq, (node, row) in enumerate(flat)]
         notes = list(self._notes([row for _, row in flat], unobserved))
-        return Paired(pairs, True, notes, list(self._problems()), {TABLE: table}, dumped=_dumped(pairs))
+        problems = list(self._problems([row for node in unobserved for row in rows[node.name]]))
+        return Paired(pairs, True, notes, problems, {TABLE: table}, dumped=_dumped(pairs))
 
     def _dump(self, node: Node) -> Op | None:
         return self._dumps.get(self._keys[node.name])
@@ -127,7 +128,14 @@ class _Pairer:
             **whereabouts(row.golden, row.golden and self._goldens.placed.get(row.golden.name), "golden_"),
         }
 
-    def _problems(self) -> Iterator[str]:
+    def _problems(self, unobserved: Sequence[Partners]) -> Iterator[str]:
+        """`unobserved` has the rows of the ops at and after which nothing is compared."""
+        targets = (row.target for row in unobserved if row.target and not row.golden)
+        if lacked := [each.name for each in targets if each.role is Role.OUTPUT and not (each.skip or each.damage)]:
+            yield (
+                f"The golden has nothing for {_some(lacked)}, and no output from there on was compared. "
+                "Dump it, or choose the other ops with --op."
+            )
         if self._missing:
             yield (
                 f"The target has no dump of {_some(self._missing)}, which {self._graph.path} lists. "

@@ -47,8 +47,8 @@ def read_ranks(parts: Sequence[Part], count: int) -> Ranks:
     checks: dict[str, list[tuple[Tensor, Tensor]]] = {}
     for name, pairs in (item for trace in traces.values() for item in trace.checks.items()):
         checks.setdefault(name, []).extend(pairs)
-    gap, last = next((trace.gap for trace in traces.values() if trace.gap), None), traces[max(traces)].last
-    return Ranks(first.ops, first.ordered, first.lone, notes, traces, damage, count, checks=checks, gap=gap, last=last)
+    gap = next((trace.gap for trace in traces.values() if trace.gap), None)
+    return Ranks(first.ops, first.ordered, first.lone, notes, traces, damage, count, checks=checks, gap=gap)
 
 
 def gather(ranks: Ranks, mesh: Mesh, side: str) -> Gathered:

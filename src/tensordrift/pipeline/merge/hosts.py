@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from tensordrift.columns import numbers
 from tensordrift.diagnosis.table import Table
-from tensordrift.diagnosis.verdict.completeness import is_missing
+from tensordrift.diagnosis.verdict.absent_parts import is_missing
 from tensordrift.errors import InputError
 from tensordrift.pairing.parts import number_ranges
 from tensordrift.pipeline.rejudge import judge_anew, unjudged

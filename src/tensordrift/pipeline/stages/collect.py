@@ -84,13 +84,13 @@ def _fold(pieces: Pieces, owners: Rows, chunks: sums.Sums, failed: Sequence[int]
 
 
 def _with_metrics(rows: pa.Table, measured: Rows, totals: sums.Sums) -> pa.Table:
-    """Return the rows with their metrics. A row of statistics takes only the per-side ones that its dump lacks."""
+    """Return the rows with their metrics. One not compared by values takes only the statistics that its dump lacks."""
     position = np.full(len(rows), -1)
     position[measured] = np.arange(len(measured))
     lookup = pa.array(position, mask=position < 0)
     by_values = among(rows["evidence"], Evidence.VALUES)
-    lacks = {side: pc.is_null(rows[f"{side}_max"]) for side in ("target", "golden")}
-    lacks["golden"] = pc.and_(lacks["golden"], rows["golden_name"].is_valid())
+    shapes = {"target": "shape", "golden": "golden_shape"}
+    lacks = {side: pc.and_(rows[f"{side}_max"].is_null(), rows[shape].is_valid()) for side, shape in shapes.items()}
     columns = {}
     for name, (values, defined) in metric_columns(totals).items():
         side = name.partition("_")[0]

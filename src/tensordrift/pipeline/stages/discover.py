@@ -3,6 +3,7 @@
 import os
 from dataclasses import replace
 
+from tensordrift.diagnosis.verdict.asked import Asked
 from tensordrift.errors import InputError
 from tensordrift.formats import discovery
 from tensordrift.formats.ascend.converters import with_scripts
@@ -11,7 +12,7 @@ from tensordrift.pairing.fusion.rank_steps import graph_rank_steps, is_of_graph,
 from tensordrift.pairing.mapping.loading import load_mapping
 from tensordrift.pairing.mapping.mapped import NameMapping
 from tensordrift.pairing.narrowing import narrowed
-from tensordrift.pairing.parts import RankStep, number_ranges, pair_parts
+from tensordrift.pairing.parts import RankStep, left_out_by_paths, number_ranges, pair_parts
 from tensordrift.pairing.shards.rank_steps import sharded_rank_steps
 from tensordrift.pipeline.run import Run
 from tensordrift.pipeline.stages.noise import noise_rank_steps
@@ -27,8 +28,17 @@ def discover(run: Run) -> list[RankStep]:
         run.problems.append("No values were read, as --pairs-only asks. The pairs are in `tensors` and `op_mapping`.")
     elif request.max_elements:
         run.notes.append(f"Only the first {request.max_elements:,} elements of each tensor were compared.")
-    recomputes = run.settings.recompute and request.elements is None
-    rank_steps = [replace(each, recomputes=recomputes) for each in _rank_steps(run, target, golden, mapping)]
+    reads_all, has_ranks = request.elements is None, len({part.rank for part in target.parts}) > 1
+    rank_steps = [
+        replace(
+            each,
+            recomputes=run.settings.recompute and reads_all,
+            reads_unpaired=reads_all,
+            may_hold_shards=has_ranks and each.rank is not None,
+        )
+        for each in _rank_steps(run, target, golden, mapping)
+    ]
+    run.notes[:0] = left_out_by_paths(target, golden, rank_steps, request.steps, request.ranks)
     if request.noise_run:
         noise = discovery.discover(request.noise_run, Side.TARGET, run.settings, "noise run")
         rank_steps += noise_rank_steps(noise, golden, rank_steps, mapping)
@@ -63,7 +73,10 @@ def _rank_steps(run: Run, target: Dump, golden: Dump, mapping: NameMapping) -> l
             run.notes.append("Ops were paired by name, which is wrong for fused ones. Give --fusion-rules.")
         return graph_rank_steps(target, golden, mapping, request.ops, request.steps, request.ranks, run.notes)
     if request.ops:
-        raise InputError("--op chooses among the ops of an Ascend graph. For other dumps, use `ignore` in a --mapping.")
+        advice = Asked.of(request.arguments()).how_to_leave_out
+        raise InputError(
+            f"--op chooses among the ops of an Ascend graph. To leave out an op of another dump, {advice}."
+        )
     if request.shards or target.sharded or golden.sharded:
         return sharded_rank_steps(target, golden, request.shards, mapping, request.steps, request.ranks)
     return [replace(each, pairing=mapping) for each in pair_parts(target, golden, request.steps, request.ranks)]

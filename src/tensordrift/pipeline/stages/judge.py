@@ -6,6 +6,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from tensordrift.diagnosis import judge as judging
+from tensordrift.diagnosis.verdict.asked import Asked
 from tensordrift.pipeline.run import Run
 from tensordrift.pipeline.stages import second_look
 from tensordrift.runtime import scratch
@@ -21,7 +22,7 @@ def judge(run: Run, plans: Sequence[Plan], collected: Path) -> Path:
     tensors = second_look.with_excess(run, plans, tables["tensors"])
     if tensors is not tables["tensors"]:
         scratch.save(collected, tables | {"tensors": tensors})
-    judgement = judging.judge(tensors, run.settings.rules)
+    judgement = judging.judge(tensors, run.settings.rules, asked=Asked.of(run.request.arguments()))
     path = run.scratch / "judgement"
     scratch.save(path, second_look.with_kinds(run, plans, tensors, judgement, _EXPLAINED))
     return path

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ from tensordrift.pairing.shards.pinning import InferredPairs, as_yaml
 from tensordrift.pairing.traces import Paired, pair_ops, pair_traces, with_checks
 from tensordrift.pipeline.run import Run
 from tensordrift.pipeline.stages.recompute import plan_ops
-from tensordrift.pipeline.stages.rows import tabulate
+from tensordrift.pipeline.stages.rows import own_places, tabulate
 from tensordrift.runtime import scratch
 from tensordrift.runtime.plans import Plan, fill
 from tensordrift.runtime.retries import is_last_attempt
@@ -71,11 +71,15 @@ def plan_rank_step(rank_step: RankStep, plan: Plan, last_attempt: bool) -> None:
     if target.checks and not rank_step.is_alone:
         paired = replace(paired, ops=[with_checks(op, target.checks) for op in paired.ops])
     notes = [*target.notes, *golden.notes, *paired.notes, *differing_attributes(paired.ops)]
-    if rank_step.target and rank_step.target.rank is not None and _looks_sharded(paired):
+    if rank_step.may_hold_shards and _looks_sharded(paired):
         notes.append("Some of the target's tensors have the shapes of shards. If they are, give --shards auto.")
     if rank_step.recomputes:
         plan_ops(rank_step, plan, paired, target, golden)
-    _save(rank_step, plan, replace(paired, notes=notes), absence)
+    if absence:  # the run cannot pass, whatever the other side holds
+        _save(replace(rank_step, reads_unpaired=False), plan, replace(paired, notes=notes), absence)
+    else:  # rules and shards put the rows in an order of their own
+        places = {} if paired.dumped else own_places(paired.ops, target, golden)
+        _save(rank_step, plan, replace(paired, notes=notes), places=places)
 
 
 def _read(part: Part | None, side: Side, rank_step: RankStep, last_attempt: bool) -> tuple[Trace, str | None]:
@@ -106,8 +110,15 @@ def _pin(run: Run, plans: Sequence[Plan]) -> None:
         run.notes.append(f"Placements were inferred. To pin them, copy {path} and give it to --shards.")
 
 
-def _save(rank_step: RankStep, plan: Plan, paired: Paired, absence: str | None = None) -> None:
+def _save(
+    rank_step: RankStep,
+    plan: Plan,
+    paired: Paired,
+    absence: str | None = None,
+    places: Mapping[str, pa.Array] | None = None,
+) -> None:
     columns, jobs = tabulate(rank_step, paired.ops, paired.ordered, absence or "no partner of this name")
+    columns |= places or {}
     columns |= paired.metrics if isinstance(paired, MeasuredPairs) else {}
     tables = {"tensors": arrow.table({name: schema.TENSORS[name] for name in columns}, columns)}
     place = {"step": rank_step.step, "rank": rank_step.rank, "model": rank_step.model}

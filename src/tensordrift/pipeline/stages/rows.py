@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tensordrift.formats.records import Op, Statistics, Tensor
+from tensordrift.formats.records import Op, Statistics, Tensor, Trace
 from tensordrift.pairing.evidence import ABSENT, Basis, basis, own_basis
 from tensordrift.pairing.masks import comparable
 from tensordrift.pairing.parts import RankStep
@@ -22,12 +22,13 @@ from tensordrift.store import arrow, schema
 from tensordrift.tensors.placements import Cut, spell_layout
 from tensordrift.tensors.transforms import reshape
 from tensordrift.tensors.views import View
-from tensordrift.vocabulary import Evidence, Side
+from tensordrift.vocabulary import Evidence, Side, Status
 
 # Every rank and step repeats these texts. Until a run is published, they are held as codes into a dictionary.
 _CODED = {"op", "op_type", "phase", "parent", "forward_op", "source", "role", "name", "golden_name"}
 _CODED |= {"dtype", "golden_dtype", "may_precede"}
 _NO_STATISTICS = Statistics(None, None, None, None)
+_UNPAIRED = (Status.ONLY_TARGET, Status.ONLY_GOLDEN)
 
 _Columns = dict[str, pa.Array]
 
@@ -48,6 +49,8 @@ def tabulate(rank_step: RankStep, pairs: Sequence[OpPair], ordered: bool, absenc
     op_seq = pa.array(np.repeat(np.arange(len(pairs)), [len(pair.tensors) for pair in pairs]))
     of_ops = _of_ops([op for pair in pairs if (op := pair.target or pair.golden)], ordered)
     of_rank_step = _columns(step=[rank_step.step], rank=[rank_step.rank], model=[rank_step.model])
+    if rank_step.target and rank_step.target.is_device:
+        of_rank_step |= _columns(rank_is_device=[True])
     columns = {
         "seq": pa.arange(0, len(both)),
         "op_seq": op_seq,
@@ -60,7 +63,20 @@ def tabulate(rank_step: RankStep, pairs: Sequence[OpPair], ordered: bool, absenc
         **_columns(placement=[(target.cuts and _placement(target.cuts)) or None for target in targets]),
         **_of_goldens(rank_step, goldens),
     }
-    return columns, _jobs(targets, goldens, bases)
+    return columns, _jobs(targets, goldens, bases, rank_step.reads_unpaired)
+
+
+def own_places(pairs: Sequence[OpPair], target: Trace, golden: Trace) -> _Columns:
+    """Return each tensor's place in its own side's order. It is needed only where some tensor has no partner."""
+    both = list(chain.from_iterable([pair.tensors for pair in pairs]))
+    if all(map(all, both)):
+        return {}
+    columns = {}
+    for side, trace, tensors in zip(Side, (target, golden), zip(*both, strict=True), strict=True):
+        names = trace.written or [tensor.name for op in trace.ops for tensor in op.tensors]
+        places = {name: place for place, name in enumerate(names)} if trace.ordered else dict.fromkeys(names, -1)
+        columns[f"{side}_place"] = [tensor and places.get(tensor.name) for tensor in tensors]
+    return _columns(**columns)
 
 
 def _of_ops(ops: Sequence[Op], ordered: bool) -> _Columns:
@@ -124,12 +140,16 @@ def _placement(cuts: tuple[Cut, ...]) -> str:
     return spell_layout(tuple((cut.axis, cut.placement) for cut in cuts))
 
 
-def _jobs(targets: Sequence[Tensor], goldens: Sequence[Tensor], bases: Sequence[Basis]) -> list[Job]:
+def _jobs(
+    targets: Sequence[Tensor], goldens: Sequence[Tensor], bases: Sequence[Basis], reads_unpaired: bool
+) -> list[Job]:
     jobs = []
     for row, (target, golden, found) in enumerate(zip(targets, goldens, bases, strict=True)):
         if target.view and golden.view and found.evidence:
             jobs.append(Job(row, *comparable(target.view, reshape(golden.view, target.view.shape), target.slot)))
-        elif (target.view or golden.view) and found.evidence is Evidence.STATISTICS:
-            # Against a dump of statistics, a side that has only values is measured against itself to get its own.
+        elif (target.view or golden.view) and (
+            found.evidence is Evidence.STATISTICS or (reads_unpaired and found.status in _UNPAIRED)
+        ):
+            # Against statistics or nothing, a side that has only values is measured against itself to get its own.
             jobs += [Job(row, side.view, side.view) for side in (target, golden) if side.view and not side.statistics]
     return jobs

@@ -1,0 +1,43 @@
+"""How many tensors of a run were not compared, and why."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from tensordrift.columns import among
+from tensordrift.vocabulary import IGNORED, NO_DATA, Status
+
+_OTHERS_SHOWN = 2
+_UNPAIRED = {Status.ONLY_TARGET: "that only the target has", Status.ONLY_GOLDEN: "that only the golden has"}
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    wanted: dict[str, int]  # by cause: tensors that could have been compared
+    by_rule: dict[str, int]  # by reason: those that hold nothing to compare, such as None or a fused op's inner tensor
+
+    def __str__(self) -> str:
+        parts = [f"{count:,} {cause}" for cause, count in self.wanted.items()]
+        if self.by_rule:
+            commonest = [f"{reason} ({count:,})" for reason, count in Counter(self.by_rule).most_common(_OTHERS_SHOWN)]
+            reasons = "; ".join([*commonest, *["and others"] * (len(self.by_rule) > _OTHERS_SHOWN)])
+            parts.append(f"{sum(self.by_rule.values()):,} skipped by rule: {reasons}")
+        return ", ".join(parts)
+
+
+def left_out(tensors: pa.Table) -> LeftOut | None:
+    """Return what a judged run left out, or None if nothing. What cannot be read is a problem, and told as one."""
+    wanted, by_rule = Counter[str](), Counter[str]()
+    statuses = tensors["status"]
+    for entry in tensors["reason"].filter(among(statuses, Status.SKIPPED)).value_counts().to_pylist():
+        reason, count = entry["values"] or "", entry["counts"]
+        if reason.startswith(IGNORED):
+            wanted["ignored by the mapping"] += count
+        elif reason in NO_DATA:
+            wanted["skipped for lack of data"] += count
+        else:
+            by_rule[reason] += count
+    for entry in statuses.filter(among(statuses, *_UNPAIRED)).value_counts().to_pylist():
+        wanted[_UNPAIRED[entry["values"]]] += entry["counts"]
+    return LeftOut(wanted, by_rule) if wanted or by_rule else None
