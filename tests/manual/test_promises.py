@@ -53,6 +53,8 @@ def keys(schema, definitions):
         yield from keys(inner, definitions)
     for name, inner in schema.get("properties", {}).items():
         yield from [f"{name}.{key}" for key in keys(inner, definitions)] or [name]
+        if {"type": "string"} in inner.get("items", {}).get("anyOf", ()):  # an item may also be plain text
+            yield name
 
 
 def flows():

@@ -101,6 +101,89 @@ def test_msprobes_mapping_of_apis(mapped):
     assert mapped(target, golden, text).counts == {"identical": 3}
 
 
+LAYERS = {f"h.{n}": normal(4, 6, seed=n) for n in range(12)}
+
+
+@pytest.mark.parametrize(
+    ("target", "golden", "rules"),
+    [
+        (
+            {"x.0": A, "x.1": B},
+            {"y.0": A, "y.1": C, "z": B},
+            "[{target: x.1, golden: z}, {target: 'x.{n}', golden: 'y.{n}'}]",
+        ),
+        (
+            {"z": B, "x.0": A, "x.1": C},
+            {"y.0": A, "y.1": B},
+            "[{target: z, golden: y.1}, {target: 'x.{n}', golden: 'y.{n}'}]",
+        ),
+        ({"a": A, "b": B}, {"b": A}, "{target: a, golden: b}"),
+        ({"a": A}, {"a": B, "b": A}, "{target: a, golden: b}"),
+        ({"a": A}, {"b": A, "c": B}, "[{target: a, golden: b}, {target: a, golden: c}]"),
+    ],
+    ids=["target, by a later rule", "golden, by a later rule", "golden, by its name", "target, by its name", "twice"],
+)
+def test_a_tensor_that_a_rule_has_claimed_is_not_paired_again(mapped, target, golden, rules):
+    ends = LAYERS | {"logits": A}
+    result = mapped(target | ends, golden | ends, f"tensors: {rules}")
+    assert (result.verdict, result.counts["identical"] + 1) == ("pass", len(result.tensors))
+    first = next(iter(target))
+    assert mapped(target | ends | {first: -target[first]}, golden | ends, f"tensors: {rules}").verdict == "fail"
+
+
+@pytest.mark.parametrize(
+    ("target", "golden", "rules"),
+    [
+        ({"embed": A, "head": A}, {"tied": A}, "[{target: embed, golden: tied}, {target: head, golden: tied}]"),
+        (
+            {"l0.q": A, "l0.k": B},
+            {"l0.qk": np.hstack([A, B])},
+            """
+            - {target: '{l}.q', golden: {name: '{l}.qk', steps: {slice: {axis: 1, stop: 6}}}}
+            - {target: '{l}.k', golden: {name: '{l}.qk', steps: {slice: {axis: 1, start: 6}}}}""",
+        ),
+        (
+            {"x": A, "residual": B},
+            {"mlp": A, "out": A + B},
+            "[{target: x, golden: mlp}, {target: {name: [x, residual], steps: sum}, golden: out}]",
+        ),
+    ],
+    ids=["tied", "slices of the golden", "a term of a sum"],
+)
+def test_rules_may_share_a_tensor(mapped, target, golden, rules):
+    result = mapped(target, golden, f"tensors: {rules}")
+    assert (result.verdict, list(result.tensors.evidence.dropna())) == ("pass", ["values"] * 2)
+    last = list(target)[-1]
+    assert mapped(target | {last: -target[last]}, golden, f"tensors: {rules}").verdict == "fail"
+
+
+@pytest.mark.parametrize("side", ["target", "golden"])
+def test_what_one_side_ignores_takes_no_partner(mapped, side):
+    def run(*outputs):
+        sides = [{f"Module.m.M.forward.{at}": forward([A], y) for at, y in enumerate(own)} for own in (outputs, [C])]
+        return sides if side == "target" else sides[::-1]
+
+    warm_up = f"ignore: {{{side}: '*.forward.0'}}"
+    assert mapped(*run(B, C), warm_up).counts == {"identical": 2, "skipped": 2}
+    assert mapped(*run(C, B), warm_up).verdict == "fail"
+    assert mapped(*run(C), warm_up).verdict == "incomplete"  # the other side's tensor of that name is not ignored
+
+
+def test_both_forms_of_ignore_in_one_list(mapped):
+    result = mapped({"x": A, "y": B, "t": C}, {"x": A, "y": C, "g": C}, "ignore: [y, {target: t}, {golden: [g]}]")
+    assert (result.verdict, result.counts) == ("pass", {"identical": 1, "skipped": 3})
+
+
+def test_who_gave_a_mapping_is_told_what_it_missed(mapped, cli):
+    target, golden = modules("h.0.self_attention.A", "h.0.ffn.M"), modules("h.0.attn.A", "h.0.mlp.M")
+    for text in "{target: fnn, golden: mlp}", "[{target: self_attention, golden: attn}, {target: fnn, golden: mlp}]":
+        result, again = mapped(target, golden, f"rename: {text}\nignore: cache"), cli("judge")
+        assert (result.verdict, again.code) == ("incomplete", 3)
+        assert "--mapping" not in " ".join(result.problems) + again.out
+        for words in "rename 'fnn', ignore 'cache'", "h.0.ffn.M", "add this to the mapping":
+            assert words in " ".join(again.out.split())
+
+
 def test_steps_that_do_not_fit_never_pass(mapped):
     result = mapped({"w": A}, {"w": A}, "tensors: {target: {name: w, steps: {reshape: [5]}}, golden: w}")
     assert result.verdict == "incomplete"
@@ -114,6 +197,8 @@ def test_steps_that_do_not_fit_never_pass(mapped):
         ("rename: {target: a, golden: 'b{n}'}", "does not capture"),
         ("tensors: {target: [a, b], golden: c}", "need a step that joins them"),
         ("ignore: *.k", "in quotes"),
+        ("ignore: {targets: a}", "Did you mean 'target'"),
+        ("ignore: [3]", "ignore[0]: give a pattern in quotes"),
         ("just words", "not a mapping"),
         ("padding: {mask: absent.npy}", "absent.npy"),
     ],

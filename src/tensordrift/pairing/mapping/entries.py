@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidatorFunctionWrapHandler, WrapValidator, model_validator
 
 from tensordrift import patterns
 from tensordrift.yaml_files import OneOrMore, Strict
@@ -98,8 +98,22 @@ class Padding(Strict):
     axes: tuple[int, ...] | None = None  # of the tensor, that the mask spans; its first ones by default
 
 
+class OfOneSide(Strict):
+    """What to ignore of the target alone, or of the golden alone."""
+
+    target: Names = ()
+    golden: Names = ()
+
+
+def _pattern_or_sides(entry: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+    """Return the entry, checked as the one form that it has: a union's error would speak of both."""
+    if not isinstance(entry, str | dict):
+        raise ValueError("give a pattern in quotes, or {target: PATTERN} or {golden: PATTERN}")
+    return handler(entry) if isinstance(entry, str) else OfOneSide.model_validate(entry)
+
+
 class MappingFile(Strict):
     rename: Annotated[tuple[Rename, ...], OneOrMore] = ()
     tensors: Annotated[tuple[TensorRule, ...], OneOrMore] = ()
     padding: Annotated[tuple[Padding, ...], OneOrMore] = ()
-    ignore: Names = ()
+    ignore: Annotated[tuple[Annotated[str | OfOneSide, WrapValidator(_pattern_or_sides)], ...], OneOrMore] = ()

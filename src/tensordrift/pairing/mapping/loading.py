@@ -43,7 +43,12 @@ def _is_ours(document: dict[Any, Any]) -> bool:
 def _add_ours(mapping: NameMapping, rules: MappingFile, folder: str) -> None:
     mapping.renamings += [ByPatterns(rules.rename)] if rules.rename else []
     mapping.tensors += rules.tensors
-    mapping.ignore += rules.ignore
+    for entry in rules.ignore:
+        if isinstance(entry, str):
+            mapping.ignore.append(entry)
+        else:
+            mapping.ignore_target += entry.target
+            mapping.ignore_golden += entry.golden
     for rule in rules.padding:
         mask = os.path.join(folder, rule.mask) if rule.mask.endswith(".npy") else rule.mask
         mapping.padding.append(rule.model_copy(update={"mask": mask}))

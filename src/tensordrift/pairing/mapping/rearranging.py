@@ -2,73 +2,96 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 
 from tensordrift import patterns
 from tensordrift.formats.records import Tensor
-from tensordrift.pairing.mapping.entries import Source, Step, TensorRule
+from tensordrift.pairing.mapping.entries import Slice, Source, Step, TensorRule
 from tensordrift.pairing.traces import OpPair, TensorPair
 from tensordrift.tensors import transforms
 from tensordrift.tensors.boxes import whole
 from tensordrift.tensors.views import View
 
 _ByName = Mapping[str, Tensor]
+_Made = tuple[tuple[str, ...], tuple[Slice, ...]]  # the names that a side of a rule takes, and its slices
 
 
-@dataclass
-class _Outcome:
-    pairs: dict[str, list[TensorPair]] = field(default_factory=lambda: defaultdict(list))  # by the target's name
-    # The tensors that went into a pair, with the name of its row; None for one that is that row's own.
-    used_targets: dict[str, str | None] = field(default_factory=dict)
-    used_goldens: dict[str, str | None] = field(default_factory=dict)
+class _Claims:
+    """What earlier rules took of one side. A slice of a tensor, or a join of several, is a tensor of its own."""
+
+    def __init__(self) -> None:
+        self.used: dict[str, str | None] = {}  # by name: the row that it went into; None if it is that row's own
+        self._made: set[_Made] = set()
+
+    def add(self, names: Sequence[str], source: Source, row: str) -> None:
+        self._made.add(_as_made(names, source))
+        self.used |= {name: self.used.get(name, row) for name in names[1:]} | {names[0]: None}
+
+    def holds(self, names: Sequence[str], source: Source) -> bool:
+        """Return whether a rule has made the same tensor; or has had the whole of it, or a part of this whole."""
+        made = _as_made(names, source)
+        if len(names) > 1:
+            return made in self._made
+        whole_one: _Made = (made[0], ())
+        return names[0] in self.used if made == whole_one else made in self._made or whole_one in self._made
 
 
-def rearrange(ops: Sequence[OpPair], rules: Sequence[TensorRule], notes: list[str]) -> list[OpPair]:
-    targets = {t.name: t for op in ops for t, _ in op.tensors if t}
-    goldens = {g.name: g for op in ops for _, g in op.tensors if g}
-    outcome, idle = _Outcome(), []
-    for rule in rules:
-        applied = [_apply(rule, found, targets, goldens, outcome) for found in _matches(rule.target.name[0], targets)]
-        if not any(applied):
-            idle.append(rule.target.name[0])
-    if idle:
-        notes.append(
-            f"{len(idle)} of the mapping's tensor rules paired nothing in some step or rank, such as {idle[0]}"
-        )
-    return [op._replace(tensors=[pair for old in op.tensors for pair in _rows(old, outcome)]) for op in ops]
+def _as_made(names: Sequence[str], source: Source) -> _Made:
+    return tuple(names), tuple(step.slice for step in source.steps if step.slice)
+
+
+class _Rearranger:
+    def __init__(self, ops: Sequence[OpPair]) -> None:
+        self._targets = {t.name: t for op in ops for t, _ in op.tensors if t and not t.is_unwanted}
+        self._goldens = {g.name: g for op in ops for _, g in op.tensors if g and not g.is_unwanted}
+        self._ours, self._theirs = _Claims(), _Claims()
+        self._pairs: dict[str, list[TensorPair]] = defaultdict(list)  # by the target's name
+
+    def apply(self, rule: TensorRule) -> bool:
+        """Make the rule's pairs, of tensors that no earlier rule has claimed. Return whether it made any."""
+        is_shared = all(map(patterns.is_literal, rule.golden.name))  # named in full, as for tied weights
+        fitting = []
+        for found in _matches(rule.target.name[0], self._targets):
+            ours, theirs = ([patterns.fill(name, found) for name in side.name] for side in (rule.target, rule.golden))
+            is_there = all(name in self._targets for name in ours) and all(name in self._goldens for name in theirs)
+            is_taken = self._ours.holds(ours, rule.target) or (
+                not is_shared and self._theirs.holds(theirs, rule.golden)
+            )
+            if is_there and not is_taken:
+                fitting.append((ours, theirs))
+        for ours, theirs in fitting:
+            target = _made([self._targets[name] for name in ours], rule.target)
+            self._pairs[ours[0]].append((target, _made([self._goldens[name] for name in theirs], rule.golden)))
+            self._ours.add(ours, rule.target, ours[0])
+            self._theirs.add(theirs, rule.golden, ours[0])
+        return bool(fitting)
+
+    def rows(self, old: TensorPair) -> Iterator[TensorPair]:
+        """Yield the pairs that take the place of one that the alignment made. No tensor is left without a row."""
+        (target, golden), ours, theirs = old, self._ours.used, self._theirs.used
+        if not ((target and target.name in ours) or (golden and golden.name in theirs)):
+            yield old
+            return
+        if target and target.name in self._pairs:
+            yield from self._pairs[target.name]
+        elif target:
+            yield _part_of(target, ours[target.name]) if target.name in ours else target, None
+        if golden and golden.name not in theirs:
+            yield None, golden
+        elif golden and (row := theirs[golden.name]):
+            yield None, _part_of(golden, row)
+
+
+def rearrange(ops: Sequence[OpPair], rules: Sequence[TensorRule], idle: list[str]) -> list[OpPair]:
+    """Return the pairs as the rules make them. Those that pair nothing are added to `idle`, in words."""
+    rearranger = _Rearranger(ops)
+    idle += [f"tensors {rule.target.name[0]!r}" for rule in rules if not rearranger.apply(rule)]
+    return [op._replace(tensors=[pair for old in op.tensors for pair in rearranger.rows(old)]) for op in ops]
 
 
 def _matches(pattern: str, names: _ByName) -> Iterator[dict[str, str]]:
     if patterns.is_literal(pattern):  # a data mapping has a rule a tensor
         return iter([{}] * (pattern in names))
     return (found.groupdict() for found in map(patterns.whole_name(pattern).fullmatch, names) if found)
-
-
-def _apply(rule: TensorRule, found: dict[str, str], targets: _ByName, goldens: _ByName, outcome: _Outcome) -> bool:
-    ours, theirs = ([patterns.fill(name, found) for name in side.name] for side in (rule.target, rule.golden))
-    if not (all(name in targets for name in ours) and all(name in goldens for name in theirs)):
-        return False
-    target, golden = _made([targets[n] for n in ours], rule.target), _made([goldens[n] for n in theirs], rule.golden)
-    outcome.pairs[ours[0]].append((target, golden))
-    outcome.used_targets |= dict.fromkeys(ours[1:], ours[0])
-    outcome.used_goldens |= dict.fromkeys(theirs[1:], ours[0]) | {theirs[0]: None}
-    return True
-
-
-def _rows(old: TensorPair, outcome: _Outcome) -> Iterator[TensorPair]:
-    """Yield the pairs that take the place of one that the alignment made. No tensor is left without a row."""
-    target, golden = old
-    if target and target.name in outcome.pairs:
-        yield from outcome.pairs[target.name]
-    elif target and target.name in outcome.used_targets:
-        yield _part_of(target, outcome.used_targets[target.name]), None
-    elif target:
-        yield old
-        return
-    if golden and golden.name not in outcome.used_goldens:
-        yield None, golden
-    elif golden and (row := outcome.used_goldens[golden.name]):
-        yield None, _part_of(golden, row)
 
 
 def _part_of(tensor: Tensor, row: str | None) -> Tensor:

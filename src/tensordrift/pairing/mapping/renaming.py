@@ -1,10 +1,10 @@
 """Renamings: each gives the target's ops the signatures and slots that the golden uses. Names stay as they were."""
 
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Protocol
 
 from tensordrift import patterns
 from tensordrift.formats.records import Op, Tensor
@@ -16,12 +16,17 @@ _MODULE = re.compile(r"Module\.(?P<cell>.+)\.(?P<phase>forward|backward|paramete
 _Positions = tuple[int | str, ...]
 
 
-class Renaming(Protocol):
+class Renaming(ABC):
+    @abstractmethod
     def __call__(self, target: Sequence[Op], golden: Sequence[Op]) -> Sequence[Op]: ...
+
+    def idle(self, target: Sequence[Op], renamed: Sequence[Op]) -> list[str]:
+        """Return, in words, what of it changed none of the target's ops."""
+        return ["a whole file of msprobe's"] if target == renamed else []
 
 
 @dataclass(frozen=True)
-class ByPatterns:
+class ByPatterns(Renaming):
     """Our own rules, each applied in turn."""
 
     rules: Sequence[Rename]
@@ -35,6 +40,15 @@ class ByPatterns:
 
         return [op._replace(signature=renamed(op.signature)) for op in target]
 
+    def idle(self, target: Sequence[Op], renamed: Sequence[Op]) -> list[str]:
+        signatures, found = {op.signature for op in target}, []
+        for rule in self.rules:
+            if any(map(patterns.whole_parts(rule.target).search, signatures)):
+                signatures = {_substitute(rule, signature) for signature in signatures}
+            else:
+                found.append(f"rename {rule.target!r}")
+        return found
+
 
 def _substitute(rule: Rename, name: str) -> str:
     # A pattern that ends in * runs to the end of the name.
@@ -46,7 +60,7 @@ def _substitute(rule: Rename, name: str) -> str:
 
 
 @dataclass(frozen=True)
-class ByCell:
+class ByCell(Renaming):
     """msprobe's cell mapping: a module's `<path>.<Class>` is replaced whole, or else piece by piece."""
 
     texts: Mapping[str, str]
@@ -68,7 +82,7 @@ class ByCell:
 
 
 @dataclass(frozen=True)
-class ByLayer:
+class ByLayer(Renaming):
     """msprobe's layer mapping: for each class of the target, what the golden calls its children. `Cell` is the root."""
 
     children: Mapping[str, Mapping[str, str]]
@@ -125,7 +139,7 @@ class ApiEntry(Strict):
 
 
 @dataclass(frozen=True)
-class ByApi:
+class ByApi(Renaming):
     """msprobe's API mapping: an API's other name, and which of its arguments and outputs go together."""
 
     entries: Sequence[ApiEntry]

@@ -14,7 +14,7 @@ from tensordrift.tensors.boxes import squeezed
 _MOST_RULES = 6
 
 
-def suggest(pairs: Sequence[OpPair]) -> list[str]:
+def suggest(pairs: Sequence[OpPair], has_mapping: bool) -> list[str]:
     """Leftover ops that come in the same order, with the same shapes, are probably the same ops."""
     lonely = [pair for pair in pairs if not (pair.target and pair.golden) and _wants_partner(pair)]
     ours, theirs = [pair.target for pair in lonely if pair.target], [pair.golden for pair in lonely if pair.golden]
@@ -27,9 +27,8 @@ def suggest(pairs: Sequence[OpPair]) -> list[str]:
     if not votes:
         return []
     rules = (f"{{target: {_quoted(old)}, golden: {_quoted(new)}}}" for (old, new), _ in votes.most_common(_MOST_RULES))
-    return [
-        f"Some unpaired ops look alike. If they are the same, give this as a --mapping: rename: [{', '.join(rules)}]"
-    ]
+    advice = "add this to the mapping" if has_mapping else "give this as a --mapping"
+    return [f"Some unpaired ops look alike. If they are the same, {advice}: rename: [{', '.join(rules)}]"]
 
 
 def _wants_partner(pair: OpPair) -> bool:
