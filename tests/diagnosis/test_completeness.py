@@ -99,6 +99,24 @@ def test_loose_files_beside_the_results(cut, short, lacked, verdict):
 
 
 @SIDES
+@pytest.mark.parametrize(
+    ("names", "lacked", "verdict"),
+    [
+        (WORDS[::-1], WORDS[:1], "incomplete"),
+        (WORDS[::-1], WORDS[-3:], "pass"),
+        ([*WORDS[::-1], "input_ids"], ["input_ids"], "pass"),
+        (["logits", *WORDS[::-1]], ["logits"], "incomplete"),
+    ],
+)
+def test_keys_in_the_order_of_execution(cut, short, names, lacked, verdict):
+    def write(folder, values):
+        folder.mkdir(parents=True)
+        np.savez(folder / "run.npz", **values)
+
+    assert cut(write, arrays(names), lacked, short).verdict == verdict
+
+
+@SIDES
 def test_a_dump_that_stops_early_stays_incomplete_when_judged_again(cut, short, cli, mapping, tmp_path):
     last = list(BLOCKS)[-1]
     assert f"The {short} ends before" in problem(cut(write_msprobe, BLOCKS, [last], short))

@@ -68,7 +68,7 @@ TENSORS = {
     **_columns(TEXT, "check_kind check_detail"),
     "check_rank": INT,
     "placement": TEXT,  # of a tensor rebuilt from shards
-    # Where some tensors have no partner: a tensor's place in its own side's order, or -1 if that side has none.
+    # Where some tensors have no partner: a tensor's place in its own side's order, or -1 if that is unknown.
     **_columns(INT, "target_place golden_place"),
     "rank_is_device": BOOL,
 }

@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-# Both are for Arrow as well.
+# These are for Arrow as well.
+INPUTS = r"(?i)(^|/)(inputs?|(input|position|token_type)_ids|positions|(attention|attn)_mask|labels)$"
 LOSS = r"(?i:(^|[^a-z])(loss|losses|nll|cross_?entropy)([^a-z]|$))|Loss|CrossEntropy"
 LOGITS = r"(?i)^([^0-9]*[./]|[0-9]+_)?(lm_|final_|output_|model_)?logits([._][0-9]+)?$"
 

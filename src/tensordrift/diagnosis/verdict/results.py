@@ -55,7 +55,7 @@ class Results:
         return Found(self._less_harmless(at_end, side), named | self._losses(unchecked) | logits, unplaced)
 
     def _places(self, side: Side) -> Numbers:
-        """Return each row's place in that side's order; -1 where it has no order."""
+        """Return each row's place in that side's order; -1 where that is unknown."""
         rows = self._rows
         is_given = self._calls.in_rank_step_of(rows.has(f"{side}_place"))
         return np.where(is_given, rows[f"{side}_place"], np.where(rows.is_ordered, np.arange(len(rows)), -1))
@@ -71,7 +71,8 @@ class Results:
             return found
 
         # A parameter's gradient may be recorded right after its forward op.
-        turn = np.fmin.reduceat(np.where(rows.is_backward & ~rows.is_gradient, place, np.inf), starts)[rank_step]
+        goes_back = rows.is_backward & ~rows.is_gradient & (place >= 0)
+        turn = np.fmin.reduceat(np.where(goes_back, place, np.inf), starts)[rank_step]
         forward = ~rows.is_backward & ~(place > turn)
         return unchecked & ((place > last(self._shows)) | (forward & (place > last(self._shows & forward))))
 
@@ -83,6 +84,7 @@ class Results:
         # Beside a compared result, an op may give more on request: attention weights, or a cache.
         is_extra = rows.among("reason", *HOLDS_NONE.values()) | _matching(rows, at_end, _NAMED_SLOT)
         at_end = at_end & ~(is_extra & calls.any(self._shows)[calls.of_row])
+        at_end &= ~_matching(rows, at_end & ~rows.has("op_type"), result_names.INPUTS)
         # The other side never ran the forward op, so it has not stopped short of the backward one.
         own = rows.among("status", Status.ONLY_TARGET if side is Side.TARGET else Status.ONLY_GOLDEN)
         never_ran = own & ~rows.is_backward & ~calls.any(self._compared)[calls.of_row]

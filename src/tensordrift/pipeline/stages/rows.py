@@ -73,9 +73,9 @@ def own_places(pairs: Sequence[OpPair], target: Trace, golden: Trace) -> _Column
         return {}
     columns = {}
     for side, trace, tensors in zip(Side, (target, golden), zip(*both, strict=True), strict=True):
-        names = trace.written or [tensor.name for op in trace.ops for tensor in op.tensors]
-        places = {name: place for place, name in enumerate(names)} if trace.ordered else dict.fromkeys(names, -1)
-        columns[f"{side}_place"] = [tensor and places.get(tensor.name) for tensor in tensors]
+        placed = (tensor.name for op in trace.ops if trace.ordered and op.is_placed for tensor in op.tensors)
+        places = {name: place for place, name in enumerate(trace.written or placed)}
+        columns[f"{side}_place"] = [tensor and places.get(tensor.name, -1) for tensor in tensors]
     return _columns(**columns)
 
 
