@@ -13,8 +13,8 @@ from tensordrift.diagnosis.graph.calls import Calls
 from tensordrift.diagnosis.graph.exchanges import Exchanges
 from tensordrift.diagnosis.graph.timeline import Timeline
 from tensordrift.diagnosis.measures.own_errors import OwnErrors
-from tensordrift.diagnosis.measures.precision import of_dtypes
 from tensordrift.diagnosis.measures.recomputed import Recomputed
+from tensordrift.diagnosis.measures.working_precision import of_dtypes
 from tensordrift.diagnosis.rows import Row, Rows
 from tensordrift.diagnosis.verdict import completeness, own_faults, remarks, wording
 from tensordrift.diagnosis.verdict.asked import Asked

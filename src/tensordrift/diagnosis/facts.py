@@ -9,9 +9,9 @@ from tensordrift.diagnosis.graph.calls import Calls
 from tensordrift.diagnosis.graph.exchanges import Exchanges
 from tensordrift.diagnosis.graph.upstream import Upstream
 from tensordrift.diagnosis.measures.errors import Errors
+from tensordrift.diagnosis.measures.noise import noise
 from tensordrift.diagnosis.measures.own_errors import OwnErrors
 from tensordrift.diagnosis.measures.peers import Peers
-from tensordrift.diagnosis.measures.precision import noise
 from tensordrift.diagnosis.measures.recomputed import Recomputed
 from tensordrift.diagnosis.rows import Rows
 from tensordrift.ops.spec import Trait

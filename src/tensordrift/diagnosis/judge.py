@@ -63,9 +63,10 @@ def judge(
     # 8. Finding no fault means little if the error has grown so large that it would hide one: a problem too.
     doubts = [] if len(blame.order) else remarks.doubts(run, tolerance, divergence.tipped, fixed.covered)
 
+    notes = remarks.notes(run, tolerance, divergence.tipped, has_fault=len(blame.order) > 0)
     return Judgement(
         columns=judged_columns(run, tolerance, findings, blame, divergence.tipped, fixed.covered),
         faults=blame.faults(),
         problems=[*left_out.problems, *fixed.problems, *doubts],
-        notes=[*left_out.notes, *run.noise.notes, *fixed.notes, *remarks.notes(run, tolerance, divergence.tipped)],
+        notes=[*left_out.notes, *run.noise.notes, *fixed.notes, *notes],
     )

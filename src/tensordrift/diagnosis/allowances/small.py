@@ -40,10 +40,17 @@ def few_elements(run: Facts, _: Tolerance) -> Allowed:
     return Allowed((rows.size < TINY) & ~rows.by_statistics & is_predicted, factors=_TINY_FACTORS)
 
 
+def rectified_token(run: Facts, _: Tolerance) -> Allowed:
+    """Return a waiver of the worst token after a ReLU, which may leave nearly nothing of one. Elements still count."""
+    rows = run.rows
+    where = (rows["golden_min"] == 0) & (rows["target_min"] == 0) & (rows.axes > 1) & ~rows.is_backward
+    return Allowed(where, factors=waived(Check.WORST_TOKEN))
+
+
 def scaled(run: Facts, chosen: Flags, scale: Numbers) -> Allowed:
     """Return the scale, for those of the chosen rows that are smaller than it."""
     where = chosen & run.peers.has_size & (scale > run.errors.golden_rms)
     return Allowed(where, scale=scale[where])
 
 
-ALLOWANCES = (negligible, near_zero, small_gradient, few_elements)
+ALLOWANCES = (negligible, near_zero, small_gradient, few_elements, rectified_token)

@@ -8,6 +8,7 @@ from tensordrift.ops.spec import Trait
 from tensordrift.vocabulary import Check, Status
 
 _SOON = 6  # ops
+_UNUSUAL = 4  # times the median
 
 
 def absorbed_overflow(run: Facts, _: Tolerance) -> Allowed:
@@ -37,4 +38,15 @@ def idle_argument(run: Facts, _: Tolerance) -> Allowed:
     return Allowed(where, factors=waived(*Check), hands_on=np.zeros(np.count_nonzero(where)))
 
 
-ALLOWANCES = (absorbed_overflow, idle_argument)
+def unseen_forward(run: Facts, tolerance: Tolerance) -> Allowed:
+    """Return a few times the median gradient's error, for one whose upstream is unknown: a whole pass lies there."""
+    rows = run.rows
+    gradients = rows.is_backward & rows.by_values & rows.is_real
+    if not (where := gradients & (run.is_blind | ~rows.is_ordered)).any():
+        return Allowed(where)
+    usual = run.peers.median(tolerance.error, gradients)
+    where &= usual <= run.noise.bound
+    return Allowed(where, explains=usual[where], limit=_UNUSUAL * usual[where])
+
+
+ALLOWANCES = (absorbed_overflow, idle_argument, unseen_forward)

@@ -31,9 +31,11 @@ def doubts(run: Facts, tolerance: Tolerance, tipped: Flags, overridden: Flags) -
         yield "The noise run has little to do with the golden, and would excuse anything. Give both the same inputs."
 
 
-def notes(run: Facts, tolerance: Tolerance, tipped: Flags) -> Iterator[str]:
+def notes(run: Facts, tolerance: Tolerance, tipped: Flags, *, has_fault: bool) -> Iterator[str]:
     """Yield what a user should know of the run, whatever its verdict."""
     rows = run.rows
+    if has_fault and run.noise.hint:
+        yield run.noise.hint
     yield from rounded_buffers(rows, run.own)
     for name in _first(rows, tipped & ~rows.is_backward):
         yield f"The runs chose differently at a near tie, in {name}. What follows from it is judged leniently."
