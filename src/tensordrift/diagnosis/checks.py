@@ -42,6 +42,8 @@ def growth(run: Facts, tolerance: Tolerance) -> Outcome:
     rows = run.rows
     many_steps = run.upstream.is_gap | run.attends[run.calls.of_row] | rows.is_a("recurrent")
     margin = np.select([rows.is_summed, rows.is_backward | many_steps], np.array([_SUMMED, ACROSS_GAP], np.float32), 1)
+    # A loose file's gradient has other parameters' gradients before it, in which as much has cancelled.
+    margin[rows.is_gradient & ~rows.has("forward_op") & ~rows.has("op_type")] = 1
     limit = run.rules.margins.gain * margin * tolerance.expected
     # The rounding of an 8-bit float is known, and so large that a margin on it would let anything pass.
     np.minimum(limit, _OF_COARSE * tolerance.expected + run.noise.bound, out=limit, where=run.noise.is_coarse)
