@@ -192,3 +192,18 @@ def test_the_gain_widens_every_test(tmp_path, compare):
     # The bad token's own error is 189 times its rounding. These gains allow 90 and 225.
     assert compare(*pair, {"rules": {"margins": {"gain": 40}}}).first_fault.op == linear(3)
     assert compare(*pair, {"rules": {"margins": {"gain": 100}}}).verdict == "pass"
+
+
+@pytest.mark.parametrize(("factor", "ignore"), [(1, False), (2, False), (2, True)])
+def test_an_unpaired_module_that_made_a_wrong_input_is_named(tmp_path, compare, factor, ignore):
+    def ops(dtype, is_target, _):
+        x = normal(32, 64).astype(dtype)
+        y = np.tanh(x.astype("f4") * (factor if is_target else 1)).astype(dtype)
+        ours = {"Module.act.FusedTanh.forward.0": forward([x], y)} if is_target else {}
+        later = {f"Module.{at}.Pass.forward.0": forward([y], y) for at in range(12)}
+        return {"Module.first.Pass.forward.0": forward([x], x), **ours, **later}
+
+    (mapping := tmp_path / "mapping.yaml").write_text('ignore: ["*FusedTanh*"]')
+    result = compare(*write_ops(tmp_path, ops), mapping=mapping if ignore else None)
+    assert result.verdict == ("pass" if factor == 1 else "fail")
+    assert factor == 1 or "made by Module.act.FusedTanh.forward.0, which was not compared" in result.first_fault.detail

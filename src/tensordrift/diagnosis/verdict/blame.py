@@ -16,6 +16,7 @@ from tensordrift.diagnosis.overrides import Fixed
 from tensordrift.diagnosis.rows import Row
 from tensordrift.diagnosis.tolerance import Tolerance
 from tensordrift.diagnosis.verdict import wording
+from tensordrift.diagnosis.verdict.makers import maker
 from tensordrift.diagnosis.verdict.own_faults import alike, describe_own, rank_of, rounded_buffer, without_echoes
 from tensordrift.vocabulary import Check, Kind
 
@@ -76,7 +77,8 @@ class Blame:
             float(each[at]) for each in (run.errors.total, self._tolerance.upstream, findings.limit)
         )
         ranks = len(run.rows.codes("rank")[1])
-        context = wording.Context(error, upstream, limit, run.upstream.is_gap[at], arguments, ranks)
+        made = maker(run.rows, run.calls, at, row) if run.rows.is_input[at] else ""
+        context = wording.Context(error, upstream, limit, run.upstream.is_gap[at], arguments, ranks, made)
         op, rank, place, allowance = row["op"], row["rank"], (row["source"], row["parent"]), findings.allowance[at]
         if self.failed[at] == CODES[Check.LOCAL_ERROR]:
             compared = wording.describe(row, context) if run.rows.by_values[at] else None

@@ -24,6 +24,7 @@ class Context(NamedTuple):
     by_gap: bool  # whether upstream of it are the tensors around it, and not its op's own inputs
     arguments: Sequence[Row]  # its op's plain arguments that differ
     ranks: int
+    maker: str  # of an input, in a few words
 
 
 def describe(row: Row, context: Context) -> Described:
@@ -82,7 +83,7 @@ def _evidence(row: Row, context: Context) -> str:
         return f"{_slot(row)} {off}" + (f", where {percent(context.limit)} is allowed" if exceeds else "")
     before = f"{'tensors before it' if context.by_gap else 'inputs'} {percent(context.upstream)} off"
     if row["role"] == Role.INPUT:
-        return f"{before}, {_slot(row)} {off}, and no dumped op made it"
+        return f"{before}, {_slot(row)} {off}, and {context.maker}"
     return f"{before}, {'gradient' if row['phase'] == Phase.BACKWARD else 'output'} {off}"
 
 
