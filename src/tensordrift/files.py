@@ -5,6 +5,7 @@ import json
 import os
 import re
 import stat
+import sys
 from contextlib import suppress
 from typing import Any, BinaryIO
 
@@ -89,8 +90,16 @@ def read_json(path: StrPath) -> Any:
         return json.loads(text)
     except json.JSONDecodeError as error:
         raise UnreadableError(f"{path}, line {error.lineno}: the JSON {_json_flaw(error)}") from error
-    except (RecursionError, ValueError) as error:
-        raise UnreadableError(f"{path}: the JSON is nested too deeply or holds an oversized number") from error
+    except RecursionError as error:
+        raise too_deep(path) from error
+    except ValueError as error:
+        raise UnreadableError(f"{path}: a number may have {sys.get_int_max_str_digits():,} digits") from error
+
+
+def too_deep(path: StrPath) -> UnreadableError:
+    return UnreadableError(
+        f"{path}: the JSON is nested too deeply: the limit is about {sys.getrecursionlimit():,} levels"
+    )
 
 
 def _json_flaw(error: json.JSONDecodeError) -> str:

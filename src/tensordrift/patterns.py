@@ -68,10 +68,12 @@ def _expression(pattern: str) -> str:
             else:
                 choices += 1
         expression += more
-    if choices > MAX_CHOICES or len(pattern) > MAX_LENGTH:
+    if len(pattern) > MAX_LENGTH:
+        raise InputError(f"The pattern {pattern!r:.200} has over {MAX_LENGTH:,} characters. Shorten it with a *.")
+    if choices > MAX_CHOICES:
         raise InputError(
-            f"The pattern {pattern!r:.200} is too long, or could match a name in too many ways. "
-            "Let a dot or a slash follow each {word}."
+            f"The pattern {pattern!r:.200} could match a name in too many ways: {MAX_CHOICES} wildcards may have "
+            "no sure end. Let a dot or a slash follow each {word}."
         )
     return expression
 

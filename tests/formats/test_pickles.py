@@ -54,11 +54,11 @@ def test_a_list_that_holds_itself_ends(tmp_path):
 
 @pytest.mark.parametrize("protocol", [2, 4, 5])
 def test_numpy_arrays_inside_are_tensors(tmp_path, protocol):
-    arrays = {"f": np.asfortranarray(A.astype(">f8")), "one": np.float32(1.5), "objects": np.array([None])}
+    arrays = {"f": np.asfortranarray(A.astype(">f8")), "one": np.float32(1.5), "text": np.array(["a"])}
     found = entries(write_pt(tmp_path / "x.pt", A, opcodes=pickle.dumps(arrays, protocol)[2:-1]))
     np.testing.assert_array_equal(found["f"].view.read_all(), A)
     assert found["one"].view.read_all() == 1.5
-    assert found["objects"].damage
+    assert found["text"].damage
 
 
 @given(st.integers(0, 10**6), st.integers(0, 255))

@@ -15,12 +15,13 @@ from hypothesis import strategies as st
 
 from tensordrift import InputError, patterns
 from tensordrift.files import MAX_TEXT, read_json
-from tensordrift.formats import archives, folders, npy, pickles, torch_save
+from tensordrift.formats import archives, folders, numpy_files, pickles, torch_save
+from tensordrift.formats.atb import tensor_files
 from tensordrift.formats.pickle_opcodes import has_sane_memo
 from tensordrift.formats.records import MAX_OPS, Trace
 from tensordrift.formats.sheets import read_sheets
 from tensordrift.yaml_files import MAX_BYTES, read_yaml
-from tests.dumps import normal, plain, tensor, write_pt
+from tests.dumps import forward, normal, plain, tensor, write_msprobe, write_pt, write_safetensors
 from tests.sharding import write_cut
 
 A = normal(2, 3)
@@ -159,7 +160,7 @@ def test_compressed_members_keep_no_file_open_and_read_in_any_order(tmp_path):
     large = np.concatenate([normal(200_000), np.zeros(3_000_000, np.float32)])
     np.savez_compressed(tmp_path / "x.npz", large, *[normal(100)] * 50)
     before = len(os.listdir("/dev/fd"))
-    view, *others = (entry.view for entry in npy.npz_entries(str(tmp_path / "x.npz")))
+    view, *others = (entry.view for entry in numpy_files.npz_entries(str(tmp_path / "x.npz"), None))
     for part in (slice(10, 90_000), slice(150_000, 2_000_000), slice(5, 9), slice(199_990, len(large))):
         np.testing.assert_array_equal(view.read((part,)), large[part])
     assert len(os.listdir("/dev/fd")) <= before
@@ -171,7 +172,7 @@ def test_a_compressed_member_with_a_wrong_checksum(tmp_path):
         with archive.open("a.npy", "w") as member:
             np.save(member, normal(1000))
         archive.infolist()[0].CRC ^= 1
-    [entry] = npy.npz_entries(str(tmp_path / "x.npz"))
+    [entry] = numpy_files.npz_entries(str(tmp_path / "x.npz"), None)
     with pytest.raises(InputError, match="checksum"):
         entry.view.read_all()
 
@@ -198,3 +199,55 @@ def test_a_rank_far_beyond_the_others(tmp_path, compare):
     near.rename(target / "step0/rank720719")
     with pytest.raises(InputError, match="only rank 0, 720719"):
         compare(target, golden, shards="auto")
+
+
+def with_header(path, length):
+    path.write_bytes(length.to_bytes(8, "little"))
+    os.truncate(path, length + 16)
+
+
+def npy_header(path, shape, padding=0):
+    header = repr({"descr": "<f4", "fortran_order": False, "shape": shape}).encode() + b" " * padding + b"\n"
+    path.write_bytes(b"\x93NUMPY\x01\x00" + len(header).to_bytes(2, "little") + header + bytes(4))
+
+
+def nested(depth):
+    return [nested(depth - 1)] if depth else 1
+
+
+@pytest.mark.parametrize(
+    ("name", "write", "limit"),
+    [
+        ("x.npy", lambda path: np.save(path, np.ones((1,) * 33)), "33 axes, and may have 32"),
+        ("x.npy", lambda path: npy_header(path, (1 << 24, 1 << 24)), "under 2^48 elements"),
+        ("x.npy", lambda path: npy_header(path, (1,), 10_000), "may have 10,000"),
+        ("x.safetensors", lambda path: with_header(path, 100_000_001), "may have 100 MB"),
+        ("x.safetensors", lambda path: write_safetensors(path, {"a": np.ones((1,) * 33, "f4")}), "may have 32"),
+        ("x.safetensors", lambda path: path.write_bytes((9000).to_bytes(8, "little") + b"[" * 9000), "000 levels"),
+        ("x.pt", lambda path: write_pt(path, A, opcodes=plain(nested(102))), "over 100 levels"),
+        ("x.pt", lambda path: write_pt(path, A, opcodes=b"Nr\0\0\0\x02"), "limit of 16 million"),
+        ("x.pt", lambda path: write_pt(path, A, opcodes=tensor(A, shape=(1 << 45,), strides=(0,))), "68,719,476,736"),
+        ("Conv.conv.1.1.1600000000000000", lambda path: with_header(path, 17 << 20), "may have 16 MB"),
+        ("dump.json", lambda path: write_msprobe(path.parent, {"a": forward([], np.ones((1,) * 33))}), "may have 32"),
+    ],
+)
+def test_a_refusal_names_its_limit(tmp_path, cli, in_process, name, write, limit):
+    write(tmp_path / name)
+    output = cli("compare", tmp_path / name, tmp_path / name, *in_process)
+    assert (output.code, limit in output.out, "damaged" in output.out.replace(str(tmp_path), "")) == (3, True, False)
+
+
+def test_a_header_just_within_its_limit_is_read(tmp_path, compare):
+    npy_header(path := tmp_path / "x.npy", (1,) * 32, 9800)
+    assert compare(path, path).verdict == "pass"
+
+
+def test_other_limits_are_named(tmp_path):
+    (tmp_path / "x.bin").write_text("$Version=1.0\n" + "key=value\n" * 500)
+    with pytest.raises(InputError, match="a header may have 4,096 bytes"):
+        tensor_files.read_file(str(tmp_path / "x.bin"))
+    (tmp_path / "x.csv").write_text("Name\n" + "a" * (17 << 20))
+    with pytest.raises(InputError, match="a cell may have 16 MB"):
+        read_sheets(str(tmp_path / "x.csv"), "Name")
+    with pytest.raises(InputError, match="over 4,096 characters"):
+        patterns.matches("*" + "a" * 5000, "a")

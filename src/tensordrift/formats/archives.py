@@ -6,6 +6,7 @@ import zipfile
 from typing import BinaryIO
 
 from tensordrift.errors import UnreadableError
+from tensordrift.tensors.checked import CheckedRegion
 from tensordrift.tensors.deflated import DeflatedRegion
 from tensordrift.tensors.regions import FileRegion, Region
 
@@ -16,10 +17,13 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")  # magic, then the lengths of the name
 
 
 class Archive:
-    """The members of an archive that begins `start` bytes into the file at `path`. `file` holds just the archive."""
+    """The members of an archive that begins `start` bytes into the file at `path`. `file` holds just the archive.
 
-    def __init__(self, file: BinaryIO, path: str, start: int = 0) -> None:
-        self._file, self._path, self._start = file, path, start
+    A compressed member is always held against its checksum, and a stored one if `checked`.
+    """
+
+    def __init__(self, file: BinaryIO, path: str, start: int = 0, *, checked: bool = False) -> None:
+        self._file, self._path, self._start, self._checked = file, path, start, checked
         try:
             self._members = {member.filename: member for member in zipfile.ZipFile(file).infolist()}
         except (zipfile.BadZipFile, ValueError, NotImplementedError, struct.error) as error:
@@ -46,7 +50,10 @@ class Archive:
         if data + size > self._file.seek(0, os.SEEK_END) or member.file_size > size * _DEFLATES_BY:
             raise UnreadableError(f"{self._path}: the archive is damaged: the member {name!r} runs past its end")
         region = FileRegion(self._path, self._start + data, size)
-        return DeflatedRegion(region, name, member.file_size, member.CRC) if deflated else region
+        if deflated:
+            return DeflatedRegion(region, name, member.file_size, member.CRC)
+        # torch.save writes 0 where it was told to compute no checksums.
+        return CheckedRegion(region, name, member.CRC) if self._checked and member.CRC else region
 
     def read(self, name: str) -> bytes:
         region = self.region(name)

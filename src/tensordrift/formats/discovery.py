@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 
 from tensordrift.errors import InputError
-from tensordrift.formats import capture, folders, loose
+from tensordrift.formats import capture, folders, loose, transformers_debugger
 from tensordrift.formats.ascend import finding as ascend
 from tensordrift.formats.atb import finding as atb
 from tensordrift.formats.msprobe import layout as msprobe
@@ -16,12 +16,14 @@ from tensordrift.vocabulary import Side
 
 # Each returns None for a path that is not of its format. Loose files come last, as other formats contain such files.
 FINDERS: tuple[Callable[[str, Side, Settings], Dump | None], ...] = (
+    transformers_debugger.find_file,  # msprobe would take its name for that of a debug.json
     polygraphy.find,
     atb.find,
     msprobe.find,
     capture.find,
     ascend.find,
     sglang.find,
+    transformers_debugger.find,
     loose.find,
 )
 
@@ -36,7 +38,8 @@ def discover(path: str, side: Side, settings: Settings, noun: str | None = None)
         raise InputError(f"The {noun or side} {path} is an empty folder. Check that the run dumped into it.")
     raise InputError(
         f"The {noun or side} {path} holds no dumps. Expected msprobe's dump.json or debug.json, a capture, "
-        f"Ascend dumps, those of ATB, SGLang or Polygraphy, or files ending in {', '.join(loose.READERS)}."
+        "Ascend dumps, those of ATB, SGLang, Polygraphy or transformers' debugger, or tensors in files ending in "
+        f"{', '.join(loose.READERS)}. Raw bytes under another suffix need raw_files in --config."
     )
 
 

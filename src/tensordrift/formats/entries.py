@@ -13,6 +13,8 @@ class Entry(NamedTuple):
     scalar: bool | int | float | str | None = None
     skip: str | None = None
     damage: str | None = None
+    round_off: float | None = None  # of the digits that were printed, if coarser than its dtype's
+    is_flat: bool = False  # its file does not give its shape, or only the length of a row
 
     def as_tensor(self, name: str, slot: str, role: Role) -> Tensor:
         if self.view:

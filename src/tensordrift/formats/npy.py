@@ -1,18 +1,14 @@
-"""NumPy's .npy and .npz files, and raw .bin files."""
+"""NumPy's arrays, as .npy files and .npz members hold them, and raw .bin files."""
 
 import io
 import os
 import warnings
-from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from tensordrift.errors import UnreadableError
-from tensordrift.files import open_binary
-from tensordrift.formats.archives import Archive
-from tensordrift.formats.entries import Entry
 from tensordrift.settings import RawFiles
 from tensordrift.tensors import dtypes
 from tensordrift.tensors.boxes import Shape, row_major_strides
@@ -24,18 +20,14 @@ _MAGIC = b"\x93NUMPY"
 _MAX_HEADER = 10_000  # NumPy's own limit
 
 
+class PickledError(UnreadableError):
+    """An array of objects, which NumPy saves as a pickle."""
+
+    start = 0  # of the pickle, in its region
+
+
 def open_npy(path: str, declared: RawFiles | None = None) -> View:
     return npy_view(whole_file(path), declared)
-
-
-def npz_entries(path: str, declared: RawFiles | None = None) -> Iterator[Entry]:
-    with open_binary(path) as file:
-        archive = Archive(file, path)
-        for name in archive.names:
-            try:
-                yield Entry(name.removesuffix(".npy"), npy_view(archive.region(name), declared))
-            except UnreadableError as error:
-                yield Entry(name.removesuffix(".npy"), damage=str(error))
 
 
 def open_raw(path: str, declared: RawFiles | None) -> View:
@@ -67,11 +59,17 @@ def npy_view(region: Region, declared: RawFiles | None = None) -> View:
     offset = 8 + width + int.from_bytes(start[8 : 8 + width], "little")
     if offset > region.size:
         raise cut_short(region.path, region.size, offset)
+    if (length := offset - 8 - width) > _MAX_HEADER:
+        raise UnreadableError(f"{region.path}: its .npy header has {length:,} bytes, and may have {_MAX_HEADER:,}")
+    header = start[:offset] if offset <= len(start) else region.read(0, offset).tobytes()
     try:
-        header = start[:offset] if offset <= len(start) else region.read(0, min(offset, _MAX_HEADER)).tobytes()
         shape, fortran, dtype = _parse_header(header)
     except Exception as error:  # NumPy's parser raises many kinds
         raise UnreadableError(f"{region.path}: the .npy header is damaged ({error!s:.120})") from error
+    if dtype.kind == "O":
+        pickled = PickledError(f"{region.path}: refused: it holds objects, not numbers")
+        pickled.start = offset
+        raise pickled
     big_endian = dtype.byteorder == ">" or (dtype.kind == "V" and declared is not None and declared.byte_order == "big")
     view = array_view(region, offset, _element_type(region.path, dtype, declared), shape, fortran, big_endian)
     if (end := offset + view.nbytes) + len(_MAGIC) <= region.size and region.read(end, len(_MAGIC)).tobytes() == _MAGIC:

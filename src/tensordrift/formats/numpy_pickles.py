@@ -57,6 +57,13 @@ class PickledScalar(PickledArray):
         super().__init__(content, dtype)
 
 
+def unboxed(value: Any) -> Any:
+    """Return the items of an array of objects, or the only one if it has no axes. Any other value stays as it is."""
+    if type(value) is not PickledArray or type(value.content) is not list:
+        return value
+    return value.content[0] if value.shape == () and len(value.content) == 1 else value.content
+
+
 @lru_cache(maxsize=64)
 def _described(code: str) -> tuple[str, int, bool]:
     """A dtype's name and width, and whether it is big-endian. NumPy is slow to give the name."""

@@ -57,19 +57,19 @@ class TextRegion:
         return before
 
 
-def unpickle_lazily(path: str, stand_ins: StandIns) -> Any:
+def unpickle_lazily(path: str, stand_ins: StandIns, start: int = 0) -> Any:
     """The pickle in a file, with a Blob in place of each long bytes or text."""
     with open_binary(path) as file:
-        skeleton, blobs = _skim(file, path)
+        skeleton, blobs = _skim(file, path, start)
     passing = {"_codecs.encode": lambda text, encoding: text if isinstance(text, Blob) else encode(text, encoding)}
     return unpickle(skeleton, path, {**stand_ins, **passing}, blobs.__getitem__)
 
 
-def _skim(file: BinaryIO, path: str) -> tuple[io.BytesIO, list[Blob]]:
+def _skim(file: BinaryIO, path: str, at: int) -> tuple[io.BytesIO, list[Blob]]:
     """A copy of the pickle with no frames, in which each blob is a persistent id."""
     skeleton, descriptor = io.BytesIO(), file.fileno()
     blobs: list[Blob] = []
-    at, end = 0, os.fstat(descriptor).st_size
+    end = os.fstat(descriptor).st_size
     while True:
         window = os.pread(descriptor, _WINDOW + 9, at)  # with room for a last opcode and its length
         plain = skip_short(window, 0, _WINDOW)

@@ -103,7 +103,9 @@ class _Unpickler(pickle.Unpickler):
 def unpickle(file: IO[bytes], path: str, stand_ins: StandIns, persistent: Callable[[Any], Any] | None = None) -> Any:
     """The next pickle in a file. `persistent` resolves persistent ids."""
     if not has_sane_memo(file):
-        raise UnreadableError(f"{path}: its pickle is damaged, or holds over 16 million objects")
+        raise UnreadableError(
+            f"{path}: its pickle numbers its objects past the limit of 16 million. Save fewer, or copy it again."
+        )
     unpickler = _Unpickler(file, encoding="latin1")
     unpickler.stand_ins = stand_ins
     if persistent:
@@ -118,27 +120,30 @@ def unpickle(file: IO[bytes], path: str, stand_ins: StandIns, persistent: Callab
 
 
 def leaves(
-    root: Any, path: str, *, into_inert: bool = False, is_leaf: Callable[[Any], bool] | None = None
+    root: Any,
+    path: str,
+    *,
+    into_inert: bool = False,
+    is_leaf: Callable[[Any], bool] | None = None,
+    unbox: Callable[[Any], Any] | None = None,
 ) -> Iterator[tuple[str, Any]]:
     """The values inside nested dicts, lists and tuples, each with its keys joined by dots.
 
-    A container for which `is_leaf` holds is not opened.
+    A container for which `is_leaf` holds is not opened. `unbox` gives what stands in the place of a value.
     """
     pending: list[tuple[str, int, Any]] = [("", 0, root)]  # a name has a dot before each key
     opened: dict[int, Any] = {}  # by id; it keeps them alive, so that no id is used twice
     values = repeated = characters = 0
     while pending:
         name, depth, value = pending.pop()
+        value = unbox(value) if unbox else value
         if isinstance(value, dict | list | tuple) and not (is_leaf and is_leaf(value)):
             keys = list(map(_key, value if isinstance(value, dict) else range(min(len(value), MAX_VALUES + 1))))
             values += len(keys)
             repeated += len(keys) * (id(value) in opened)
             characters += len(keys) * len(name) + sum(map(len, keys))
             if values > MAX_VALUES or repeated > MAX_REPEATED or depth > MAX_DEPTH or characters > MAX_NAME_CHARACTERS:
-                raise UnreadableError(
-                    f"{path}: it holds over {MAX_VALUES:,} values or {MAX_DEPTH} levels, repeats over "
-                    f"{MAX_REPEATED:,}, or refers to itself. Save tensors, not lists of numbers, and fewer in a file."
-                )
+                raise _too_large(path, values, repeated, depth)
             opened[id(value)] = value
             children = zip(keys, value.values() if isinstance(value, dict) else value, strict=True)
             pending += reversed([(f"{name}.{key}", depth + 1, child) for key, child in children])
@@ -146,7 +151,17 @@ def leaves(
         yield name[1:], value
         if into_inert and isinstance(value, Inert) and id(value) not in opened:
             opened[id(value)] = value
-            pending.append((name, depth, list(vars(value).values())))
+            pending += [(name, depth + 1, part) for part in vars(value).values() if part is not None]
+
+
+def _too_large(path: str, values: int, repeated: int, depth: int) -> UnreadableError:
+    causes = {
+        f"it holds over {MAX_VALUES:,} values": values > MAX_VALUES,
+        f"it repeats over {MAX_REPEATED:,} values, or refers to itself": repeated > MAX_REPEATED,
+        f"it has over {MAX_DEPTH} levels, or refers to itself": depth > MAX_DEPTH,
+    }
+    cause = next(filter(causes.get, causes), f"its names have over {MAX_NAME_CHARACTERS >> 20} MB")
+    return UnreadableError(f"{path}: {cause}. Save tensors, not lists of numbers, and fewer in a file.")
 
 
 def _key(key: Any) -> str:

@@ -1,6 +1,6 @@
 """What every reader yields: a dump is parts, a part is a trace of ops, and an op holds tensors."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -86,7 +86,9 @@ class Op(NamedTuple):
     # Names may give only a part of the order. An op that is not placed is judged alone, and what is listed before it
     # is not known to feed what is listed after it.
     is_placed: bool = True
-    may_precede: str | None = None  # the first of the ops listed just before it that may really have run after it
+    # The first of the ops listed just before it that may really have run after it. An op that is not placed may have
+    # run at any time, unless it names one here, or itself.
+    may_precede: str | None = None
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,8 @@ class Trace:
     # By a tensor's name: other values that the dump has of it, each with a `check`, and beside what it must equal.
     checks: Mapping[str, Sequence[tuple[Tensor, Tensor]]] = field(default_factory=dict, kw_only=True)
     by_names: bool = field(default=False, kw_only=True)  # its order was not recorded, but read from its names
+    flat: Set[str] = field(default=frozenset(), kw_only=True)  # the tensors whose files do not give their shapes
+    unread: Mapping[str, int] = field(default_factory=dict, kw_only=True)  # the bytes of files that may be tensors
     gap: str | None = field(default=None, kw_only=True)  # a sign that some of its tensors may be lost
     written: Sequence[str] = field(default=(), kw_only=True)  # its tensors' names, if written in another order
 

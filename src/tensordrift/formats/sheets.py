@@ -58,6 +58,10 @@ def _csv_rows(path: str, heading: str) -> Iterator[list[str]]:
             cells = [cell.strip() for cell in row]
             yield cells if separator == "," else list(map(_with_point, cells))
     except csv.Error as error:
+        if "field limit" in str(error):
+            raise UnreadableError(
+                f"{path}, line {reader.line_num}: a cell may have {_LONGEST_CELL >> 20} MB. Look for an unclosed quote."
+            ) from error
         raise UnreadableError(f"{path}, line {reader.line_num}: the csv is cut short or damaged ({error})") from error
 
 
@@ -89,7 +93,10 @@ def _refuse_oversized(file: BinaryIO, path: str) -> None:
         for name in (name for name in book.namelist() if name.startswith("xl/worksheets/")):
             if (last := _LAST_CELL.search(book.open(name).read(4096))) and _column(last[1]) * int(last[2]) > MAX_CELLS:
                 cell = (last[1] + last[2]).decode()
-                raise UnreadableError(f"{path}: a sheet reaches as far as {cell}. Delete the cells beyond its table.")
+                raise UnreadableError(
+                    f"{path}: a sheet reaches as far as {cell}, and may span {MAX_CELLS:,} cells. "
+                    "Delete those beyond its table."
+                )
     file.seek(0)
 
 

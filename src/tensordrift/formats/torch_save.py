@@ -1,6 +1,7 @@
 """Files written by torch.save, in the ZIP form and the older one, read without torch."""
 
 import io
+import math
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,7 +14,8 @@ from tensordrift.formats.entries import Entry
 from tensordrift.formats.numpy_pickles import PickledArray, PickledScalar
 from tensordrift.formats.pickles import Inert, Refused, Sealed, StandIns, leaves, unpickle
 from tensordrift.tensors import dtypes
-from tensordrift.tensors.regions import FileRegion, Region, cut_short
+from tensordrift.tensors.decoded import nibbles
+from tensordrift.tensors.regions import FileRegion, MemoryRegion, Region, cut_short
 from tensordrift.tensors.views import View, stored
 
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
@@ -22,6 +24,7 @@ _STORAGES = {
     **{"Long": "int64", "Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8"},
     **{"ComplexFloat": "complex64", "ComplexDouble": "complex128"},
 }
+_FLOAT4_PAIRS = "float4_e2m1fn_x2"  # an element is a byte, with two values along the last axis
 _DTENSORS = ("torch.distributed.tensor.DTensor", "torch.distributed._tensor.api.DTensor")  # from and before 2.5
 
 
@@ -55,12 +58,24 @@ class Saved:
     big_endian: bool
 
     def entries(self, *, numpy_scalars: bool = True) -> Iterator[Entry]:
-        for key, value in leaves(self.root, self.path):
+        for key, value in leaves(self.root, self.path, unbox=numpy_pickles.unboxed):
             try:
                 if numpy_scalars or not isinstance(value, PickledScalar):
                     yield self._entry(key, value)
             except UnreadableError as error:
                 yield Entry(key, damage=str(error))
+
+    def values(self) -> Iterator[Entry]:
+        """Yield all that it holds, also inside objects. Bytes are a tensor, and a NumPy scalar is a number."""
+        for key, value in leaves(self.root, self.path, into_inert=True, unbox=numpy_pickles.unboxed):
+            if isinstance(value, PickledScalar):
+                yield Entry(key, scalar=value.view(self.path).read_all().item())
+            elif isinstance(value, bytes | bytearray):
+                yield Entry(key, stored(MemoryRegion(self.path, bytes(value)), "uint8", (len(value),)))
+            elif isinstance(value, DTypeTag | type):
+                yield Entry(key, scalar=str(getattr(value, "origin", None) or getattr(value, "name", None)))
+            elif not isinstance(value, Inert):
+                yield self._entry(key, value)
 
     def _entry(self, key: str, value: Any) -> Entry:
         if isinstance(value, _PickledTensor | PickledArray | Refused):
@@ -76,10 +91,12 @@ class Saved:
             return value.view(self.path)
         if value.key not in self.storages or type(value.offset) is not int:
             raise UnreadableError(f"{self.path}: the file is damaged: a tensor's storage is not in it")
-        region, offset = self.storages[value.key], value.offset * dtypes.itemsize(value.dtype)
-        return stored(
-            region, value.dtype, value.shape, offset=offset, strides=value.strides, big_endian=self.big_endian
-        )
+        dtype = "uint8" if value.dtype == _FLOAT4_PAIRS else value.dtype
+        region, offset = self.storages[value.key], value.offset * dtypes.itemsize(dtype)
+        view = stored(region, dtype, value.shape, offset=offset, strides=value.strides, big_endian=self.big_endian)
+        if value.dtype == _FLOAT4_PAIRS:
+            return nibbles(view, dtypes.FLOAT4, (*view.shape[:-1], 2 * math.prod(view.shape[-1:])))
+        return view
 
 
 def foreign_entry(key: str, value: Any, path: str) -> Entry:
@@ -94,12 +111,12 @@ def foreign_entry(key: str, value: Any, path: str) -> Entry:
     return Entry(key, skip=f"a {origin} is not a tensor")
 
 
-def load(path: str) -> Saved:
+def load(path: str, *, checked: bool = False) -> Saved:
     with open_binary(path) as file:
         magic = file.read(len(archives.MAGIC))
         file.seek(0)
         if archives.MAGIC.startswith(magic):
-            return load_archive(archives.Archive(file, path), path)
+            return load_archive(archives.Archive(file, path, checked=checked), path)
         return _load_legacy(file, path)
 
 
@@ -189,6 +206,7 @@ STAND_INS: StandIns = {
     **numpy_pickles.STAND_INS,
     **{f"torch.{name}": DTypeTag(name) for name in dtypes.NAMES},
     **{f"torch.{kind}Storage": DTypeTag(name) for kind, name in _STORAGES.items()},
+    f"torch.{_FLOAT4_PAIRS}": DTypeTag(_FLOAT4_PAIRS),
     "torch.storage.UntypedStorage": DTypeTag("uint8"),
     "torch.Size": tuple,
     "torch._utils._rebuild_tensor": _tensor,

@@ -13,6 +13,7 @@ from tensordrift.pairing.aoa.mapping import KeyMap, Mapped
 from tensordrift.pairing.aoa.recipes import Portion, Recipe, outline
 from tensordrift.pairing.aoa.statements import Statement
 from tensordrift.pairing.key_checks import replica_checks, rounding_checks
+from tensordrift.pairing.key_values import Values, compare_values
 from tensordrift.pairing.traces import OpPair, Paired, TensorPair
 from tensordrift.tensors import dtypes
 from tensordrift.tensors.casts import reinterpret
@@ -56,8 +57,21 @@ class KeyPairing:
         used = [name for name in target.keys if name not in unused] if self.statements else []
         parameters = {key_map.parameter(name) for name in used} if unused else set()
         ops += [self._of_target(name, key, key_map, parameters) for name, key in unused.items()]
+        values = self._values(target, golden)
+        ops += [self._of_value(name, *pair) for name, pair in values.pairs.items()]
         tables = {"key_pieces": pieces} if pieces else {}
-        return Paired(ops, False, key_map.notes, list(_contradictions(used, key_map))[:3], tables)
+        return Paired(ops, False, [*key_map.notes, *values.notes], list(_contradictions(used, key_map))[:3], tables)
+
+    def _values(self, target: Checkpoint, golden: Checkpoint) -> Values:
+        if self.keys_only:
+            return Values({}, [])
+        return compare_values(target, golden, is_mapped=bool(self.statements))
+
+    def _of_value(self, name: str, target: Key | None, golden: Key) -> OpPair:
+        if target is None:
+            return _op(name, KeyClass.MISSING, [(None, _tensor(name, golden))])
+        measured = target.shape == golden.shape
+        return _op(name, KeyClass.IDENTITY, [(_tensor(name, target, measured), _tensor(name, golden, measured))])
 
     def _of_golden(self, name: str, key: Key, mapped: Mapped | None, sources: Sequence[Key], key_map: KeyMap) -> OpPair:
         if mapped is None:

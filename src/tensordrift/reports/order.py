@@ -21,7 +21,8 @@ def rival(tensors: pa.Table, first: Fault) -> str | None:
         return None
     off = rows.filter(among(rows["status"], Status.FAULT, Status.INHERITED, Status.SHAPE_MISMATCH))
     off = off.filter(pc.invert(among(off["op"], own["op"])))
-    if own["ordered"]:
+    if own["ordered"] or own["may_precede"]:
+        anywhere = pc.and_(pc.invert(off["ordered"]), pc.is_null(off["may_precede"]))
         up_to_it = rows.filter(pc.field("op_seq") <= own["op_seq"])["op"].unique().to_pylist()
-        off = off.filter(pc.or_(pc.invert(off["ordered"]), among(off["may_precede"], *up_to_it)))
+        off = off.filter(pc.or_(anywhere, among(off["may_precede"], *up_to_it)))
     return str(off["name"][0].as_py()) if len(off) else None

@@ -14,6 +14,12 @@ from tensordrift.tensors.views import Array, View
 # A HiFloat8's prefix, after its sign, and the widths of the exponent and mantissa that follow it.
 _HIFLOAT8 = (("11", 4, 1), ("10", 3, 2), ("01", 2, 3), ("001", 1, 3), ("0001", 0, 3))
 _HIFLOAT8_SPECIAL = {0x00: 0.0, 0x80: math.nan, 0x6F: math.inf, 0xEF: -math.inf}
+# The types of four bits: the dtype of their views, and the value of each code.
+NIBBLES = {
+    dtypes.FLOAT4: (dtypes.FLOAT4, [sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]),
+    "int4": ("int8", [*range(8), *range(-8, 0)]),
+    "uint4": ("uint8", [*range(16)]),
+}
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,18 @@ class _Bits(Derived):
         [wanted] = box
         bits = np.unpackbits(self.source.read((slice(wanted.start // 8, -(-wanted.stop // 8)),)))
         return bits[wanted.start % 8 :][: wanted.stop - wanted.start]
+
+
+@dataclass(frozen=True)
+class _Nibbles(Derived):
+    kind: str
+
+    def read(self, box: Box) -> Array:
+        [wanted] = box
+        packed = self.source.read((slice(wanted.start // 2, -(-wanted.stop // 2)),))
+        codes = np.stack([packed & 0xF, packed >> 4], -1).ravel()[wanted.start % 2 :][: wanted.stop - wanted.start]
+        values: Array = np.array(NIBBLES[self.kind][1], dtypes.to_numpy(self.dtype)).take(codes)
+        return values
 
 
 @dataclass(frozen=True)
@@ -46,6 +64,11 @@ def hifloat8(codes: View) -> View:
 def bits(packed: View, shape: Shape) -> View:
     """Each bit of a row of bytes, the high one first, as a uint8."""
     return reshape(_Bits("uint8", (math.prod(shape),), packed), shape)
+
+
+def nibbles(packed: View, kind: str, shape: Shape) -> View:
+    """Return the values of a type in NIBBLES, of which each byte holds two, the low half first."""
+    return reshape(_Nibbles(NIBBLES[kind][0], (math.prod(shape),), reshape(packed, (-1,)), kind), shape)
 
 
 def dequantise(codes: View, scale: float, offset: float) -> View:

@@ -27,6 +27,7 @@ _ALIASES = {
 }
 NAMES = tuple(_NUMPY)
 HIFLOAT8 = "hifloat8"  # NumPy has no such type: its views read as float32
+FLOAT4 = "float4_e2m1fn"  # two to a byte: its views read as float32
 _finfo: Any = ml_dtypes.finfo
 
 
@@ -38,13 +39,13 @@ def canonical(name: str) -> str:
 
 
 def to_numpy(dtype: str) -> np.dtype[Any]:
-    return _NUMPY["float32" if dtype == HIFLOAT8 else dtype]
+    return _NUMPY["float32" if dtype in (HIFLOAT8, FLOAT4) else dtype]
 
 
 @cache
 def itemsize(dtype: str) -> int:
     """Bytes an element. A dtype that only a dump's metadata names counts as 4, for planning."""
-    return _NUMPY[dtype].itemsize if dtype in _NUMPY else 1 if dtype == HIFLOAT8 else 4
+    return _NUMPY[dtype].itemsize if dtype in _NUMPY else 1 if dtype in (HIFLOAT8, FLOAT4) else 4
 
 
 @cache
@@ -52,6 +53,8 @@ def round_off(dtype: str | None) -> float:
     """The largest relative error of rounding to this dtype: 2^-8 for bfloat16, and 0 for integers."""
     if dtype == HIFLOAT8:
         return 2.0**-4  # near 1, where it is finest
+    if dtype == FLOAT4:
+        return 2.0**-2
     if dtype not in _NUMPY or not ("float" in dtype or "complex" in dtype):
         return 0.0
     return float(_finfo(_NUMPY[dtype]).eps) / 2
@@ -75,4 +78,6 @@ def limits(dtype: str) -> dict[str, float]:
     """The constants of a float dtype that code asks for by name."""
     if dtype == HIFLOAT8:
         return {"max": 2.0**15, "eps": 2.0**-3, "tiny": 2.0**-15}
+    if dtype == FLOAT4:
+        return {"max": 6.0, "eps": 0.5, "tiny": 1.0}
     return {name: float(getattr(_finfo(_NUMPY[dtype]), name)) for name in ("max", "eps", "tiny")}

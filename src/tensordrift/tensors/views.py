@@ -105,11 +105,15 @@ def stored(
     if dtype not in dtypes.NAMES:
         raise UnreadableError(f"{region.path}: elements of type {dtype} cannot be read")
     if not is_shape(shape):
+        refuse_oversized(shape, region.path)
         raise UnreadableError(f"{region.path}: the header is damaged: {shape!r:.80} is not a shape")
     if type(offset) is not int or offset < 0 or not (strides is None or _are_strides(strides, shape)):
         raise UnreadableError(f"{region.path}: the header is damaged: its offset or strides are not valid")
     if strides is not None and math.prod(shape) > region.size + MAX_EXPANDED:
-        raise UnreadableError(f"{region.path}: a tensor of shape {list(shape)} is expanded too far, or cut short")
+        raise UnreadableError(
+            f"{region.path}: a tensor of shape {list(shape)} is expanded too far, or cut short: "
+            f"an expanded view may have {MAX_EXPANDED:,} elements. Save the tensor that it was expanded from."
+        )
     strides, reach = _layout(tuple(shape), None if strides is None else tuple(strides))
     needed = offset + reach * dtypes.itemsize(dtype)
     if needed > region.size and 0 not in shape:
@@ -138,6 +142,20 @@ def is_shape(shape: object) -> bool:
             return False
         elements *= size or 1
     return elements < 1 << 48
+
+
+def oversized(shape: object) -> str | None:
+    """Return the limit that a shape is past, in words. None for any other shape, and for what is none at all."""
+    if not isinstance(shape, tuple | list) or is_shape(shape) or not all(type(n) is int and n >= 0 for n in shape):
+        return None
+    if len(shape) > MAX_AXES:
+        return f"a tensor has {len(shape):,} axes, and may have {MAX_AXES}. Reshape it."
+    return f"a tensor has the shape {list(shape)!r:.80}, and must have under 2^48 elements. Copy the file again."
+
+
+def refuse_oversized(shape: object, path: str) -> None:
+    if limit := oversized(shape):
+        raise UnreadableError(f"{path}: {limit}")
 
 
 def _swapped(array: Array) -> Array:

@@ -49,7 +49,8 @@ def noise(rows: Rows, calls: Calls, errors: Errors, rules: Rules, own: Recompute
 
     is_coarse, wide = rounding > _BFLOAT16, rounding <= _FLOAT32
     np.maximum(rounding, _below_normal_range(rows, errors), out=rounding)
-    floor, bound = (np.where(wide, times * rounding, rounding) for times in (_WIDE_FLOOR, _WIDE_BOUND))
+    of_sums = np.where(wide, rounding, _FLOAT32)  # printed digits may be coarser than float32, and finer than its sums
+    floor, bound = (np.maximum(times * of_sums, rounding) for times in (_WIDE_FLOOR, _WIDE_BOUND))
     bound *= rules.margins.bound
     # Values of 8 bits are rounded once, from 16-bit arithmetic at worst, unless all ops are declared so coarse.
     roundings = rules.margins.gain if working > _BFLOAT16 else 1

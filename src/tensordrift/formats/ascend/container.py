@@ -10,7 +10,7 @@ from tensordrift.tensors import decoded, dtypes
 from tensordrift.tensors.boxes import Shape
 from tensordrift.tensors.layouts import Laid
 from tensordrift.tensors.regions import FileRegion, cut_short, whole_file
-from tensordrift.tensors.views import View, is_shape, stored
+from tensordrift.tensors.views import View, is_shape, refuse_oversized, stored
 
 MAX_HEADER = 16 << 20
 
@@ -29,6 +29,7 @@ class Payload(NamedTuple):
     def laid(self) -> Laid:
         """Raises UnreadableError for this tensor alone."""
         if not (is_shape(self.shape) and is_shape(self.logical)):
+            refuse_oversized(self.logical if is_shape(self.shape) else self.shape, self.region.path)
             raise _damaged(self.region.path, f"{self.shape!r:.60} or {self.logical!r:.60} is not a shape")
         return Laid(self._view(), self.layout, self.logical or None, max(self.groups, 1))
 
@@ -67,6 +68,8 @@ def read_container(path: str) -> Container:
     if file.size <= 8:
         raise UnreadableError(f"{path}: the file is cut short: it has only {file.size} bytes. Dump or copy it again.")
     length = int.from_bytes(file.read(0, 8).tobytes(), "little")
+    if MAX_HEADER < length <= file.size - 8:
+        raise UnreadableError(f"{path}: its header has {length:,} bytes, and may have {MAX_HEADER >> 20} MB")
     if length > MAX_HEADER:
         raise _damaged(path, "it does not begin with the length of a header")
     if 8 + length > file.size:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from tensordrift.errors import InputError
-from tensordrift.formats import folders, loose
+from tensordrift.formats import file_kinds, folders
 from tensordrift.formats.ascend.names import Kind, Listing, list_files
 from tensordrift.formats.ascend.reading import read_device, read_framework
 from tensordrift.formats.records import Dump, Part
@@ -40,7 +40,7 @@ def find(path: str, side: Side, _settings: Settings) -> Dump | None:
         return _one_file(path)
     listed = [(folder, list_files(folder.path, folder.files)) for folder in folders.walk(path)]
     kinds = Counter(file.kind is Kind.FRAMEWORK for _, listing in listed for file in listing.files)
-    tensors = sum(name.lower().endswith(tuple(loose.READERS)) for _, listing in listed for name in listing.others)
+    tensors = sum(name.lower().endswith(file_kinds.OF_TENSORS) for _, listing in listed for name in listing.others)
     if not kinds[False] and kinds[True] <= tensors:
         return None
     if kinds[True] and kinds[False]:

@@ -1,9 +1,10 @@
-"""The protobuf header of a dump file. The schema is built here, so that no generated code ties us to one release."""
+"""The protobuf header of a dump file."""
 
-from functools import cache
 from typing import Any
 
-# A field is its number, name and type; * marks a repeated one. Enums are read as numbers, and text as bytes.
+from tensordrift.formats import protobuf
+
+# Enums are read as numbers, and text as bytes.
 _MESSAGES = {
     "Shape": "1 dim uint64*",
     "Attr": "1 name bytes, 2 value bytes",
@@ -14,30 +15,9 @@ _MESSAGES = {
     "8 sub_format int32, 9 address uint64",
     "DumpData": "3 output Output*, 4 input Input*, 5 buffer Extra*, 6 op_name bytes, 7 attr Attr*, 8 space Extra*",
 }
+_SCHEMA = tuple(_MESSAGES.items())
 
 
 def parse(content: bytes) -> Any:
     """A DumpData message. Raises ValueError if the bytes are not one."""
-    from google.protobuf.message import DecodeError
-
-    try:
-        return _dump_data().FromString(content)
-    except DecodeError as error:
-        raise ValueError("it is not a protobuf message") from error
-
-
-@cache
-def _dump_data() -> Any:
-    from google.protobuf import descriptor_pb2, message_factory
-
-    file = descriptor_pb2.FileDescriptorProto(name="dump_data.proto", syntax="proto3")
-    for name, fields in _MESSAGES.items():
-        message = file.message_type.add(name=name)
-        for number, field_name, kind in map(str.split, fields.split(",")):
-            field = message.field.add(name=field_name, number=int(number))
-            field.label = field.LABEL_REPEATED if kind.endswith("*") else field.LABEL_OPTIONAL
-            if (kind := kind.rstrip("*")) in _MESSAGES:
-                field.type, field.type_name = field.TYPE_MESSAGE, f".{kind}"
-            else:
-                field.type = getattr(field, f"TYPE_{kind.upper()}")
-    return message_factory.GetMessages([file])["DumpData"]
+    return protobuf.parse(_SCHEMA, content)

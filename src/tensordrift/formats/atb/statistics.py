@@ -9,7 +9,7 @@ from tensordrift.formats.atb.places import OP_FOLDER, Place
 from tensordrift.formats.records import Statistics, Tensor
 from tensordrift.formats.sheets import plain, read_sheets
 from tensordrift.tensors import dtypes
-from tensordrift.tensors.views import is_shape
+from tensordrift.tensors.views import MAX_AXES, is_shape
 from tensordrift.vocabulary import Role
 
 NAME, HEADING = "statistic.csv", "Op Id"
@@ -56,7 +56,7 @@ def _row(cells: Mapping[str, str]) -> tuple[Place, Row]:
         raise ValueError(f"{cells['input/output']!r} is neither input nor output")
     shape = () if cells["shape"] in _ABSENT else tuple([int(length) for length in cells["shape"].lower().split("x")])
     if not is_shape(shape):
-        raise ValueError(f"{cells['shape']!r} is not a shape")
+        raise ValueError(f"{cells['shape']!r} is no shape of at most {MAX_AXES} axes and under 2^48 elements")
     numbers = [None if cells[column] in _ABSENT else float(cells[column]) for column in _NUMBERS]
     statistics = Statistics(*numbers) if any(number is not None for number in numbers) else None
     place = Place(op, Role(f"{side[0]}put"), int(cells["index"]))

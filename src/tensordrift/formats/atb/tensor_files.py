@@ -10,7 +10,7 @@ from tensordrift.files import open_binary
 from tensordrift.tensors import decoded, dtypes, layouts
 from tensordrift.tensors.boxes import Shape
 from tensordrift.tensors.regions import FileRegion, cut_short
-from tensordrift.tensors.views import View, is_shape, stored
+from tensordrift.tensors.views import View, is_shape, refuse_oversized, stored
 
 _DTYPES = {
     **{0: "float32", 1: "float16", 2: "int8", 3: "int32", 4: "uint8", 6: "int16", 7: "uint16", 8: "uint32"},
@@ -41,7 +41,7 @@ def read_file(path: str) -> TensorFile:
         raise UnreadableError(f"{path}: not an ATB tensor: it does not begin with {_FIRST.decode()}")
     header, end, _ = head.partition(b"\n" + _LAST + b"\n")
     if not end:
-        cause = "the file is cut short" if size < _MAX_HEADER else "the header is damaged"
+        cause = "the file is cut short" if size < _MAX_HEADER else f"a header may have {_MAX_HEADER:,} bytes"
         raise UnreadableError(f"{path}: {cause}: it has no line {_LAST.decode()}. Dump or copy it again.")
     fields = {key: text for key, _, text in (line.partition("=") for line in header.decode("latin-1").split("\n"))}
     start = len(header) + len(end)
@@ -49,6 +49,7 @@ def read_file(path: str) -> TensorFile:
         code, layout = int(fields["dtype"]), int(fields["format"])
         shape = tuple(int(length) for length in fields["dims"].split(",")) if fields["dims"] else ()
         offset, length = map(int, fields.get("$Object.data", f"0,{size - start}").split(","))
+        refuse_oversized(shape, path)
         if not is_shape(shape) or min(offset, length) < 0:
             raise ValueError("a size is out of range")
     except (KeyError, ValueError) as error:

@@ -1,7 +1,7 @@
 """What every checkpoint reader yields."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from tensordrift.formats.entries import Entry
@@ -10,6 +10,7 @@ from tensordrift.tensors.boxes import Shape
 from tensordrift.tensors.views import View
 
 LONE_KEY = "tensor"  # of a file that holds one tensor and no name
+Value = View | bool | int | float | str | None
 
 
 def disguises(stored: str | None, dtype: str | None) -> bool:
@@ -51,14 +52,19 @@ class Checkpoint(Trace):
     """A trace with keys in place of ops: the pairing makes those."""
 
     keys: Mapping[str, Key] = field(default_factory=dict)
+    values: Mapping[str, Value] = field(default_factory=dict)  # what it keeps beside its keys
+    source: str = ""  # the file that lists those
 
     @classmethod
     def of(cls, keys: Mapping[str, Key], notes: Sequence[str] = ()) -> "Checkpoint":
         return cls((), ordered=False, notes=notes, keys=keys)
 
+    def with_values(self, values: Mapping[str, Value], source: str) -> "Checkpoint":
+        return replace(self, values=values, source=source)
+
     def with_untyped(self, dtype: str) -> "Checkpoint":
         marked = {name: key._replace(untyped=True) for name, key in self.keys.items() if key.dtype == dtype}
-        return self.of({**self.keys, **marked}, self.notes)
+        return replace(self, keys={**self.keys, **marked})
 
 
 def incomplete(path: str, name: str, error: ValueError) -> str:
@@ -68,7 +74,7 @@ def incomplete(path: str, name: str, error: ValueError) -> str:
 def from_entries(path: str, entries: Iterable[Entry]) -> Checkpoint:
     """The tensors of one file. Other values are not keys."""
     keys: dict[str, Key] = {}
-    foreign = []
+    foreign, values = [], dict[str, Value]()
     for entry in entries:
         name = entry.key or LONE_KEY
         if entry.skip:
@@ -79,5 +85,8 @@ def from_entries(path: str, entries: Iterable[Entry]) -> Checkpoint:
             keys[name] = Key.of(entry.view)
         elif entry.damage:
             keys[name] = Key.damaged(entry.damage)
+        else:
+            values[name] = entry.scalar
     more = f" (and {len(foreign) - 1:,} more)" if len(foreign) > 1 else ""
-    return Checkpoint.of(keys, [f"{path}: left unread: {first}{more}." for first in foreign[:1]])
+    notes = [f"{path}: left unread: {first}{more}." for first in foreign[:1]]
+    return Checkpoint.of(keys, notes).with_values(values, path)

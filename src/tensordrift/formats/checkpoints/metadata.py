@@ -9,7 +9,7 @@ from tensordrift.errors import UnreadableError
 from tensordrift.files import open_binary
 from tensordrift.formats.pickles import StandIns, unpickle
 from tensordrift.tensors.boxes import Shape
-from tensordrift.tensors.views import is_shape
+from tensordrift.tensors.views import is_shape, refuse_oversized
 
 
 def load_metadata(path: str, stand_ins: StandIns) -> Mapping[str, Any]:
@@ -42,5 +42,6 @@ def shape_of(numbers: Any) -> Shape:
 @lru_cache(maxsize=4096, typed=True)  # many keys have few shapes
 def _checked(*numbers: int) -> Shape:
     if not is_shape(numbers):
+        refuse_oversized(numbers, "its metadata")
         raise ValueError(f"{numbers!r:.60} is not a shape")
     return numbers

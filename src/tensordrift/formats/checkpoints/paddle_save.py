@@ -13,7 +13,7 @@ from tensordrift.formats.pickle_blobs import unpickle_lazily
 from tensordrift.formats.pickles import Inert, StandIns, leaves
 from tensordrift.formats.torch_save import foreign_entry
 from tensordrift.tensors.transforms import concatenate, reshape
-from tensordrift.tensors.views import View, is_shape
+from tensordrift.tensors.views import View, is_shape, refuse_oversized
 
 _INTERNAL_NAMES = "StructuredToParameterName@@"
 _CUT_ARRAYS = "UnpackBigParamInfor@@"  # protocols 2 and 3 cannot hold a large array in one piece
@@ -42,6 +42,7 @@ def _joined(root: dict[Any, Any], path: str) -> Iterator[Entry]:
     """The arrays that were cut into flat parts. The parts are taken out of `root`."""
     try:
         for key, cut in root.pop(_CUT_ARRAYS, {}).items():
+            refuse_oversized(cut["OriginShape"], path)
             if not is_shape(cut["OriginShape"]):
                 raise ValueError("a shape is not one")
             parts = [_view(root.pop(name), path) for name in cut["slices"]]

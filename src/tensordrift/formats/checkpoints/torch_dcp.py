@@ -9,8 +9,10 @@ from typing import Any
 from tensordrift.errors import UnreadableError
 from tensordrift.files import inside
 from tensordrift.formats import torch_save, torch_single
-from tensordrift.formats.checkpoints.keys import Checkpoint, Key, incomplete
+from tensordrift.formats.archives import Archive
+from tensordrift.formats.checkpoints.keys import Checkpoint, Key, Value, incomplete
 from tensordrift.formats.checkpoints.metadata import damaged_metadata, fields_of, load_metadata, shape_of
+from tensordrift.formats.region_files import as_file
 from tensordrift.tensors.assembled import Corner, assemble
 from tensordrift.tensors.boxes import Shape
 from tensordrift.tensors.deferred import Deferred
@@ -22,17 +24,33 @@ _FileOf = Callable[[str], FileRegion]
 
 
 def read(path: str) -> Checkpoint:
-    """`path` is the metadata's. No archive is opened until its values are needed."""
+    """`path` is the metadata's. No tensor's archive is opened until its values are needed."""
     metadata = load_metadata(path, torch_save.STAND_INS)
     file_of = cache(lambda name: whole_file(inside(os.path.dirname(path), name)))
     places: dict[str, dict[Corner, Mapping[str, Any]]] = defaultdict(dict)
+    objects: dict[str, Mapping[str, Any]] = {}
     with damaged_metadata(path):
         for index, place in metadata["storage_data"].items():
             if (corner := fields_of(index).get("offset")) is not None:
                 places[index.state["fqn"]][corner] = fields_of(place)
+            else:
+                objects[str(index.state["fqn"])] = fields_of(place)
         records = metadata["state_dict_metadata"].items()
         tensors = {name: fields_of(r) for name, r in records if not r.origin.endswith(".BytesStorageMetadata")}
-        return Checkpoint.of({str(name): _key(path, name, f, places[name], file_of) for name, f in tensors.items()})
+        keys = {str(name): _key(path, name, fields, places[name], file_of) for name, fields in tensors.items()}
+        values: dict[str, Value] = {}
+        for name in [str(name) for name, _ in records if name not in tensors]:
+            try:
+                values |= _values(name, _archive(objects[name], file_of))
+            except UnreadableError as error:
+                keys[name] = Key.damaged(f"{error} (the object {name!r})")
+        return Checkpoint.of(keys).with_values(values, path)
+
+
+def _values(name: str, archive: FileRegion) -> dict[str, Value]:
+    """Return what an entry of bytes holds: any object that is no tensor, such as Megatron's common state."""
+    saved = torch_save.load_archive(Archive(as_file(archive), archive.path, archive.start), archive.path)
+    return {f"{name}.{each.key}" if each.key else name: each.view or each.scalar for each in saved.values()}
 
 
 def _key(path: str, name: str, fields: Mapping[str, Any], places: _Places, file_of: _FileOf) -> Key:

@@ -15,7 +15,7 @@ from tensordrift.tensors import dtypes
 from tensordrift.tensors.boxes import Shape
 from tensordrift.tensors.deferred import Deferred
 from tensordrift.tensors.regions import MemoryRegion
-from tensordrift.tensors.views import View, is_shape, stored
+from tensordrift.tensors.views import View, is_shape, oversized, stored
 from tensordrift.vocabulary import Role
 
 DATA_FOLDER = "dump_tensor_data"
@@ -68,7 +68,8 @@ class Leaves:
         except TypeError:  # a list or an object, where a name or a size should be
             shape = None
         if shape is None:
-            return Tensor(name, slot, role, damage=f"{self.folder}: the shape or dtype of {name} is damaged")
+            cause = oversized(leaf["shape"]) or f"the shape or dtype of {name} is damaged"
+            return Tensor(name, slot, role, damage=f"{self.folder}: {cause}")
         view, file = None, leaf.get("data_name")
         if file is not None or self._has_files:
             try:

@@ -58,7 +58,8 @@ def trace(files: Sequence[Held], *, lone: bool = False) -> Trace:
         ops = [*_placed(forward, is_backward=False), *_placed(backward, is_backward=True)]
     ordered, placed = any(op.is_placed for op in ops), {op.name for op in ops}
     ops += [_op(tensor)._replace(is_placed=False) for tensor in tensors if tensor.name not in placed]
-    return Trace(ops, ordered, lone, by_names=not (by_keys or is_counted))
+    flat = {tensor.name for tensor in tensors if tensor.entry.is_flat}
+    return Trace(ops, ordered, lone, by_names=not (by_keys or is_counted), flat=flat)
 
 
 def _tensors(file: Held) -> list[_Loose]:
@@ -132,12 +133,19 @@ def _placed(tensors: Sequence[_Loose], *, is_backward: bool) -> Iterator[Op]:
     before = Place(-1, "")
     for at, place in enumerate(places):
         begins_chain = place.chain is not None and place.chain != before.chain
-        doubted = tensors[places[at - place.doubt].index].name if place.doubt else None
-        yield _op(tensors[place.index])._replace(is_placed=has_layers and not begins_chain, may_precede=doubted)
+        is_placed = has_layers and not begins_chain
+        doubted = tensors[places[at - place.doubt].index].name if place.doubt or not is_placed else None
+        yield _op(tensors[place.index])._replace(is_placed=is_placed, may_precede=doubted)
         before = place
 
 
 def _op(tensor: _Loose) -> Op:
     role = Role.GRADIENT if tensor.content is Content.WEIGHT_GRADIENT else Role.OUTPUT
     phase = Phase.BACKWARD if tensor.content in (Content.GRADIENT, Content.WEIGHT_GRADIENT) else None
-    return Op(tensor.name, tensor.name, [tensor.entry.as_tensor(tensor.name, "", role)], phase=phase)
+    return Op(
+        tensor.name,
+        tensor.name,
+        [tensor.entry.as_tensor(tensor.name, "", role)],
+        phase=phase,
+        round_off=tensor.entry.round_off,
+    )

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensordrift.errors import UnreadableError
-from tensordrift.files import open_binary
+from tensordrift.files import open_binary, too_deep
 from tensordrift.tensors.regions import FileRegion
 
 _PAYLOADS = ("array", "tensor")  # the keys whose strings hold whole files
@@ -42,7 +42,9 @@ def skim(path: str) -> Any:
         skeleton = _skeleton(file.fileno(), path, texts)
     try:
         return json.loads(skeleton, object_hook=restore)
-    except (ValueError, IndexError, RecursionError) as error:
+    except RecursionError as error:
+        raise too_deep(path) from error
+    except (ValueError, IndexError) as error:
         closes = skeleton.count(b"}") >= skeleton.count(b"{") > 0 and skeleton.rstrip()[-1:] in b"}]"
         cause = f"damaged ({getattr(error, 'msg', error)!s:.80})" if closes else "cut short"
         raise UnreadableError(f"{path}: the JSON is {cause}. Save or copy the results again.") from error

@@ -113,7 +113,9 @@ def _places(meta: Mapping[str, Any]) -> dict[str, tuple[int, int]]:
                 size, coordinate = info.get(f"{axis}_size"), info.get(f"{axis}_rank")
                 if type(size) is int and type(coordinate) is int and size > 1:
                     places[axis] = size, coordinate
-    if any(not 0 <= coordinate < size <= MOST_RANKS for size, coordinate in places.values()):
+    if any(size > MOST_RANKS for size, _ in places.values()):
+        raise ValueError(f"a parallel group has more than {MOST_RANKS:,} ranks")
+    if any(not 0 <= coordinate < size for size, coordinate in places.values()):
         raise ValueError("the rank's place in its parallel groups is damaged")
     return places
 

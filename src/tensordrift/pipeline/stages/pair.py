@@ -13,7 +13,7 @@ from tensordrift.formats.entries import damaged_op
 from tensordrift.formats.records import Part, Trace
 from tensordrift.pairing.attributes import differing_attributes
 from tensordrift.pairing.imported import MeasuredPairs
-from tensordrift.pairing.order import in_best_order
+from tensordrift.pairing.loose import settled
 from tensordrift.pairing.parts import RankStep
 from tensordrift.pairing.shards.pinning import InferredPairs, as_yaml
 from tensordrift.pairing.traces import Paired, pair_ops, pair_traces, with_checks
@@ -65,7 +65,7 @@ def plan_rank_step(rank_step: RankStep, plan: Plan, last_attempt: bool) -> None:
     golden, golden_absence = _read(rank_step.golden, Side.GOLDEN, rank_step, last_attempt)
     absence = target_absence or golden_absence
     paired = (pair_traces if absence else rank_step.pair)(target, golden)
-    paired = in_best_order(paired, target, golden)
+    paired = settled(paired, target, golden)
     if rank_step.is_alone and target.gap:
         paired = replace(paired, problems=[f"Some of the dump may be lost: {target.gap}."])
     if target.checks and not rank_step.is_alone:
