@@ -16,5 +16,10 @@ tensors:
   "*.linear_fc2.*.weight": shard 1
   # `shard 0 groups 2` under a gated activation, and `shard 0` under any other. The values tell which.
   "*.linear_fc1.*.parameters.*": auto
+  # With fewer query groups than ranks, ranks share a key and a value, and each has a term of their gradients.
+  "*.core_attention.*.backward.*.output.*": auto
+  "*.k_layernorm.*.backward.*": auto
+  # A layer hands on its bias to be added later. Under sequence parallelism, each rank has a term of its gradient.
+  "*.backward.*.input.1": auto
   # Gradients are dumped before they are reduced over data-parallel and sequence-parallel ranks.
   "*.parameters_grad.*": auto

@@ -37,6 +37,7 @@ class Declared:
     golden_mesh: Mesh | None = None
     rules: Mapping[str, Layout | None] = field(default_factory=dict)
     own: tuple[str, ...] = ()  # the patterns that the user wrote, as against a preset's
+    preset: tuple[str, ...] = ()
 
     def matching(self, name: str) -> list[str]:
         """The patterns that apply to a tensor: its very name, then the others in order."""
@@ -66,7 +67,7 @@ def load_shards(given: str) -> Declared:
     if given in PRESETS:
         with as_file(files("tensordrift.conf") / "shards" / f"{given}.yaml") as path:
             preset = load_shards(str(path))
-        return Declared(preset.mesh, rules=preset.rules)
+        return Declared(preset.mesh, rules=preset.rules, preset=(*preset.rules,))
     file = validate(_File, read_yaml(given), given)
     for key, mesh in (("mesh", file.mesh), ("golden_mesh", file.golden_mesh or {})):
         sizes = list(mesh.values())
@@ -82,9 +83,8 @@ def load_shards(given: str) -> Declared:
     inherited = load_shards(file.preset).rules if file.preset else {}
     if file.preset and "tp" not in axes:
         raise InputError(f"{given}: mesh: the preset cuts tensors along an axis called tp. Give the mesh one.")
-    return Declared(
-        file.mesh, file.golden_mesh, rules | {k: v for k, v in inherited.items() if k not in rules}, (*rules,)
-    )
+    inherited = {pattern: rule for pattern, rule in inherited.items() if pattern not in rules}
+    return Declared(file.mesh, file.golden_mesh, rules | inherited, (*rules,), (*inherited,))
 
 
 def is_word(given: object) -> bool:

@@ -25,6 +25,7 @@ class Ranks(Trace):
     traces: Mapping[int, Trace] = field(default_factory=dict)
     damage: Mapping[int, str] = field(default_factory=dict)  # why a rank's folder cannot be read
     count: int = 1  # of the ranks that any step has
+    step: int = 0
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,9 @@ def read_ranks(parts: Sequence[Part], count: int) -> Ranks:
     for name, pairs in (item for trace in traces.values() for item in trace.checks.items()):
         checks.setdefault(name, []).extend(pairs)
     gap = next((trace.gap for trace in traces.values() if trace.gap), None)
-    return Ranks(first.ops, first.ordered, first.lone, notes, traces, damage, count, checks=checks, gap=gap)
+    return Ranks(
+        first.ops, first.ordered, first.lone, notes, traces, damage, count, parts[0].step or 0, checks=checks, gap=gap
+    )
 
 
 def gather(ranks: Ranks, mesh: Mesh, side: str) -> Gathered:

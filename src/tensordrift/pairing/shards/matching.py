@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import product
@@ -69,7 +69,7 @@ class Matched:
         """Return the first pair, unless a later one explains a sample of tensors clearly better."""
         best, least = (ours[0], theirs[0]), math.inf
         for meshes in product(ours, theirs) if len(ours) * len(theirs) > 1 else ():
-            sample = [case for _, cases in place_all(_sampled(self.cases(*meshes))) for case in cases]
+            sample = [case for _, cases in place_all(_sampled(self.cases(*meshes)), may_share=False) for case in cases]
             errors = [min(case.error, 1.0) if case.fitted else 2.0 for case in sample]
             if (unexplained := sum(error for error in errors if error > EXPLAINED)) < least - _CLEARLY:
                 best, least = meshes, unexplained
@@ -88,7 +88,8 @@ class Matched:
             rules = [*self.declared.matching(partner.name), *rules]
         golden, golden_fixed = self._sharded(self.golden, partner, rules, golden_grids)
         lost = next(iter([*self.target.problems, *self.golden.problems]), None)
-        return Case(target, golden, fixed, golden_fixed, infer, lost and lost.removeprefix("Unreadable: "))
+        expected = any(rule in self.declared.preset and self.declared.rules[rule] is None for rule in rules)
+        return Case(target, golden, fixed, golden_fixed, infer, lost and lost.removeprefix("Unreadable: "), expected)
 
     def _sharded(self, side: Gathered, tensor: Tensor, rules: list[str], grids: _Grids) -> tuple[ShardedTensor, Layout]:
         """Return the tensor's pieces, and what is declared of its layout, or else what the dump records."""
@@ -104,8 +105,8 @@ class Matched:
         return ShardedTensor(tensor, pieces, grid), _from_the_front(fixed, len(tensor.shape or ()))
 
 
-def place_all(ops: Iterator[tuple[Op, list[Case]]]) -> list[tuple[Op, list[Case]]]:
-    placer, placed = Placer(), list(ops)
+def place_all(ops: Iterable[tuple[Op, list[Case]]], *, may_share: bool = True) -> list[tuple[Op, list[Case]]]:
+    placer, placed = Placer(may_share), list(ops)
     cut_inputs: dict[str | None, set[str]] = {}
     for op, cases in placed:
         own = cut_inputs[op.name] = set()

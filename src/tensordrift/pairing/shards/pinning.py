@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from tensordrift.pairing.shards.declarations import AUTO
 from tensordrift.pairing.traces import Paired
 from tensordrift.tensors.placements import Layout, Mesh, spell_layout
 
@@ -20,7 +21,7 @@ _HEADER = """\
 class Inferred:
     mesh: Mesh
     golden_mesh: Mesh | None
-    layouts: Mapping[str, Layout]  # by a tensor's name
+    layouts: Mapping[str, Layout | None]  # by a tensor's name; None if a file cannot spell it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,16 +32,19 @@ class InferredPairs(Paired):
 def as_yaml(steps: Sequence[Inferred]) -> str:
     """Tensors whose names differ only in their numbers share a line, if they share a layout."""
     first = steps[0]
-    alike: dict[str, dict[str, Layout]] = defaultdict(dict)
+    alike: dict[str, dict[str, Layout | None]] = defaultdict(dict)
     for step in (step for step in steps if (step.mesh, step.golden_mesh) == (first.mesh, first.golden_mesh)):
         for name, layout in step.layouts.items():
             alike[_pattern(name)].setdefault(name, layout)
-    rules: dict[str, Layout] = {}
+    rules: dict[str, Layout | None] = {}
     for pattern, layouts in alike.items():
         rules |= {pattern: next(iter(layouts.values()))} if len(set(layouts.values())) == 1 else layouts
     meshes = {"mesh": first.mesh, "golden_mesh": first.golden_mesh}
     lines = [f"{key}: {{{_entries(mesh)}}}" for key, mesh in meshes.items() if mesh] + ["tensors:"]
-    lines += [f"  {json.dumps(name)}: {{{spell_layout(layout)}}}" for name, layout in rules.items() if layout]
+    spelled = {
+        name: f"{{{spell_layout(layout)}}}" if layout else AUTO for name, layout in rules.items() if layout != ()
+    }
+    lines += [f"  {json.dumps(name)}: {text}" for name, text in spelled.items()]
     return _HEADER + "\n".join(lines) + "\n"
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tensordrift.formats.records import Tensor
 from tensordrift.pairing.shards.candidates import Candidates, cutters, fits, moved, restrided, strides
@@ -17,6 +17,7 @@ _Option = tuple[Layout, Layout]  # the target's and the golden's
 _STRIDED, _SUMMED, _AVERAGED = 1.5, 2.0, 4.0
 _CONTRACTED = 0.7  # a partial sum from an op whose input is cut
 _USUAL = 0.25  # statistics say little about order, so there the way that a shape was last cut counts for much
+_UNRELATED = 0.25  # no healthy copy is so far off
 _MOST_FAILURES = 6  # searches for strides at one level of error: after a fault, or in deep noise, none can succeed
 
 
@@ -30,12 +31,14 @@ class Case:
     golden_fixed: Layout
     infer: bool  # whether values may also show partial sums, and strides that nothing declared leads to
     lost: str | None = None  # what is said of a rank that either side lacks
+    may_be_partial: bool = False  # a preset knows that it rightly is, under some settings
     layout: Layout = ()
     golden_layout: Layout = ()
     error: float = 0.0  # of the sample, if one was taken
     fitted: bool = False  # whether the shapes bear the layouts out
     unreduced: str | None = None  # the axis along which it is a partial sum, and should not be
     doubt: str | None = None  # no layout explains it, and a piece that cannot be read may be why
+    is_shared: bool = False  # neighbouring ranks have the same slice, as of a key that several ranks' queries use
 
     def reference(self) -> Tensor | None:
         return self.golden.whole(self.golden_layout) if self.golden else None
@@ -44,7 +47,8 @@ class Case:
 class Placer:
     """Takes the tensors in order, as earlier ones suggest layouts for later ones."""
 
-    def __init__(self) -> None:
+    def __init__(self, may_share: bool) -> None:
+        self._may_share = may_share
         self._ours, self._theirs = Candidates(), Candidates()
         # Errors that no stride lessened. Those of parameters are apart, as no fault upstream can cause them.
         self._failures: list[float] = []
@@ -59,10 +63,22 @@ class Placer:
             if not case.fitted or case.error > EXPLAINED:
                 pieces = (*case.target.pieces.values(), *case.golden.pieces.values())
                 case.doubt = case.lost or next(filter(None, map(damage_of, pieces)), None)
-        if case.fitted and case.golden and not case.doubt:
+            if self._may_share and not (case.fitted or case.doubt):
+                self._share(case, case.golden, contracted)
+        if case.fitted and case.golden and not (case.doubt or case.is_shared):
             whole = case.golden.shape(case.golden_layout) or ()
             self._ours.settle(case.layout, case.target.shape(case.layout, whole) or ())
             self._theirs.settle(case.golden_layout, whole)
+
+    def _share(self, case: Case, golden: ShardedTensor, contracted: set[str]) -> None:
+        """Try whether either side has fewer slices than ranks."""
+        sides = [(target, golden) for target in _sharing(case.target, case.fixed)]
+        for target, theirs in sides + [(case.target, each) for each in _sharing(golden, case.golden_fixed)]:
+            tried = replace(case, target=target, golden=theirs, is_shared=True)
+            self._search(_Search(tried, theirs), contracted)
+            if tried.fitted:
+                vars(case).update(vars(tried))
+                return
 
     def _search(self, search: "_Search", contracted: set[str]) -> None:
         case = search.case
@@ -82,6 +98,9 @@ class Placer:
             explained = any(search.try_strides(option) for option in search.best_first([*plain, *summed]))
             if not explained and 2 * case.error > before:
                 failures.append(before)
+        if case.target.lead.role is Role.GRADIENT and case.error > _UNRELATED and summed:
+            # It may be what rounding left of zero, as for the bias of a key. Terms that differ are no drifted copies.
+            case.layout, case.golden_layout = max(search.best_first(summed), key=lambda option: len(option[0]))
 
     def _try_terms(self, search: "_Search", contracted: set[str]) -> list[_Option]:
         """Return the plain options of partial sums, having tried those; and means, for a gradient or a loss."""
@@ -188,6 +207,14 @@ class _Search:
         if axes not in self._gaps:
             self._gaps[axes] = Probe(first).error(last)
         return min(probe.error(first), probe.error(last) if self._gaps[axes] else math.inf), self._gaps[axes]
+
+
+def _sharing(sharded: ShardedTensor, fixed: Layout) -> Iterator[ShardedTensor]:
+    """Yield the tensor on each grid in which neighbours along a free axis share a place."""
+    for axis, size in sharded.grid.sizes.items():
+        if axis not in dict(fixed) and all(axis in own for own in sharded.grid.coordinates.values()):
+            counts = (count for count in range(2, size) if size % count == 0)
+            yield from (replace(sharded, grid=sharded.grid.shared(axis, count)) for count in counts)
 
 
 def _disagreeing(sharded: ShardedTensor, fixed: Layout) -> list[str]:

@@ -47,7 +47,7 @@ class _Follower:
                     chain = []
                     continue
                 for group in self._activations(op, cases):
-                    partial = [(op, case) for case in group if self._axis in _summed_axes(case)]
+                    partial = [(op, c) for c in group if self._axis in _summed_axes(c) and not c.may_be_partial]
                     if chain and any(self._is_broken(case, chain) for case in group):
                         self._blame(chain)
                         partial = []

@@ -14,8 +14,9 @@ from tensordrift.pairing.shards.pinning import Inferred, InferredPairs
 from tensordrift.pairing.shards.placing import Case
 from tensordrift.pairing.shards.reductions import Placed, mark_unreduced
 from tensordrift.pairing.shards.stages import guess_stages
+from tensordrift.pairing.shards.vocabularies import Padding
 from tensordrift.pairing.traces import Dumped, Paired, TensorPair, with_checks
-from tensordrift.tensors.placements import Mesh
+from tensordrift.tensors.placements import Layout, Mesh
 
 _AXES, _GOLDEN_AXES = "xyz", "uvw"  # the names of inferred axes
 _SIZE_TYPES = ("int", "torch.Size", "slice")
@@ -32,12 +33,17 @@ class ShardPairing:
 
     def __call__(self, target: Trace, golden: Trace) -> Paired:
         matched, mesh, golden_mesh = self._matched(_as_ranks(target), golden)
-        placed = place_all(matched.cases(mesh, golden_mesh))
         problems, notes = [*matched.target.problems, *matched.golden.problems], self._idle_rules(matched)
+        unplaced = list(matched.cases(mesh, golden_mesh))
+        padding, is_trained = (
+            Padding.of(unplaced),
+            any(isinstance(side, Ranks) and side.step for side in (target, golden)),
+        )
+        placed = place_all(padding.removed(unplaced, is_trained, problems, notes) if padding else unplaced)
         mark_unreduced(placed, problems, notes)
         checks: dict[str, list[TensorPair]] = {}
         target = replace(matched.target.trace, ops=[_whole_op(op, cases, matched, checks) for op, cases in placed])
-        if isinstance(golden, Ranks):
+        if isinstance(golden, Ranks) or (padding and padding.golden > padding.target):
             golden = _whole_golden(placed, matched, golden_mesh)
         paired = self.mapping(target, golden)
         ops = [with_checks(op, checks) for op in paired.ops]
@@ -128,9 +134,13 @@ def _skipped(op: Op) -> Op:
 
 def _inferred(placed: Placed, mesh: Mesh, golden_mesh: Mesh) -> Inferred:
     layouts = {
-        case.target.lead.name: (*case.layout, *(cut for cut in case.golden_layout if cut[0] not in dict(case.layout)))
+        case.target.lead.name: None if case.is_shared else _of_both(case)
         for _, cases in placed
         for case in cases
         if case.fitted and not case.doubt and (case.target.lead.cuts is None or not case.fixed)
     }
     return Inferred(mesh, golden_mesh if math.prod(golden_mesh.values()) > 1 else None, layouts)
+
+
+def _of_both(case: Case) -> Layout:
+    return *case.layout, *(cut for cut in case.golden_layout if cut[0] not in dict(case.layout))

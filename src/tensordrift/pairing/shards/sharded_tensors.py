@@ -42,6 +42,12 @@ class Grid:
             places = {rank: {_BEYOND: at, **places[rank]} for ranks in groups for at, rank in enumerate(ranks)}
         return cls(sizes, places)
 
+    def shared(self, axis: str, count: int) -> "Grid":
+        """Return the grid in which `count` neighbours along an axis have one place on it, and differ on a new axis."""
+        inner = f"{axis}_shared"
+        places = {r: {**own, axis: own[axis] // count, inner: own[axis] % count} for r, own in self.coordinates.items()}
+        return Grid({**self.sizes, axis: self.sizes[axis] // count, inner: count}, places)
+
     def groups(self, axes: tuple[str, ...]) -> dict[Place, list[int]]:
         """Return the ranks at each place on these axes, in row-major order. Those of one place hold copies."""
         if axes not in self._groups:
