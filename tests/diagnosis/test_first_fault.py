@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from tests.diagnosis.models import ROOT, changed, linear, network, write_pair, write_run
-from tests.dumps import BF16, normal, rows_of, write_msprobe
+from tests.diagnosis.models import ROOT, changed, linear, network, write_ops, write_pair, write_run
+from tests.dumps import BF16, forward, normal, rows_of, write_msprobe
 
 SHUFFLE = np.random.default_rng(0).permutation
 
