@@ -1,11 +1,12 @@
-"""Write dumps.tar.xz: captures of Megatron-Core 0.16.1's GPT on gloo ranks. It needs `pip install megatron-core`.
-
-`write` makes any other layout, and plants faults.
-"""
+"""Write dumps.tar.xz: captures of Megatron-Core 0.16.1's GPT on gloo ranks. It needs `pip install megatron-core`."""
 
 import os
+import re
+import shutil
+import tempfile
 import zlib
 from contextlib import nullcontext
+from pathlib import Path
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
@@ -84,6 +85,63 @@ def run(rank, folder, ranks, change, options):
 
 
 def write(folder, ranks, change=None, **options):
-    """`change(model, rank)` may plant a fault."""
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.multiprocessing.start_processes(run, (str(folder), ranks, change, options), ranks, start_method="fork")
+    Path(f"{folder}.ranks").unlink(missing_ok=True)
+
+
+def swap_gate_and_up(model, _):
+    weight = model.decoder.layers[0].mlp.linear_fc1.weight
+    weight.data = torch.cat(weight.data.chunk(2)[::-1])
+
+
+def scale_one_key(model, rank):
+    if rank == 3:
+        attention = model.decoder.layers[0].self_attention.core_attention
+        attention.register_forward_pre_hook(lambda _, given: (given[0], given[1] * 1.01, *given[2:]))
+
+
+def drop_one_term(model, rank):
+    if rank == 1:
+        model.decoder.layers[0].mlp.linear_fc2.register_forward_pre_hook(lambda _, given: given[0] * 0)
+
+
+def mask_padding(model, rank):
+    def mask(_, __, output):
+        width = output[0].shape[-1]
+        return output[0].masked_fill(torch.arange(width) + rank * width >= WORDS, -1e9), output[1]
+
+    model.output_layer.register_forward_hook(mask)
+
+
+def mask_padding_and_scale_a_word(model, rank):
+    mask_padding(model, rank)
+    if rank == 1:
+        model.output_layer.weight.data[1] *= 1.01
+
+
+GATED = {"gated": True, "normalization": "RMSNorm", "add_bias_linear": False}
+GROUPED = {"groups": 2, "qk_layernorm": True}
+RUNS = {
+    "plain_1": (1, None, {}),
+    "sequence_2": (2, None, {"sequence": True}),
+    "sequence_2_faulty": (2, drop_one_term, {"sequence": True}),
+    "gated_1": (1, None, GATED),
+    "gated_2": (2, None, GATED),
+    "gated_2_faulty": (2, swap_gate_and_up, GATED),
+    "grouped_1": (1, None, GROUPED),
+    "grouped_4": (4, None, GROUPED),
+    "grouped_4_faulty": (4, scale_one_key, GROUPED),
+    "padded_2": (2, None, {"vocabulary": 44}),
+    "masked_1": (1, mask_padding, {}),
+    "masked_2": (2, mask_padding, {"vocabulary": 44}),
+    "masked_2_faulty": (2, mask_padding_and_scale_a_word, {"vocabulary": 44}),
+}
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, (ranks, change, options) in RUNS.items():
+            write(Path(scratch, name), ranks, change, **options)
+        for index in Path(scratch).rglob("capture.json"):  # source lines name the folders of the machine
+            index.write_text(re.sub(r'"/[^"]*?/(?=megatron/|torch/)', '"', index.read_text()))
+        shutil.make_archive(Path(__file__).with_name("dumps"), "xztar", scratch, owner="root", group="root")
