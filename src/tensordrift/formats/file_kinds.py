@@ -44,6 +44,11 @@ def kind_of(path: str) -> Kind:
         return Kind.TENSORS
     if ending in _OTHER_SUFFIXES.split() or (ending != ".pb" and _ABOUT_THE_RUN.search(name)):
         return Kind.OTHER
+    return kind_by_content(path)
+
+
+def kind_by_content(path: str) -> Kind:
+    ending = suffix(path)
     try:
         with open_binary(path) as file:
             head = file.read(_HEAD)

@@ -12,7 +12,7 @@ from tensordrift.errors import UnreadableError
 from tensordrift.files import open_binary
 from tensordrift.formats import archives, folders, numpy_files, onnx, safetensors, text, torch_save
 from tensordrift.formats.entries import Entry
-from tensordrift.formats.file_kinds import Kind, kind_of, suffix
+from tensordrift.formats.file_kinds import Kind, kind_by_content, kind_of, suffix
 from tensordrift.formats.npy import open_raw
 from tensordrift.formats.order.tracing import Held, trace
 from tensordrift.formats.records import Dump, Part, Trace
@@ -58,6 +58,8 @@ def find(path: str, side: Side, settings: Settings) -> Dump | None:
     declarations = declared_for(side, settings)
     if os.path.isfile(path):
         if suffix(path) not in READERS and _kind(path, declarations) is not Kind.TENSORS:
+            return None
+        if suffix(path) in text.SUFFIXES and kind_by_content(path) is Kind.OTHER:
             return None
         part = Part(path, *folders.position(os.path.dirname(path)), partial(_read_file, path, declarations))
         return Dump(path, "files", [part], one_step=True, one_rank=True)

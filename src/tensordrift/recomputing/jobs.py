@@ -19,7 +19,6 @@ from tensordrift.vocabulary import Phase, Role
 
 _OF_MODULE, _OF_KERNEL = "input target", "input weight bias running_mean running_var"  # the first arguments
 _OUTPUTS = 2  # a rotary embedding has two
-_SETTING_UP = 1 << 20  # trying formulas takes about as long as reading this many bytes
 
 
 class OpJob(NamedTuple):
@@ -35,7 +34,7 @@ class OpJob(NamedTuple):
 
     @property
     def bytes(self) -> int:
-        return _SETTING_UP + sum(view.nbytes for view in self.views)
+        return sum(view.nbytes for view in self.views)
 
 
 def op_jobs(plan: int, pairs: Sequence[OpPair], target: Dumped, golden: Dumped) -> Iterator[OpJob]:

@@ -44,12 +44,14 @@ class Batch:
         return pieces
 
 
-def make_batches(plans: Sequence[Plan], budget: Budget, may_cut: bool) -> list[Batch]:
+def make_batches(plans: Sequence[Plan], budget: Budget, may_cut: bool, opening: int = _OPENING) -> list[Batch]:
     """Return the plans' jobs in batches of about one size. Without `may_cut`, a big job stays whole."""
     whole = np.concatenate([np.zeros(0, _PIECE), *map(_whole, plans)])
-    limit = batch_limit(sum(whole["bytes"].tolist()) + len(whole) * _OPENING, budget)
+    limit = batch_limit(sum(whole["bytes"].tolist()) + len(whole) * opening, budget)
     pieces = _with_big_ones_cut(whole, limit) if may_cut else whole
-    return [Batch.of(plans[0].folder, str(number), packed) for number, packed in enumerate(_pack(pieces, limit), 1)]
+    return [
+        Batch.of(plans[0].folder, str(number), packed) for number, packed in enumerate(_pack(pieces, limit, opening), 1)
+    ]
 
 
 def batch_limit(total: int, budget: Budget) -> int:
@@ -87,10 +89,10 @@ def _cut(piece: tuple[int, ...], limit: int) -> Iterator[tuple[int, ...]]:
         yield plan, job, start, stop, size * stop // chunks - size * start // chunks
 
 
-def _pack(pieces: Pieces, limit: int) -> Iterator[Pieces]:
-    before = np.cumsum(np.append(0.0, pieces["bytes"] + _OPENING))
+def _pack(pieces: Pieces, limit: int, opening: int) -> Iterator[Pieces]:
+    before = np.cumsum(np.append(0.0, pieces["bytes"] + opening))
     start = 0
     while start < len(pieces):
-        stop = max(int(np.searchsorted(before, before[start] + limit + _OPENING, "right")) - 1, start + 1)
+        stop = max(int(np.searchsorted(before, before[start] + limit + opening, "right")) - 1, start + 1)
         yield pieces[start:stop]
         start = stop

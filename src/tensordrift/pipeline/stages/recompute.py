@@ -27,6 +27,7 @@ from tensordrift.store import arrow, schema
 from tensordrift.vocabulary import Evidence, Status
 
 _FOLDER = "ops"
+_SETTING_UP = 1 << 20  # trying formulas takes about as long as reading this many bytes
 
 
 def plan_ops(rank_step: RankStep, plan: Plan, paired: Paired, target: Trace, golden: Trace) -> None:
@@ -56,7 +57,7 @@ def op_plans(run: Run, plans: Sequence[Plan]) -> list[Plan]:
 
 def split_ops(run: Run, plans: Sequence[Plan]) -> list[Batch]:
     """Return the batches of ops to recompute. An op stays whole, and its worker reads it a block at a time."""
-    return make_batches(op_plans(run, plans), run.budget, may_cut=False)
+    return make_batches(op_plans(run, plans), run.budget, may_cut=False, opening=_SETTING_UP)
 
 
 def recompute(run: Run, batch: Batch) -> Path:
