@@ -83,3 +83,14 @@ def test_a_cut_file_is_unreadable(dumps, target, compare, name, cause):
     (target / name).write_bytes((target / name).read_bytes()[:200])
     result = compare(target, dumps / "values/golden")
     assert (result.verdict, cause in result.problems[0]) == ("incomplete", True)
+
+
+def test_a_pruned_layer_of_another_kind_than_the_last_is_restored(dumps, tmp_path, compare):
+    for side in "faulty", "golden":
+        copy = shutil.copytree(dumps / "values" / side, tmp_path / side)
+        (copy / TREE).write_text((copy / TREE).read_text().replace("layers.2.mlp", "layers.2.moe"))
+        for path in copy.glob("*layers.2.mlp*"):
+            path.rename(path.with_name(path.name.replace(".mlp", ".moe")))
+    result = compare(tmp_path / "faulty", tmp_path / "golden")
+    assert (result.first_fault.op, result.first_fault.module) == (f"{LAYER}1.mlp.down_proj", f"{LAYER}1.mlp")
+    assert result.tensors.ordered.all()

@@ -33,6 +33,7 @@ MODELS = {
         *layers("decoder.block.{}.SelfAttention", "decoder.block.{}.EncDecAttention"),
         "lm_head",
     ],
+    "a numbered stem": ["encoder.conv1", "encoder.conv2", *layers("encoder.layers.{}"), "encoder.layer_norm"],
     "nested numbers": [*layers("layer{}.0", "layer{}.1", "layer{}", first=1), "avgpool"],
     "gradients": [
         *layers("layers.{}.attn", "layers.{}.mlp"),
@@ -199,3 +200,11 @@ def test_the_gradients_of_weights_run_backwards(tmp_path, compare):
     rows = rows_of(compare(path, path))
     assert list(rows) == ["lm_head.weight", "h.1.mlp.weight", "h.0.mlp.weight", "embed.weight"]
     assert {(row.role, row.phase, row.ordered) for row in rows.values()} == {("gradient", "backward", True)}
+
+
+def test_a_module_that_was_called_first_and_last_is_not_blamed(tmp_path, compare):
+    names = ["embed", "dropout", *layers("block.{}", count=12)]
+    for side, wrong in ("target", "block.10"), ("golden", None):
+        arrays = run(names, wrong)
+        np.savez(tmp_path / f"{side}.npz", **{**arrays, "dropout": 2 * arrays["block.11"]})
+    assert list(compare(tmp_path / "target.npz", tmp_path / "golden.npz").faults.op) == ["block.10", "dropout"]

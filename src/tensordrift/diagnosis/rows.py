@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tensordrift import columns
+from tensordrift.diagnosis import result_names
 from tensordrift.diagnosis.arrays import Flags, Indices, Numbers
 from tensordrift.diagnosis.table import Table
 from tensordrift.ops import lookup
@@ -41,6 +42,7 @@ class Rows(Table):
         # An API's backward record is of its last autograd node, which another kernel need not share.
         self.unrelated = self.misshapen & self.is_api & self.is_backward & self.is_output
         self.misshapen &= ~self.unrelated
+        self.is_loose = ~self.has("op_type")  # a tensor by itself, of no known op
         self.is_ordered = columns.flags(table["ordered"])
         self.is_trained = self["step"] > 0
         self.is_scalar = self.compared & self.among("evidence", Evidence.SCALAR)
@@ -86,7 +88,10 @@ class Rows(Table):
             # A float that is too narrow for the golden's integers has lost them. Its statistics show no more than that.
             fits = self.golden_max_abs() * self.round_off() <= 1
             mixed &= np.where(self.by_values, fits | theirs, self.by_statistics & theirs & ~fits)
-        whole: Flags = (ours & theirs) | mixed
+        # Both sides may have saved their ids as floats.
+        low, high = self["golden_min"], self["golden_max"]
+        may_be_ids = self.by_values & ~ours & ~theirs & (high > 1) & (high == np.floor(high)) & (low == np.floor(low))
+        whole: Flags = (ours & theirs) | mixed | self.named(may_be_ids, result_names.INDICES)
         return whole
 
 

@@ -55,6 +55,14 @@ class Table:
         codes, words = self.codes(name)
         return {words[code] for code in np.flatnonzero(np.bincount(codes[chosen]))}
 
+    def named(self, chosen: Flags, pattern: str) -> Flags:
+        """Return the chosen rows whose name holds the pattern."""
+        found, where = np.zeros(len(self), bool), np.flatnonzero(chosen)
+        if len(where):
+            names = columns.plain(self.only(where, "name").arrow["name"])
+            found[where] = columns.flags(pc.match_substring_regex(names, pattern))
+        return found
+
     def equal(self, first: str, second: str) -> Flags:
         return columns.flags(pc.equal(self.arrow[first], self.arrow[second]))
 

@@ -14,6 +14,8 @@ from tensordrift.errors import UnreadableError
 from tensordrift.files import inside, read_json, too_deep
 from tensordrift.formats import folders, loose, safetensors
 from tensordrift.formats.entries import Entry
+from tensordrift.formats.order import words
+from tensordrift.formats.order.arranging import arranged
 from tensordrift.formats.records import Checksum, Dump, Op, Part, Statistics, Tensor, Trace
 from tensordrift.settings import RawFiles, Settings
 from tensordrift.tensors import dtypes
@@ -26,6 +28,8 @@ _PRINTED = 5e-5  # the round-off of five digits
 _SCALAR = re.compile(r"tensor\(([^,)]+)")
 _PLAIN = {"bool": re.compile("True|False"), "int": re.compile(r"-?[0-9]+"), "float": re.compile(r"-?[0-9][0-9.e+-]*")}
 _LAYER = re.compile(r"(.*\.)([0-9]{1,4})")
+_SAVED = re.compile(r"(.*?)_(inputs|outputs)_?(.*)", re.DOTALL)
+_IN_FILE = {"shape": None, "dtype": None, "value": "./"}
 _STATISTICS_ONLY = "The debugger kept only statistics, of five digits. For the values, give it use_repr=False."
 _PRUNED = "The debugger left out the layers between the first and the last. Give it do_prune_layers=False."
 
@@ -129,14 +133,35 @@ class _Tree:
         path = new + node["module_path"].removeprefix(old)
         values = {
             part: {
-                key.removeprefix(part).removeprefix("_"): {"shape": None, "dtype": None, "value": "./"}
+                key.removeprefix(part).removeprefix("_"): _IN_FILE
                 for key, _ in _leaves(part, node.get(part))
                 if f"{path}_{key}" in self._files
             }
             for part in ("inputs", "outputs")
         }
-        children = list(filter(None, (self._restored(child, old, new) for child in node.get("children", ()))))
+        found = [self._restored(child, old, new) for child in node.get("children", ())]
+        children = list(filter(None, found))
+        if None in found:  # the layer is of another kind, as T5's cross-attention is beside its feed-forward
+            known = [each["module_path"] for each in children]
+            children[found.index(None) : found.index(None)] = self._from_files(path, known)
         return {"module_path": path, **values, "children": children} if children or any(values.values()) else None
+
+    def _from_files(self, path: str, known: Sequence[str] = ()) -> list[dict[str, Any]]:
+        """Return the other modules inside one, as the names of their files tell, and in the order of those names."""
+        saved = [found for name in sorted(self._files) if name.startswith(f"{path}.") and (found := _SAVED.match(name))]
+        inner = {f"{path}.{found[1][len(path) + 1 :].partition('.')[0]}" for found in saved}
+        # Numbered layers are restored by their neighbours.
+        paths = sorted(each for each in inner - {*known} if not _LAYER.fullmatch(each))
+        texts = [
+            f"#0 {words.spelled(each[len(path.rpartition('.')[0]) :] if not known else each[len(path) :])}"
+            for each in paths
+        ]
+        nodes = []
+        for each in (paths[place.index] for place in arranged(texts)):
+            own = [found for found in saved if found[1] == each]
+            values = {part: {found[3]: _IN_FILE for found in own if found[2] == part} for part in ("inputs", "outputs")}
+            nodes.append({"module_path": each, **values, "children": self._from_files(each)})
+        return nodes
 
     def _op(self, call: _Call, *, is_last: bool) -> Op:
         found = (self._tensor(call, key, value, is_last) for key, value in call.values)

@@ -1,6 +1,9 @@
 """What loose files leave open until they have partners: their order, their shapes and digits, and unread files."""
 
+import re
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 from math import prod
 
 from tensordrift.formats.loose import UNKNOWN
@@ -10,6 +13,7 @@ from tensordrift.pairing.traces import OpPair, Paired, TensorPair
 from tensordrift.tensors.transforms import reshape
 from tensordrift.vocabulary import Side
 
+_OF_RUN = re.compile(r"(?<![a-z])(rank|gpu|device|shard|step|iter|iteration|epoch|batch|sample)[_-]?([0-9]{1,9})")
 _WAY_OUT = (
     "Save them in a known format, declare raw bytes under raw_files in --config, or `ignore` them in a --mapping."
 )
@@ -23,9 +27,35 @@ def settled(paired: Paired, target: Trace, golden: Trace) -> Paired:
         paired = replace(paired, ops=ops)
     if printed := {tensor.name: op.round_off for op in golden.ops if op.round_off for tensor in op.tensors}:
         paired = replace(paired, ops=[_as_coarse(op, printed) for op in paired.ops])
+    if lost := list(_lost_numbers(paired)):
+        paired = replace(paired, problems=[*paired.problems, *lost])
     if target.unread or golden.unread:
         paired = replace(paired, problems=[*paired.problems, *_unread(paired, target, golden)])
     return paired
+
+
+def _lost_numbers(paired: Paired) -> Iterator[str]:
+    """Yield a problem if one side lacks all files of some rank, step or batch, as `acts_rank5.pt` would be."""
+    loose = [op for op in paired.ops if not any(each and each.type for each in (op.target, op.golden))]
+    pairs = [pair for op in loose for pair in op.tensors]
+    if all(map(all, pairs)):
+        return
+    compared = {
+        found for ours, theirs in pairs if ours and theirs for each in (ours, theirs) for found in _counts(each)
+    }
+    words = {word for word, _ in compared}
+    for at, (side, other) in enumerate(((Side.TARGET, Side.GOLDEN), (Side.GOLDEN, Side.TARGET))):
+        alone = (tensor for pair in pairs if (tensor := pair[at]) and not (pair[1 - at] or tensor.skip))
+        lacked = ((each, found) for each in alone for found in _counts(each) - compared if found[0] in words)
+        for tensor, (word, number) in islice(lacked, 1):
+            yield (
+                f"The {other} has nothing of {word} {number}, such as the {side}'s {tensor.name}. "
+                "Dump or copy it again, or `ignore` it in a --mapping."
+            )
+
+
+def _counts(tensor: Tensor) -> set[tuple[str, int]]:
+    return {(word, int(number)) for word, number in _OF_RUN.findall(tensor.name.lower())}
 
 
 def _shaped(pair: TensorPair, target: Trace, golden: Trace) -> TensorPair:

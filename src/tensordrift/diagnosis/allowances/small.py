@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tensordrift.diagnosis import result_names
 from tensordrift.diagnosis.arrays import Flags, Numbers
 from tensordrift.diagnosis.checks import TINY
 from tensordrift.diagnosis.facts import Facts
@@ -13,6 +14,7 @@ _NOTHING = 1e-8  # below the last digit that float32 keeps of them
 _RESIDUE = 1e-5  # what rounding leaves of a sum that should be zero
 _SMALL_GRADIENT = 0.1  # a smaller one is a sum whose terms cancelled
 
+_LOGIT_ERRORS = 2  # a cross entropy takes the difference of two logits
 _TINY_FACTORS = dict.fromkeys((Check.GROWTH, Check.ARGUMENT, Check.BOUND, Check.NOISE_RUN), 4)
 
 
@@ -37,7 +39,24 @@ def few_elements(run: Facts, _: Tolerance) -> Allowed:
     """Return wider limits for tensors so small that their error is a matter of chance."""
     rows = run.rows
     is_predicted = rows.is_ordered | rows.has("noise_rel_l2")  # the bound on loose files is wide already
-    return Allowed((rows.size < TINY) & ~rows.by_statistics & is_predicted, factors=_TINY_FACTORS)
+    where = (rows.size < TINY) & ~rows.by_statistics & is_predicted
+    return Allowed(where & ~_loose_losses(run), factors=_TINY_FACTORS)
+
+
+def small_loss(run: Facts, _: Tolerance) -> Allowed:
+    """Return the absolute error of the logits, as the limit of a loose loss. A small one moves by that share of it."""
+    rows, where = run.rows, _loose_losses(run)
+    if not where.any():
+        return Allowed(where)
+    of_logits = run.upstream(np.where(rows.named(rows.is_real, result_names.LOGITS), run.rounded_rmse, 0))
+    return Allowed(where, limit=np.minimum(_LOGIT_ERRORS * of_logits / np.maximum(run.errors.golden_rms, 1), 1)[where])
+
+
+def _loose_losses(run: Facts) -> Flags:
+    """Return the losses that follow large tensors. Their terms have one sign, so chance leaves none of them small."""
+    rows = run.rows
+    found = rows.named(rows.is_loose & (rows.size == 1) & rows.is_real & ~rows.is_backward, result_names.LOSS)
+    return found & run.upstream.any(rows.is_real & (rows.size >= TINY)) if found.any() else found
 
 
 def rectified_token(run: Facts, _: Tolerance) -> Allowed:
@@ -53,4 +72,4 @@ def scaled(run: Facts, chosen: Flags, scale: Numbers) -> Allowed:
     return Allowed(where, scale=scale[where])
 
 
-ALLOWANCES = (negligible, near_zero, small_gradient, few_elements, rectified_token)
+ALLOWANCES = (negligible, near_zero, small_gradient, few_elements, small_loss, rectified_token)

@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
+from tensordrift.diagnosis import result_names
 from tensordrift.diagnosis.arrays import Flags, Indices
 from tensordrift.diagnosis.facts import Facts
 from tensordrift.diagnosis.faults import Fault
@@ -19,6 +20,8 @@ from tensordrift.diagnosis.verdict import wording
 from tensordrift.diagnosis.verdict.makers import maker
 from tensordrift.diagnosis.verdict.own_faults import alike, describe_own, rank_of, rounded_buffer, without_echoes
 from tensordrift.vocabulary import Check, Kind
+
+_CLEAN_AFTER, _CLEANER = 8, 10  # tensors, and times
 
 
 class Blame:
@@ -53,7 +56,7 @@ class Blame:
         self.order = found = np.flatnonzero(self.born)
         if len(found):
             ties = calls.rank_step_of_row[found], ~rows.is_cross_check[found]
-            when = self.timeline.shared(found), ~self._is_data[found], rows["step"][found]
+            when = self.timeline.shared(found), self._leads_nowhere(found), ~self._is_data[found], rows["step"][found]
             self.order = found[np.lexsort((*ties, *when))]
         self.shown: Indices = np.array([innermost.get(row, row) for row in self.order.tolist()], int)
 
@@ -130,7 +133,20 @@ class Blame:
         first = np.zeros(len(rows), bool)
         first[self.timeline.earliest(candidates, calls.rank_step_of_row[candidates])] = True
         has_root = len(rows.words("op_type", outermost)) == 1
-        return outer & (rows.is_discrete | first | (has_root & calls.has_children[calls.of_row]))
+        fed = rows.named(rows.is_loose & rows.is_discrete & rows.compared & self.born, result_names.INPUTS)
+        return fed | (outer & (rows.is_discrete | first | (has_root & calls.has_children[calls.of_row])))
+
+    def _leads_nowhere(self, found: Indices) -> Flags:
+        """Return whether each row is a loose tensor whose error none of the next few have.
+
+        A hook on a module that is called twice keeps the place of its first call, and the values of its last.
+        """
+        rows, errors, rank_steps = self._rows, self._run.errors.total, self._calls.rank_step_of_row
+        after = np.minimum(found[:, None] + np.arange(1, _CLEAN_AFTER + 1), len(rows) - 1)
+        is_clean = (rows.is_real & rows.is_ordered)[after] & (rank_steps[after] == rank_steps[found, None])
+        is_clean &= errors[after] < errors[found, None] / _CLEANER
+        stray: Flags = is_clean.all(1) & rows.is_loose[found]
+        return stray
 
     def _follows(self, born: Flags) -> Flags:
         """Return the rows that an earlier fault excuses, though it does not lie upstream of them."""

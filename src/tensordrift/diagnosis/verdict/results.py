@@ -7,13 +7,11 @@ loss, or for what comes after the last compared output of a pass.
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow.compute as pc
 
-from tensordrift import columns
+from tensordrift.diagnosis import result_names
 from tensordrift.diagnosis.arrays import Flags, Indices, Numbers, looked_up
 from tensordrift.diagnosis.graph.calls import Calls
 from tensordrift.diagnosis.rows import Rows
-from tensordrift.diagnosis.verdict import result_names
 from tensordrift.vocabulary import HOLDS_NONE, Side, Status
 
 _NAMED_SLOT = r"\.output\.(\d+\.)*[A-Za-z_]"
@@ -51,7 +49,7 @@ class Results:
         is_tensor = unchecked & rows.has("golden_shape" if side is Side.GOLDEN else "shape")
         named, unplaced = self._by_names(is_tensor & (self._places(side) < 0), side)
         at_end = self._ending(is_tensor, side)
-        logits = _matching(rows, is_tensor & ~rows.is_backward & ~rows.has("op_type"), result_names.LOGITS)
+        logits = rows.named(is_tensor & ~rows.is_backward & ~rows.has("op_type"), result_names.LOGITS)
         return Found(self._less_harmless(at_end, side), named | self._losses(unchecked) | logits, unplaced)
 
     def _places(self, side: Side) -> Numbers:
@@ -82,9 +80,9 @@ class Results:
         if not at_end.any():
             return at_end
         # Beside a compared result, an op may give more on request: attention weights, or a cache.
-        is_extra = rows.among("reason", *HOLDS_NONE.values()) | _matching(rows, at_end, _NAMED_SLOT)
+        is_extra = rows.among("reason", *HOLDS_NONE.values()) | rows.named(at_end, _NAMED_SLOT)
         at_end = at_end & ~(is_extra & calls.any(self._shows)[calls.of_row])
-        at_end &= ~_matching(rows, at_end & ~rows.has("op_type"), result_names.INPUTS)
+        at_end &= ~rows.named(at_end & ~rows.has("op_type"), result_names.INPUTS)
         # The other side never ran the forward op, so it has not stopped short of the backward one.
         own = rows.among("status", Status.ONLY_TARGET if side is Side.TARGET else Status.ONLY_GOLDEN)
         never_ran = own & ~rows.is_backward & ~calls.any(self._compared)[calls.of_row]
@@ -111,9 +109,9 @@ class Results:
     def _losses(self, unchecked: Flags) -> Flags:
         """Return the losses. One that an op gives is checked by a compared module around it, or by another loss."""
         rows, calls = self._rows, self._calls
-        losses = _matching(rows, unchecked & ~rows.is_backward, result_names.LOSS)
+        losses = rows.named(unchecked & ~rows.is_backward, result_names.LOSS)
         if (of_ops := losses & rows.has("op_type")).any():
-            compared = _matching(rows, self._shows & ~rows.is_backward, result_names.LOSS)
+            compared = rows.named(self._shows & ~rows.is_backward, result_names.LOSS)
             is_inside = looked_up(calls.any(self._shows), calls.parent)[calls.of_row]
             losses &= ~(of_ops & (is_inside | calls.in_rank_step_of(compared)))
         return losses
@@ -139,12 +137,3 @@ class Results:
         """Return what tells tensors apart. NaN, where a dump has no statistics, equals nothing."""
         marks = (self._calls.rank_step_of_row, *(self._rows[f"{side}_{name}"] for name in ("min", "max")))
         return list(zip(*(mark[where].tolist() for mark in marks), strict=True))
-
-
-def _matching(rows: Rows, chosen: Flags, pattern: str) -> Flags:
-    """Return the chosen rows whose name holds the pattern."""
-    found, where = np.zeros(len(rows), bool), np.flatnonzero(chosen)
-    if len(where):
-        names = columns.plain(rows.only(where, "name").arrow["name"])
-        found[where] = columns.flags(pc.match_substring_regex(names, pattern))
-    return found

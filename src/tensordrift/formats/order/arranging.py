@@ -1,5 +1,6 @@
 """Sorting names into the order of execution, one level of the model at a time, and keeping track of the doubt."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from tensordrift.formats.order import steps
 from tensordrift.formats.order.steps import Step
 
 _DEEPEST = 40  # words of a name
+_LAST = chr(sys.maxunicode)  # in the order of words
 
 
 @dataclass
@@ -59,6 +61,9 @@ def _of_model(places: list[Place], depth: int) -> list[Place]:
     for step in rivals if len(rivals) > 1 else ():
         for place in parts[step]:
             place.chain = step, place.chain
+    if len(rivals) > 1:  # what follows is taken to come of the largest, and not of a stem such as `conv1`, `conv2`
+        largest = max(rivals, key=lambda step: len(parts[step]))
+        parts[largest._replace(word=_LAST)] = parts.pop(largest)
     return _joined(parts)
 
 

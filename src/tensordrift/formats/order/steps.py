@@ -65,7 +65,11 @@ _TABLES = {
         (r"(norm 2|final norm) ", (36, 85), _PART),
         (r"(post mlp norm|mlp post norm) ", 80, _PART),
         (r"(resid post|(post )?mlp resid|l out|layer out|block out) $", 98, _PART),
-        (r"(mlp|dense relu dense) |(?=(intermediate|fc [12]|linear [12]|gate|up|down|router|experts) )", 60, _MLP),
+        (
+            r"(mlp|dense relu dense) |(?=(intermediate|fc [12]|linear [12]|activation|gate|up|down|router|experts) )",
+            60,
+            _MLP,
+        ),
         (r"out ", 90, _PART),
     ),
     _ATTENTION: _table(

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 # These are for Arrow as well.
 INPUTS = r"(?i)(^|/)(inputs?|(input|position|token_type)_ids|positions|(attention|attn)_mask|labels)$"
+INDICES = r"(?i)(^|[^a-z])(ids|indices|positions)$"
 LOSS = r"(?i:(^|[^a-z])(loss|losses|nll|cross_?entropy)([^a-z]|$))|Loss|CrossEntropy"
 LOGITS = r"(?i)^([^0-9]*[./]|[0-9]+_)?(lm_|final_|output_|model_)?logits([._][0-9]+)?$"
 
