@@ -33,7 +33,6 @@ MODELS = {
         *layers("decoder.block.{}.SelfAttention", "decoder.block.{}.EncDecAttention"),
         "lm_head",
     ],
-    "a numbered stem": ["encoder.conv1", "encoder.conv2", *layers("encoder.layers.{}"), "encoder.layer_norm"],
     "nested numbers": [*layers("layer{}.0", "layer{}.1", "layer{}", first=1), "avgpool"],
     "gradients": [
         *layers("layers.{}.attn", "layers.{}.mlp"),
@@ -192,6 +191,12 @@ def test_counters_that_end_differently_are_not_one_stack(tmp_path, blame):
     names = [*layers("conv{}", first=1), *layers("fc{}", first=1, count=2)]
     golden = write(tmp_path, "g", run(names))
     assert blame(write(tmp_path, "t", run(names, "conv3")), golden) == ("conv3", False)
+
+
+def test_a_numbered_stem_comes_before_the_layers(tmp_path, compare):
+    names = ["encoder.conv1", "encoder.conv2", *layers("encoder.layers.{}"), "encoder.layer_norm"]
+    golden = write(tmp_path, "golden", run(names))
+    assert list(compare(golden, golden).tensors.name) == names
 
 
 def test_the_gradients_of_weights_run_backwards(tmp_path, compare):

@@ -16,7 +16,7 @@ from tests.dumps import normal, write_npy
 
 @pytest.fixture
 def sides(tmp_path):
-    golden = {"big": normal(3000, 1000), **{f"small{n}": normal(50, seed=n) for n in range(12)}}
+    golden = {"big": normal(3000, 1000), **{f"small_{chr(97 + n)}": normal(50, seed=n) for n in range(12)}}
     target = {name: array.astype(np.float16) for name, array in golden.items()}
     target["big"][2900, 5] += 3
     return write_npy(tmp_path / "t", target), write_npy(tmp_path / "g", golden)

@@ -17,6 +17,8 @@ from tensordrift.diagnosis.rows import Rows
 from tensordrift.ops.spec import Trait
 from tensordrift.settings import Rules
 
+_CLEAN_AFTER, _CLEANER = 8, 10  # tensors, and times
+
 
 class Facts:
     """What every check and allowance is given, as `run`."""
@@ -38,6 +40,20 @@ class Facts:
         """The absolute error of each real tensor once an op has rounded it: at least half a round-off of its size."""
         rounded = np.maximum(self.errors.golden_rms * (self.noise.floor / 2), self.errors.rmse)
         return np.where(self.rows.is_real, rounded, 0)
+
+    @cached_property
+    def leads_nowhere(self) -> Flags:
+        """The loose tensors that are far off, though none of the next few is.
+
+        A hook on a module that is called twice keeps the place of its first call, and the values of its last.
+        """
+        rows, errors, rank_steps = self.rows, self.errors.total, self.calls.rank_step_of_row
+        found: Flags = rows.is_loose & rows.is_ordered & rows.is_real & ~rows.is_backward & (errors > self.noise.bound)
+        where = np.flatnonzero(found)[:, None]
+        after = np.minimum(where + np.arange(1, _CLEAN_AFTER + 1), len(rows) - 1)
+        is_clean = rows.is_real[after] & rows.is_ordered[after] & (rank_steps[after] == rank_steps[where])
+        found[where[:, 0]] = (is_clean & (errors[after] < errors[where] / _CLEANER)).all(1)
+        return found
 
     @cached_property
     def is_blind(self) -> Flags:

@@ -123,7 +123,7 @@ class Tolerance:
         rows, calls = self._run.rows, self._run.calls
         # A few huge tokens hide the error of the others, until a norm layer brings it out. So pass on the larger.
         downstream = np.maximum(self.error, self._run.errors.of_ordinary_tokens() * self.share)
-        downstream[rows.is_discrete | (rows.is_scalar & rows.is_input)] = 0
+        downstream[rows.is_discrete | (rows.is_scalar & rows.is_input) | self._run.leads_nowhere] = 0
         for _, allowed in self.allowed:
             if allowed.hands_on is not None:
                 downstream[allowed.rows] = allowed.hands_on

@@ -49,7 +49,8 @@ def small_loss(run: Facts, _: Tolerance) -> Allowed:
     if not where.any():
         return Allowed(where)
     of_logits = run.upstream(np.where(rows.named(rows.is_real, result_names.LOGITS), run.rounded_rmse, 0))
-    return Allowed(where, limit=np.minimum(_LOGIT_ERRORS * of_logits / np.maximum(run.errors.golden_rms, 1), 1)[where])
+    limit = np.minimum(_LOGIT_ERRORS * of_logits / np.maximum(run.errors.golden_rms, 1), 1)
+    return Allowed(where, limit=limit[where], factors=waived(Check.WORST_TOKEN, Check.WORST_ELEMENT))  # it has one
 
 
 def _loose_losses(run: Facts) -> Flags:

@@ -21,8 +21,6 @@ from tensordrift.diagnosis.verdict.makers import maker
 from tensordrift.diagnosis.verdict.own_faults import alike, describe_own, rank_of, rounded_buffer, without_echoes
 from tensordrift.vocabulary import Check, Kind
 
-_CLEAN_AFTER, _CLEANER = 8, 10  # tensors, and times
-
 
 class Blame:
     """`born` marks the rows that are faults. `order` lists them, earliest first, and `shown` the rows to name."""
@@ -56,7 +54,7 @@ class Blame:
         self.order = found = np.flatnonzero(self.born)
         if len(found):
             ties = calls.rank_step_of_row[found], ~rows.is_cross_check[found]
-            when = self.timeline.shared(found), self._leads_nowhere(found), ~self._is_data[found], rows["step"][found]
+            when = self.timeline.shared(found), run.leads_nowhere[found], ~self._is_data[found], rows["step"][found]
             self.order = found[np.lexsort((*ties, *when))]
         self.shown: Indices = np.array([innermost.get(row, row) for row in self.order.tolist()], int)
 
@@ -135,18 +133,6 @@ class Blame:
         has_root = len(rows.words("op_type", outermost)) == 1
         fed = rows.named(rows.is_loose & rows.is_discrete & rows.compared & self.born, result_names.INPUTS)
         return fed | (outer & (rows.is_discrete | first | (has_root & calls.has_children[calls.of_row])))
-
-    def _leads_nowhere(self, found: Indices) -> Flags:
-        """Return whether each row is a loose tensor whose error none of the next few have.
-
-        A hook on a module that is called twice keeps the place of its first call, and the values of its last.
-        """
-        rows, errors, rank_steps = self._rows, self._run.errors.total, self._calls.rank_step_of_row
-        after = np.minimum(found[:, None] + np.arange(1, _CLEAN_AFTER + 1), len(rows) - 1)
-        is_clean = (rows.is_real & rows.is_ordered)[after] & (rank_steps[after] == rank_steps[found, None])
-        is_clean &= errors[after] < errors[found, None] / _CLEANER
-        stray: Flags = is_clean.all(1) & rows.is_loose[found]
-        return stray
 
     def _follows(self, born: Flags) -> Flags:
         """Return the rows that an earlier fault excuses, though it does not lie upstream of them."""

@@ -61,9 +61,8 @@ def _of_model(places: list[Place], depth: int) -> list[Place]:
     for step in rivals if len(rivals) > 1 else ():
         for place in parts[step]:
             place.chain = step, place.chain
-    if len(rivals) > 1:  # what follows is taken to come of the largest, and not of a stem such as `conv1`, `conv2`
-        largest = max(rivals, key=lambda step: len(parts[step]))
-        parts[largest._replace(word=_LAST)] = parts.pop(largest)
+    if len(rivals) > 1 and steps.STACK in parts:  # what follows comes of `layers`, and not of `conv1` and `conv2`
+        parts[steps.STACK._replace(word=_LAST)] = parts.pop(steps.STACK)
     return _joined(parts)
 
 
