@@ -24,6 +24,13 @@ lock: $(BIN)/python
 	$(BIN)/uv pip compile pyproject.toml --extra dev --universal --python-version 3.11 --no-annotate \
 		--custom-compile-command "make lock" --quiet --output-file requirements.lock
 
+# The writer by itself, on the oldest versions that it supports. PyPI has that torch only with 2 GB of CUDA.
+.venv-old: capture/pyproject.toml
+	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge \
+		python=3.9 "pytorch=2.1.*=cpu_generic*" numpy=1.23 pip
+	$@/bin/pip install --quiet jax==0.4.30 "numpy==1.23.*" --editable ./capture
+	@touch $@
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 

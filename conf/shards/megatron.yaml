@@ -16,6 +16,7 @@ tensors:
   "*.linear_fc2.*.weight": shard 1
   # `shard 0 groups 2` under a gated activation, and `shard 0` under any other. The values tell which.
   "*.linear_fc1.*.parameters.*": auto
+  "*.linear_fc1.*.update.*": auto
   # With fewer query groups than ranks, ranks share a key and a value, and each has a term of their gradients.
   "*.core_attention.*.backward.*.output.*": auto
   "*.k_layernorm.*.backward.*": auto

@@ -10,11 +10,12 @@ from tensordrift.errors import InputError
 
 if TYPE_CHECKING:
     from tensordrift.api import Result, compare
-    from tensordrift.capturing import capture
+    from tensordrift.asserting import assert_close
+    from tensordrift.capturing import capture, record
 
-__all__ = ["InputError", "Result", "capture", "compare"]
+__all__ = ["InputError", "Result", "assert_close", "capture", "compare", "record"]
 
-_HOMES = {"Result": "api", "capture": "capturing", "compare": "api"}
+_HOMES = {"Result": "api", "assert_close": "asserting", "capture": "capturing", "compare": "api", "record": "capturing"}
 
 
 def __getattr__(name: str) -> Any:

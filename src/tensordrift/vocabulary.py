@@ -37,6 +37,9 @@ class Check(StrEnum):
     BIAS = "bias"
     WORST_TOKEN = "worst_token"
     WORST_ELEMENT = "worst_element"
+    UPDATE = "update"
+    SETTINGS = "settings"
+    FINAL_GRADIENT = "final_gradient"
 
 
 class Kind(StrEnum):
@@ -57,6 +60,7 @@ class Kind(StrEnum):
     UNEXPECTED = "unexpected"
     PRECISION = "precision"
     FORMULA = "formula"
+    OPTIMIZER = "optimizer"
     UNEXPLAINED = "unexplained"
 
 
@@ -81,6 +85,7 @@ class Basis(StrEnum):
 class Phase(StrEnum):
     FORWARD = "forward"
     BACKWARD = "backward"
+    UPDATE = "update"  # from the end of a backward pass to the end of the optimizer's step
 
 
 class Role(StrEnum):

@@ -9,7 +9,7 @@ import pytest
 from tensordrift.store import folders, parquet
 from tests.ascend.networks import compiled, framework
 from tests.diagnosis.models import write_run
-from tests.dumps import BF16, normal, write_safetensors
+from tests.dumps import BF16, SAMPLES, normal, write_safetensors
 from tests.nightly.sites import SECOND, Site, write_model
 from tests.servers import command
 
@@ -58,6 +58,13 @@ def night(folder, cli):
     site.configure(site.job(settings=SETTINGS))
     site.dump({SECOND: 2})
     return ["nightly", site.suite], []
+
+
+def test_a_night_measures_updates(server, tmp_path, sql):
+    job = {"name": "gpt", **{side: str(SAMPLES / "capture-v1/golden") for side in ("target", "golden")}}
+    (tmp_path / "suite.yaml").write_text(json.dumps({"jobs": [{**job, "settings": {"resources": {"workers": 0}}}]}))
+    assert command("nightly", tmp_path / "suite.yaml").returncode == 0
+    assert sql("SELECT count(update_rel_l2) AS n FROM tensors") == [{"n": 7}]
 
 
 @pytest.mark.parametrize("make", [modules, graph, checkpoint, one_dump, night])

@@ -103,3 +103,11 @@ def test_a_newer_format_is_refused_by_name(cli, store, tmp_path, monkeypatch, li
     assert output.code == 2
     assert f"store format {FORMAT_VERSION + 1}" in " ".join((output.out + output.err).split())
     assert (sorted(store.glob("runs/*")), sorted(store.glob("baselines/*"))) == before
+
+
+def test_a_capture_of_the_first_release_opens_whole(compare):
+    faulty, golden = SAMPLES / "capture-v1/faulty", SAMPLES / "capture-v1/golden"
+    stored = sum(path.read_text().count('"role"') for path in golden.rglob("capture.json"))
+    assert compare(golden, golden).counts == {"identical": stored}
+    fault = compare(faulty, golden).first_fault
+    assert (fault.step, fault.op, fault.kind) == (0, "Module.2.Linear.forward.0", "scaled")

@@ -124,4 +124,5 @@ def test_from_a_model_to_a_verdict(here, capsys):
     model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU(), torch.nn.Linear(64, 8))
     exec("".join(blocks("docs/capture.md", "python")), {"model": model, "batch": torch.randn(16, 64)})
     assert capsys.readouterr().out.endswith(" pass>\n")
+    assert (here / "dumps/arrays/step0/rank0/capture.json").exists()
     assert len(list(here.glob("dumps/training/step*/rank0/capture.json"))) == 3

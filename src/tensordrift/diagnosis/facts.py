@@ -4,7 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
-from tensordrift.diagnosis.arrays import Flags, Numbers
+from tensordrift.diagnosis.arrays import Flags, Numbers, looked_up
 from tensordrift.diagnosis.graph.calls import Calls
 from tensordrift.diagnosis.graph.exchanges import Exchanges
 from tensordrift.diagnosis.graph.upstream import Upstream
@@ -60,5 +60,10 @@ class Facts:
         """The rows whose error nothing predicts: no real numbers come before them, or the dump leaves ops out."""
         rows, calls = self.rows, self.calls
         left_out = rows.has("parent") & (calls.parent < 0)[calls.of_row] & rows.is_input & ~rows.is_backward
+        if (hides := calls.any(rows.has("hides"))).any():  # compiled code, or modules that were left out
+            around = looked_up(
+                hides, np.where(calls.is_backward, looked_up(calls.parent, calls.forward, -1), calls.parent)
+            )
+            left_out |= np.where(rows.is_input, around[calls.of_row], hides[calls.of_row] & rows.is_output)
         blind: Flags = left_out | ~self.upstream.any(rows.compared & ~rows.is_discrete & ~rows.is_scalar)
         return blind

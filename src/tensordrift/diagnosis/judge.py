@@ -17,6 +17,7 @@ from tensordrift.diagnosis.faults import Judgement
 from tensordrift.diagnosis.findings import apply_checks
 from tensordrift.diagnosis.rows import Rows
 from tensordrift.diagnosis.tolerance import Allowance, Tolerance
+from tensordrift.diagnosis.updates.judging import with_updates
 from tensordrift.diagnosis.verdict import completeness, remarks
 from tensordrift.diagnosis.verdict.asked import NOTHING_ASKED, Asked
 from tensordrift.diagnosis.verdict.blame import Blame
@@ -32,6 +33,11 @@ def judge(
 
     A run with a fault fails. One with no fault but a problem is incomplete. Any other passes.
     """
+    # The passes come first. Then each update is held to the error of its gradients, and may explain later faults.
+    return with_updates(tensors, rules, lambda rows: _judge_passes(rows, rules, allowances, asked))
+
+
+def _judge_passes(tensors: pa.Table, rules: Rules, allowances: Sequence[Allowance], asked: Asked) -> Judgement:
     rows = Rows(tensors)
     if not len(rows):
         return Judgement({}, [], [completeness.NOTHING], [])

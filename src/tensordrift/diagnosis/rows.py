@@ -60,6 +60,7 @@ class Rows(Table):
             self.axes[where], self.last_axis[where], self.size[where] = _shapes(block)
         # Dumps of APIs know no parameters: they are among the inputs, and their gradients among the outputs.
         may_be_weight = self.is_trained & self.is_api & self.is_input & ~self.is_backward & (self.axes > 0)
+        may_be_weight &= ~self.has("producers")  # a capture's functions do know them
         self.is_weight: Flags = (self.is_parameter | may_be_weight) & self.is_real
         self.is_summed: Flags = self.is_gradient | (self.is_backward & self.is_output & (self.axes == 1))  # over tokens
 

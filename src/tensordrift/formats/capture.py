@@ -1,7 +1,10 @@
-"""The folders that `tensordrift.capture` writes: a manifest of ops, and safetensors files."""
+"""The folders that `tensordrift.capture` and `tensordrift.record` write: a manifest, and safetensors files."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from tensordrift.errors import UnreadableError
@@ -10,15 +13,26 @@ from tensordrift.formats import safetensors
 from tensordrift.formats.entries import Entry
 from tensordrift.formats.manifests import find_manifests
 from tensordrift.formats.msprobe.names import parse_name
-from tensordrift.formats.records import Dump, Op, Tensor, Trace
+from tensordrift.formats.order import tracing
+from tensordrift.formats.records import Dump, Op, Setup, Tensor, Trace
+from tensordrift.ops.lookup import is_api
 from tensordrift.settings import Settings
+from tensordrift.tensors.dtypes import canonical
+from tensordrift.tensors.placements import Cut, parse_placement
+from tensordrift.tensors.views import is_shape
 from tensordrift.vocabulary import Phase, Role, Side
 
-_VERSION = 1
+_VERSION = 2
+_MANIFEST = "capture.json"
 
 
-def find(path: str, _side: Side, _settings: Settings) -> Dump | None:
-    return find_manifests(path, "capture", ["capture.json"], _read)
+def find(path: str, side: Side, _settings: Settings) -> Dump | None:
+    dump = find_manifests(path, "capture", [_MANIFEST], partial(_read, side))
+    for part in dump.parts if dump else ():
+        with suppress(UnreadableError):  # reading the part will report it
+            assert dump
+            return replace(dump, setup=_setup(part.path if os.path.isfile(part.path) else f"{part.path}/{_MANIFEST}"))
+    return dump
 
 
 class _Files:
@@ -28,24 +42,57 @@ class _Files:
         self._folder = folder
         self._entries: dict[str, dict[str, Entry]] = {}
 
-    def entry(self, file: str, key: str) -> Entry:
+    def entry(self, fields: dict[str, Any]) -> Entry:
+        key, folder, advice = fields["key"], self._folder, ""
+        if "step" in fields:
+            step = f"step{int(fields['step'])}"
+            folder = f"{os.path.dirname(os.path.dirname(folder))}/{step}/{os.path.basename(folder)}"
+            advice = f". A tensor that has not changed is stored once, so copy this run's {step} too"
         try:
-            if file not in self._entries:
-                self._entries[file] = {entry.key: entry for entry in safetensors.entries(inside(self._folder, file))}
+            if (path := inside(folder, fields["file"])) not in self._entries:
+                self._entries[path] = {entry.key: entry for entry in safetensors.entries(path)}
         except UnreadableError as error:
-            return Entry(key, damage=str(error))
-        return self._entries[file].get(key) or Entry(key, damage=f"{self._folder}/{file}: it lacks the tensor {key!r}")
+            return Entry(key, damage=f"{error}{advice}")
+        return self._entries[path].get(key) or Entry(key, damage=f"{path}: it lacks the tensor {key!r}{advice}")
 
 
-def _read(paths: Sequence[str]) -> Trace:
-    [path] = paths
-    manifest, files = read_json(path), _Files(os.path.dirname(path))
+@contextmanager
+def _manifest(path: str) -> Iterator[dict[str, Any]]:
+    manifest = read_json(path)
     try:
         if manifest["version"] > _VERSION:
             raise UnreadableError(f"{path}: capture format {manifest['version']} is too new. Upgrade tensordrift.")
-        return Trace([_op(record, files) for record in manifest["ops"]], ordered=True)
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        yield manifest
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise UnreadableError(f"{path}: not a capture's manifest, or a damaged one ({error!r:.120})") from error
+
+
+def _setup(path: str) -> Setup:
+    with _manifest(path) as manifest:
+        texts = ({str(k): str(v) for k, v in manifest.get(name, {}).items()} for name in ("environment", "labels"))
+        parallelism = {str(kind): int(count) for kind, count in manifest.get("parallelism", {}).items()}
+        return Setup(next(texts), next(texts), parallelism, int(manifest.get("world_size", 1)))
+
+
+def _read(side: Side, paths: Sequence[str]) -> Trace:
+    [path] = paths
+    files = _Files(os.path.dirname(path))
+    with _manifest(path) as manifest:
+        if "arrays" in manifest:
+            entries = [files.entry(fields)._replace(key=str(fields["name"])) for fields in manifest["arrays"]]
+            return tracing.trace([tracing.Held("", entries, keeps_order=True, is_timed=True)])
+        notes, problems = (
+            [f"In the {side}, {text}." for text in manifest.get(key, ())] for key in ("notes", "problems")
+        )
+        return Trace(
+            _with_producers([_op(record, files) for record in manifest["ops"]]),
+            ordered=True,
+            notes=notes,
+            left_out=frozenset(map(str, manifest.get("left_out", ()))),
+            problems=problems,
+            loss_scale=float(manifest.get("loss_scale") or 1),
+            is_one_process=manifest.get("world_size") == 1,
+        )
 
 
 def _op(record: dict[str, Any], files: _Files) -> Op:
@@ -55,11 +102,37 @@ def _op(record: dict[str, Any], files: _Files) -> Op:
     parsed, phase = parse_name(name), Phase(record["phase"])
     forward = parsed.forward if phase is Phase.BACKWARD else None
     attributes = dict(record["attributes"]) if "attributes" in record else None
-    kind = str(record["type"])
-    return Op(name, parsed.signature, tensors, kind, phase, parent, source, forward, attributes=attributes)
+    kind, width = str(record["type"]), int(record.get("head_width", 0))
+    return Op(name, parsed.signature, tensors, kind, phase, parent, source, forward, attributes=attributes)._replace(
+        is_function=is_api(kind), hides=bool(record.get("hides")), head_width=width if 0 < width < 1 << 31 else None
+    )
 
 
 def _tensor(op: str, fields: dict[str, Any], files: _Files) -> Tensor:
     name = fields["name"]
-    entry = files.entry(fields["file"], fields["key"]) if "file" in fields else Entry(name, scalar=fields.get("value"))
-    return entry.as_tensor(name, name.removeprefix(f"{op}."), Role(fields["role"]))
+    if "file" in fields:
+        entry = files.entry(fields)
+    else:
+        entry = Entry(name, scalar=fields.get("value"), skip=str(fields["skip"]) if "skip" in fields else None)
+    tensor = entry.as_tensor(name, name.removeprefix(f"{op}."), Role(fields["role"]))
+    if "shape" in fields and is_shape(fields["shape"]):
+        tensor = tensor._replace(dtype=canonical(fields["dtype"]), shape=tuple(fields["shape"]))
+    if "cuts" in fields:
+        cuts = [Cut(str(axis), parse_placement(how), int(size), int(at)) for axis, how, size, at in fields["cuts"]]
+        if not all(0 <= cut.coordinate < cut.size < 1 << 20 for cut in cuts):
+            raise ValueError(f"{name} lies outside its mesh")
+        tensor = tensor._replace(cuts=tuple(cuts))
+    return tensor._replace(identity=int(fields["id"])) if "id" in fields else tensor
+
+
+def _with_producers(ops: list[Op]) -> list[Op]:
+    """Return the ops, each with those that made its inputs. Of ops that return the same tensor, the first made it."""
+    makers: dict[int | None, str] = {}
+    for at, op in enumerate(ops):
+        if known := [tensor for tensor in op.tensors if tensor.identity is not None]:
+            given = [tensor.identity for tensor in known if tensor.role is not Role.OUTPUT]
+            ops[at] = op._replace(producers=tuple(dict.fromkeys(makers[each] for each in given if each in makers)))
+            for tensor in known:
+                if tensor.identity not in given:
+                    makers.setdefault(tensor.identity, op.name)
+    return ops

@@ -36,6 +36,15 @@ class CrossCheck(NamedTuple):
     rank: int | None = None  # to blame
 
 
+class Maker(NamedTuple):
+    """The functions behind a compared tensor that have no partners. `op` is the target's first, if it has any."""
+
+    op: str | None
+    source: str | None
+    parent: str | None
+    detail: str
+
+
 class Tensor(NamedTuple):
     """A value of an op, with whatever the dump knows of it. With only names and a role, it stands for None."""
 
@@ -54,6 +63,8 @@ class Tensor(NamedTuple):
     cuts: tuple[Cut, ...] | None = None  # how it is spread over ranks, where the dump says; () if all hold copies
     is_unwanted: bool = False  # the user has left it out, so it is not recomputed either
     equals_output: bool = False  # an input that its op hands on as it is, or that was recorded after the op changed it
+    identity: int | None = None  # the same wherever this very tensor appears in its trace, unchanged
+    maker: Maker | None = None
 
     @property
     def is_none(self) -> bool:
@@ -89,6 +100,9 @@ class Op(NamedTuple):
     # The first of the ops listed just before it that may really have run after it. An op that is not placed may have
     # run at any time, unless it names one here, or itself.
     may_precede: str | None = None
+    is_function: bool = False  # of a capture: it pairs by what feeds it
+    hides: bool = False  # something inside it was not recorded
+    head_width: int | None = None  # of the attention that it lies in
 
 
 @dataclass(frozen=True)
@@ -104,6 +118,11 @@ class Trace:
     unread: Mapping[str, int] = field(default_factory=dict, kw_only=True)  # the bytes of files that may be tensors
     gap: str | None = field(default=None, kw_only=True)  # a sign that some of its tensors may be lost
     written: Sequence[str] = field(default=(), kw_only=True)  # its tensors' names, if written in another order
+    weights: Set[str] = field(default=frozenset(), kw_only=True)  # the loose tensors that are named as weights
+    left_out: Set[str] = field(default=frozenset(), kw_only=True)  # the modules and parameters that it does not record
+    problems: Sequence[str] = field(default=(), kw_only=True)
+    loss_scale: float = field(default=1, kw_only=True)  # its gradients are so many times too large
+    is_one_process: bool = field(default=False, kw_only=True)  # as it says itself
 
     def __post_init__(self) -> None:
         limit_ops(len(self.ops))
@@ -126,6 +145,15 @@ class Part:
     is_device: bool = False  # its rank is a device's number, which need not count from 0
 
 
+class Setup(NamedTuple):
+    """What a dump says of the run that wrote it."""
+
+    environment: Mapping[str, str]
+    labels: Mapping[str, str]
+    parallelism: Mapping[str, int]  # each kind, with its number of ranks
+    world_size: int
+
+
 @dataclass(frozen=True)
 class Dump:
     path: str
@@ -137,3 +165,4 @@ class Dump:
     notes: Sequence[str] = ()
     sharded: bool = False  # its tensors record their `cuts`, so its ranks are joined with no --shards
     missing_ranks: Sequence[int] = ()  # it says that its run had them
+    setup: Setup | None = None

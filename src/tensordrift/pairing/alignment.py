@@ -26,6 +26,11 @@ def align(target: Sequence[Op], golden: Sequence[Op]) -> Partners:
         key = target[t].signature, forward_partner.get(target[t].forward or "")
         if key in waiting:
             partners[t] = waiting.pop(key)
+    # The gradients of parameters name the first call, which a compiled module's record need not pair with.
+    left = {golden[g].name: g for g in waiting.values() if golden[g].signature.endswith(".parameters_grad")}
+    for t in our_followers if left else ():
+        if t not in partners and (g := left.get(target[t].name, -1)) >= 0 and (target[t].hides or golden[g].hides):
+            partners[t] = g
     return partners
 
 

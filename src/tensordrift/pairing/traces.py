@@ -1,12 +1,14 @@
 """Pairing the ops of two traces, and the tensors inside each pair of ops."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 from tensordrift.formats.records import Op, Tensor, Trace
 from tensordrift.pairing.alignment import align, interleave
+from tensordrift.pairing.functions import align_with_functions
+from tensordrift.pairing.makers import with_makers
 
 TensorPair = tuple[Tensor | None, Tensor | None]  # target, golden
 _SLOT = attrgetter("slot")
@@ -43,7 +45,12 @@ Pairing = Callable[[Trace, Trace], Paired]  # of target and golden; it runs in a
 
 
 def pair_traces(target: Trace, golden: Trace) -> Paired:
-    partners = {0: 0} if target.lone and golden.lone else align(target.ops, golden.ops)
+    if any(op.is_function for trace in (target, golden) for op in trace.ops):
+        partners = align_with_functions(target.ops, golden.ops)
+        ours, theirs = with_makers(target.ops, golden.ops, partners)
+        target, golden = replace(target, ops=ours), replace(golden, ops=theirs)
+    else:
+        partners = {0: 0} if target.lone and golden.lone else align(target.ops, golden.ops)
     ops = [
         pair_ops(None if t is None else target.ops[t], None if g is None else golden.ops[g])
         for t, g in interleave(partners, len(target.ops), len(golden.ops))

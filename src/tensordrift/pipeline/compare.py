@@ -16,6 +16,7 @@ from tensordrift.pipeline.stages.pair import pair
 from tensordrift.pipeline.stages.publish import publish
 from tensordrift.pipeline.stages.recompute import recompute, split_ops
 from tensordrift.pipeline.stages.split import split
+from tensordrift.pipeline.stages.updates import measure_updates, split_updates
 from tensordrift.reports.progress import Progress, terminal_progress
 from tensordrift.reports.summary import Summary
 from tensordrift.runtime.plans import Plan
@@ -41,4 +42,5 @@ def measure_rank_steps(run: Run, rank_steps: Sequence[RankStep]) -> tuple[list[P
     plans = retried(pair)(run, rank_steps)
     measured = run.map(retried(measure), split(run, plans))
     recomputed = run.map(retried(recompute), split_ops(run, plans))
-    return plans, collect(run, plans, measured, recomputed)
+    updates = run.map(retried(measure_updates), split_updates(run, plans))
+    return plans, collect(run, plans, measured, recomputed, updates)

@@ -17,6 +17,7 @@ from tensordrift.diagnosis.rows import Row
 from tensordrift.errors import InputError, UnreadableError
 from tensordrift.files import storable
 from tensordrift.formats import writing
+from tensordrift.inspection.attention import by_head_and_token
 from tensordrift.inspection.profile import ErrorProfile, error_profile
 from tensordrift.paths import make_folder
 from tensordrift.pipeline import check, checkpoint
@@ -35,7 +36,7 @@ from tensordrift.runtime.plans import Plan
 from tensordrift.store import parquet
 from tensordrift.tensors.boxes import Chunks
 from tensordrift.tensors.views import View
-from tensordrift.vocabulary import Evidence, Side, Status
+from tensordrift.vocabulary import Evidence, Phase, Side, Status
 
 _PLACE = ("step", "rank", "model", "seq")
 _CHANGED = "The dumps have changed since the run. Compare them again."
@@ -45,7 +46,8 @@ def inspect(
     store: Path, run_id: str, name: str, place: Mapping[str, int | None], save: Path | None, reproduce: Path | None
 ) -> Inspection:
     """Return a close look at the tensor. `place` may fix the step and the rank."""
-    row = _choose(parquet.read(store, run_id, "tensors"), storable(name), place, reproduce is not None)
+    tensors = parquet.read(store, run_id, "tensors")
+    row = _choose(tensors, storable(name), place, reproduce is not None)
     faults = parquet.read(store, run_id, "faults").select([*_PLACE, "detail"]).to_pylist()
     evidence = next((each["detail"] for each in faults if all(each[key] == row[key] for key in _PLACE)), None)
     by_values = row["evidence"] == Evidence.VALUES
@@ -56,6 +58,8 @@ def inspect(
             f"{row['name']} was not recomputed, so no formula shows its error. Name an op whose `local_ratio` is "
             "set, or use --save for the pair itself."
         )
+    if reproduce and row["phase"] == Phase.UPDATE:
+        raise InputError(f"{row['name']} is an optimizer's, for which no script is written. Use --save for the pair.")
     if not (by_values or reproduce):
         return Inspection(row, None, [], evidence)
     [record] = parquet.read(store, run_id, "runs").drop_columns("started_at").to_pylist()
@@ -67,9 +71,18 @@ def inspect(
             if save and job:
                 arrays = {save / f"{Side.TARGET}.npy": job.target, save / f"{Side.GOLDEN}.npy": job.golden}
         written = _reproduction(op_job, row, reproduce) if reproduce else {}
-        return Inspection(row, found, _save(arrays | written), evidence)
+        groups = by_head_and_token(found, row, _around(tensors, row)) if found else {}
+        return Inspection(row, found, _save(arrays | written), evidence, groups)
     except (UnreadableError, OSError) as error:
         raise InputError(f"{row['name']} cannot be inspected: {error}") from error
+
+
+def _around(tensors: pa.Table, row: Row) -> list[Row]:
+    """Return the roles and shapes of the rows of the same module."""
+    rows = tensors.select(["step", "op", "parent", "role", "shape"]).filter(numbers(tensors["step"]) == row["step"])
+    modules = list(filter(None, (row["op"], row["parent"])))
+    found: list[Row] = rows.filter(pc.or_(among(rows["op"], *modules), among(rows["parent"], *modules))).to_pylist()
+    return found
 
 
 def _profile(job: Job | None, row: Row) -> ErrorProfile:
@@ -97,8 +110,11 @@ def _choose(tensors: pa.Table, name: str, place: Mapping[str, int | None], wants
     for column, number in place.items():
         if number is not None:
             rows = rows.filter(numbers(rows[column]) == number)
+    blamed = rows.filter(pc.and_(among(rows["maker_op"], name), among(rows["status"], Status.FAULT)))
     for column in ("name", "golden_name", "op"):
         if found := rows.filter(among(rows[column], name)):
+            if blamed and not wants_recomputed:  # a function with no partner shows in what it leads to
+                found = blamed
             if wants_recomputed:
                 found = found.filter(found["local_ratio"].is_valid()) or found
             born = found.filter(among(found["status"], Status.FAULT))
@@ -127,7 +143,9 @@ def _planned_again(record: Mapping[str, Any], row: Row, with_op: bool) -> tuple[
             is_needed = rank_step.place == place or (with_op and row["communication"] and rank_step.step == row["step"])
             if is_needed and not rank_step.is_noise:
                 plans.append(Plan(run.scratch, len(plans), rank_step.place))
-                plan_rank_step(replace(rank_step, recomputes=with_op), plans[-1], last_attempt=True)
+                plan_rank_step(
+                    replace(rank_step, recomputes=with_op, checks_updates=False), plans[-1], last_attempt=True
+                )
         for plan in (each for each in plans if each.place == place):
             if plan.rows().tables["tensors"].slice(row["seq"], 1)["name"].to_pylist() == [row["name"]]:
                 of_ops = (job for each in op_plans(run, plans) for job in each.jobs([row["seq"]]))

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from tensordrift.errors import InputError
+from tensordrift.formats.records import Setup
 from tensordrift.pipeline.request import Request
 from tensordrift.reports.progress import Progress, terminal_progress
 from tensordrift.runtime.batches import Batch
@@ -19,6 +20,7 @@ from tensordrift.runtime.dispatch import run_batches
 from tensordrift.runtime.retries import with_retries
 from tensordrift.runtime.workers import Pool, Workers
 from tensordrift.store import folders
+from tensordrift.vocabulary import Side
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -38,6 +40,7 @@ class Run:
         self.progress: Progress = terminal_progress
         self.notes: list[str] = []  # for the user; they do not bear on the verdict
         self.problems: list[str] = []  # each makes the run incomplete
+        self.setups: dict[Side, Setup] = {}
         self._began = time.monotonic()
 
     @property

@@ -54,6 +54,7 @@ class _Calls:
     def __init__(self, dumped: Dumped) -> None:
         self._pieces = dumped.pieces
         self._ops = {op.name: op for op in dumped.ops}
+        passes = [op for op in dumped.ops if op.phase is not Phase.UPDATE and not op.hides]
         enclosing, self._computed = set[str | None](), defaultdict[str | None, list[Tensor]](list)
         for op in (op for op in dumped.ops if op.phase is not Phase.BACKWARD and not lookup.is_api(op.type)):
             if lookup.is_a(op.type, "parametrisation") and op.tensors and len(words := op.name.split(".")) > 4:
@@ -61,7 +62,7 @@ class _Calls:
                 self._computed[op.parent].append(op.tensors[-1]._replace(slot=f"parameters.{words[-4]}"))
             else:
                 enclosing.add(op.parent)
-        ops = [op for op in dumped.ops if _may_have_formula(op.type) and (op.forward or op.name) not in enclosing]
+        ops = [op for op in passes if _may_have_formula(op.type) and (op.forward or op.name) not in enclosing]
         self._results = {t.name: (op, t) for op in ops for t in op.tensors if t.role in (Role.OUTPUT, Role.GRADIENT)}
         self._arriving = {op.forward: t for op in ops if op.forward for t in op.tensors if t.slot == "input.0"}
         self._calls = Counter(op.signature for op in ops)
@@ -146,6 +147,8 @@ def _arguments(tensors: Sequence[Tensor]) -> dict[str, Any] | None:
         key = tensor.slot.partition(".")[2]
         head, _, position = key.rpartition(".")
         if tensor.damage or (tensor.shape is not None and not tensor.skip and not _is_usable(tensor.view)):
+            return None
+        if tensor.skip and tensor.identity is not None:  # a capture's operand that may not all be written
             return None
         if tensor.skip:
             continue

@@ -1,8 +1,8 @@
 """One pair of tensors on the terminal: its worst elements, the spread of its error, and where the error lies."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ import numpy as np
 from tensordrift.diagnosis.rows import Row
 from tensordrift.diagnosis.verdict.wording import percent
 from tensordrift.inspection.kinds import ranges_in_brief
-from tensordrift.inspection.profile import DECADES, STANDS_OUT, ErrorProfile
+from tensordrift.inspection.profile import DECADES, STANDS_OUT, AxisErrors, ErrorProfile
 from tensordrift.reports.console import cell, show
 from tensordrift.reports.terminal import show_facts, show_table
 
@@ -22,6 +22,8 @@ _FORM = ("dtype", "shape")
 _OF_SIDE = ("min", "max", "mean", "norm", "checksum", "value")
 _WORST = 10
 _BAR = 40
+_MOST_LINES = 32
+_GROUPS = "head", "token"
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Inspection:
     profile: ErrorProfile | None  # None where the pair has no values
     saved: list[Path]
     evidence: str | None  # of a fault
+    groups: Mapping[str, AxisErrors] = field(default_factory=dict)  # by "head" and by "token"
 
     def as_json(self) -> dict[str, Any]:
         facts = {name: self.row[name] for name in (*_IN_JSON, *_OWN)} | {"saved": list(map(str, self.saved))}
@@ -40,6 +43,9 @@ class Inspection:
             "worst": [{"index": e.place, "target": e.target, "golden": e.golden, "abs_err": e.error} for e in worst],
             "histogram": dict(_histogram(self.profile)),
             "axes": [{"axis": axis, "off": off.tolist()} for axis, off, _ in _axes(self.profile)],
+            **{
+                f"by_{word}": self.groups[word].relative().tolist() if word in self.groups else None for word in _GROUPS
+            },
         }
 
 
@@ -58,9 +64,20 @@ def print_inspection(inspection: Inspection) -> None:
         axes = [(axis, len(errors), *_of_axis(off, errors)) for axis, off, errors in _axes(found)]
         header = "axis", "size", "median", "worst", f"over {STANDS_OUT} times the median"
         show_table("Error along each axis", header, axes)
+        for word, sums in inspection.groups.items():
+            show_table(*_of_group(word, sums.relative()))
     if inspection.saved:
         show()
         show_facts([("Saved", str(path)) for path in inspection.saved])
+
+
+def _of_group(word: str, errors: np.ndarray) -> tuple[str, tuple[str, ...], list[tuple[str, str, str]]]:
+    """Return a table with a line for each head or token; or, of many, for each run of them, with its worst."""
+    runs = np.array_split(np.arange(len(errors)), min(len(errors), _MOST_LINES))
+    worst = [float(errors[run].max()) for run in runs]
+    bars = ["#" * math.ceil(_BAR * each / (max(worst) or 1)) for each in worst]
+    lines = list(zip((ranges_in_brief(run.tolist()) for run in runs), map(percent, worst), bars, strict=True))
+    return f"Error by {word}", (word, "error" if len(runs) == len(errors) else "worst error", ""), lines
 
 
 def _facts(row: Row, evidence: str | None) -> list[tuple[str, str]]:
@@ -71,6 +88,7 @@ def _facts(row: Row, evidence: str | None) -> list[tuple[str, str]]:
         ("Partner", row["golden_name"] if row["golden_name"] != row["name"] else ""),
         ("Error", _listed(row, "", ("rel_l2", "limit_rel_l2", "cosine", "max_abs_err"))),
         ("Own error", _listed(row, "", _OWN) if row["local_ratio"] is not None else ""),
+        ("Update", _listed(row, "update_", ("rel_l2", "err"))),
         ("Target", f"{_listed(row, '', _FORM)}  {_listed(row, 'target_', _OF_SIDE)}".strip()),
         ("Golden", f"{_listed(row, 'golden_', _FORM)}  {_listed(row, 'golden_', _OF_SIDE)}".strip()),
         ("Source", row["source"]),

@@ -27,6 +27,7 @@ RUNS = {
     **_columns(TEXTS, "problems notes"),
     "format_version": INT,
     "judged_remarks": TEXTS,  # the problems and notes that the judge gave, and that judging again replaces
+    **_columns(LABELS, "target_environment golden_environment"),
 }
 
 TENSORS = {
@@ -48,6 +49,7 @@ TENSORS = {
     "overflow": BOOL,  # of a float16 target: it holds Inf, or its largest number
     "formula": TEXT,
     **_columns(FLOAT, "local_rel_l2 local_ratio"),
+    "update_rel_l2": FLOAT,
     # What judging needs, so that a run can be judged again without its dumps.
     **_columns(FLOAT, "err_alignment err_concentration mean_row_err max_row_err noise_rel_l2"),
     **_columns(FLOAT, "limit_rel_l2 excess_rtol excess"),
@@ -71,6 +73,12 @@ TENSORS = {
     # Where some tensors have no partner: a tensor's place in its own side's order, or -1 if that is unknown.
     **_columns(INT, "target_place golden_place"),
     "rank_is_device": BOOL,
+    "hides": BOOL,
+    "head_width": INT,
+    **_columns(TEXT, "maker_op maker_source maker_parent maker_detail"),
+    **_columns(FLOAT, "update_err update_size noise_update_err"),
+    "update_from": INT,  # the step in which a weight was last seen, where no optimizer was recorded
+    **_columns(TEXT, "update_kind update_cause"),
 }
 
 FAULTS = {

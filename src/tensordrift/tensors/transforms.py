@@ -113,6 +113,22 @@ class _Summed(Combined):
         return total
 
 
+@dataclass(frozen=True)
+class _Scaled(Derived):
+    factor: float
+
+    def read(self, box: Box) -> Array:
+        values = self.source.read(box)
+        return (
+            values.astype(np.promote_types(np.float32, values.dtype) if values.itemsize > 2 else np.float32)
+            * self.factor
+        )
+
+
+def scale(view: View, factor: float) -> View:
+    return _Scaled(view.dtype, view.shape, view, factor)
+
+
 def permute(view: View, axes: Sequence[int]) -> View:
     order, shape = _permutation(view.shape, tuple(axes))
     return _Permuted(view.dtype, shape, view, order)

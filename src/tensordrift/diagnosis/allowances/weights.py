@@ -12,6 +12,7 @@ _UNUSUAL = 6  # times the drift of the median weight
 _MOST_DRIFT = 0.25
 _WANDERING = 0.1  # of a typical matrix's size: the error that each update may give a bias
 _SMALL_WEIGHT = 0.5  # of a typical matrix's size: a smaller weight wanders as a bias does
+_TURNED = 8  # roots of the round-off: the L2 error of a healthy update
 _DRIFT_GAIN = 4  # times the drift beyond rounding
 
 
@@ -37,6 +38,23 @@ def wandering_bias(run: Facts, tolerance: Tolerance) -> Allowed:
     return Allowed(where, limit=of_matrix * np.fmin(_matrix_size(run)[where] / run.errors.golden_rms[where], 1))
 
 
+def measured_update(run: Facts, tolerance: Tolerance) -> Allowed:
+    """Return a share of each step's update, as the limit of a weight whose update has a check of its own.
+
+    Noise of size e turns a share e of Adam's steps round. Where no matrix gives a scale, a bias may turn them all.
+    """
+    rows = run.rows
+    where = _trained(run) & rows.has("update_size")
+    if not where.any():
+        return Allowed(where)
+    sizes, share = rows["update_size"] / np.sqrt(rows.size), np.minimum(_TURNED * np.sqrt(run.noise.floor), 1)
+    wanders = (rows.size <= rows.last_axis) & (_matrix_size(run) == 0)
+    steps = rows["step"] - rows["update_from"][where].min()
+    errors = steps * np.where(wanders, 2 * np.fmax(sizes, run.peers.median(sizes, where)), share * sizes)
+    limit = np.nan_to_num(errors / run.errors.golden_rms * tolerance.share, posinf=0)
+    return Allowed(where, limit=limit[where], factors=waived(Check.BIAS))
+
+
 def drifted_layer(run: Facts, _: Tolerance) -> Allowed:
     """Return the error that a matrix's drift gives its op's output. Updates lie along the inputs, unlike rounding."""
     rows, error = run.rows, run.errors.total
@@ -58,4 +76,4 @@ def _matrix_size(run: Facts) -> Numbers:
     return run.peers.median(run.errors.golden_rms, _matrices(run))
 
 
-ALLOWANCES = (small_weight, weight_drift, wandering_bias, drifted_layer)
+ALLOWANCES = (small_weight, weight_drift, wandering_bias, measured_update, drifted_layer)

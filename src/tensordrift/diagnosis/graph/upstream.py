@@ -36,6 +36,9 @@ class Upstream:
         self._parent: Indices = np.where(calls.any(rows.by_statistics), -1, calls.parent)
         chain = calls.rank_step + np.cumsum(~rows.is_ordered[calls.first_row])  # an op of unknown place begins one
         scope = np.where(self._parent >= 0, self._parent, -1 - chain).astype(np.int32)
+        if (made_alone := rows.has("maker_detail")).any():  # functions with no partner must not crowd out the rest
+            is_skipped = ~calls.any(rows.compared | rows.misshapen) & calls.any(calls.in_rank_step_of(made_alone))
+            scope[is_skipped] = np.iinfo(np.int32).min
         starts, ends = calls.spans()
         self._order: Indices = np.lexsort((np.where(calls.any(rows.is_output), ends, starts), scope))
         self._scope = scope[self._order]

@@ -78,7 +78,7 @@ class Blame:
             float(each[at]) for each in (run.errors.total, self._tolerance.upstream, findings.limit)
         )
         ranks = len(run.rows.codes("rank")[1])
-        made = maker(run.rows, run.calls, at, row) if run.rows.is_input[at] else ""
+        made = row["maker_detail"] or (maker(run.rows, run.calls, at, row) if run.rows.is_input[at] else "")
         context = wording.Context(error, upstream, limit, run.upstream.is_gap[at], arguments, ranks, made)
         op, rank, place, allowance = row["op"], row["rank"], (row["source"], row["parent"]), findings.allowance[at]
         if self.failed[at] == CODES[Check.LOCAL_ERROR]:
@@ -86,6 +86,8 @@ class Blame:
             (kind, detail, words), rank = describe_own(row, run.own, at, compared), rank_of(row)
         else:
             kind, detail, words = wording.describe(row, context)
+            if row["maker_op"]:
+                op, place = row["maker_op"], (row["maker_source"], row["maker_parent"])
             if kind is Kind.UNEXPLAINED and (buffer := self._rounded_buffers.get(self._calls.of_row[at])):
                 kind, words = Kind.PRECISION, rounded_buffer(buffer)
         if at in self._overridden:
@@ -130,7 +132,7 @@ class Blame:
         candidates = np.flatnonzero(tensors & rows.has("shape") & calls.in_rank_step_of(outer & self.born))
         first = np.zeros(len(rows), bool)
         first[self.timeline.earliest(candidates, calls.rank_step_of_row[candidates])] = True
-        has_root = len(rows.words("op_type", outermost)) == 1
+        has_root = len(rows.words("op_type", outermost & ~(rows.is_api & rows.has("producers")))) == 1
         fed = rows.named(rows.is_loose & rows.is_discrete & rows.compared & self.born, result_names.INPUTS)
         return fed | (outer & (rows.is_discrete | first | (has_root & calls.has_children[calls.of_row])))
 

@@ -24,7 +24,7 @@ class Context(NamedTuple):
     by_gap: bool  # whether upstream of it are the tensors around it, and not its op's own inputs
     arguments: Sequence[Row]  # its op's plain arguments that differ
     ranks: int
-    maker: str  # of an input, in a few words
+    maker: str  # of an input, or of an output that unpaired functions made, in a few words
 
 
 def describe(row: Row, context: Context) -> Described:
@@ -84,7 +84,10 @@ def _evidence(row: Row, context: Context) -> str:
     before = f"{'tensors before it' if context.by_gap else 'inputs'} {percent(context.upstream)} off"
     if row["role"] == Role.INPUT:
         return f"{before}, {_slot(row)} {off}, and {context.maker}"
-    return f"{before}, {'gradient' if row['phase'] == Phase.BACKWARD else 'output'} {off}"
+    maker = context.maker or ("not all inside it was recorded" if row["hides"] else "")
+    return f"{before}, {'gradient' if row['phase'] == Phase.BACKWARD else 'output'} {off}" + f", and {maker}" * bool(
+        maker
+    )
 
 
 def _how_far(row: Row, *, counted: bool) -> str:

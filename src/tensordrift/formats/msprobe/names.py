@@ -6,6 +6,7 @@ from typing import NamedTuple
 from tensordrift.vocabulary import Phase
 
 _PHASES = {"forward": Phase.FORWARD, "backward": Phase.BACKWARD, "parameters_grad": Phase.BACKWARD}
+_PHASES |= {"reduced_grad": Phase.UPDATE, "update": Phase.UPDATE}  # only captures have these
 # The families in which MindSpore mirrors PyTorch, name for name.
 _TORCH_FAMILIES = {"Mint": "Torch", "MintFunctional": "Functional", "MintDistributed": "Distributed"}
 

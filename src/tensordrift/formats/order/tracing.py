@@ -27,6 +27,7 @@ class Held(NamedTuple):
     entries: Sequence[Entry]
     keeps_order: bool  # whether such a file lists its keys as they were added
     title: str = ""  # the name of a file that was given by itself
+    is_timed: bool = False  # its keys are known to have been added as their tensors were computed
 
 
 class _Loose(NamedTuple):
@@ -42,7 +43,7 @@ def trace(files: Sequence[Held], *, lone: bool = False) -> Trace:
     by_keys = False
     for file in files:
         own = _tensors(file)
-        if file.keeps_order and _keys_tell([each.entry.key for each in own if _is_activation(each)]):
+        if file.is_timed or (file.keeps_order and _keys_tell([each.entry.key for each in own if _is_activation(each)])):
             stem, by_keys = words.spelled(file.stem), True
             own = [t._replace(text=f"{stem}layer {at} ") if _is_activation(t) else t for at, t in enumerate(own)]
         tensors += own
@@ -59,7 +60,8 @@ def trace(files: Sequence[Held], *, lone: bool = False) -> Trace:
     ordered, placed = any(op.is_placed for op in ops), {op.name for op in ops}
     ops += [_op(tensor)._replace(is_placed=False) for tensor in tensors if tensor.name not in placed]
     flat = {tensor.name for tensor in tensors if tensor.entry.is_flat}
-    return Trace(ops, ordered, lone, by_names=not (by_keys or is_counted), flat=flat)
+    weights = {tensor.name for tensor in tensors if tensor.content is Content.STATE}
+    return Trace(ops, ordered, lone, by_names=not (by_keys or is_counted), flat=flat, weights=weights)
 
 
 def _tensors(file: Held) -> list[_Loose]:

@@ -12,7 +12,9 @@ from tensordrift.pairing.mapping.entries import Rename
 from tensordrift.vocabulary import Phase, Role
 from tensordrift.yaml_files import Strict
 
-_MODULE = re.compile(r"Module\.(?P<cell>.+)\.(?P<phase>forward|backward|parameters_grad)", re.DOTALL)
+_MODULE = re.compile(
+    r"Module\.(?P<cell>.+)\.(?P<phase>forward|backward|parameters_grad|reduced_grad|update)", re.DOTALL
+)
 _Positions = tuple[int | str, ...]
 
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 from tensordrift.errors import UnreadableError
@@ -49,8 +49,14 @@ def read_ranks(parts: Sequence[Part], count: int) -> Ranks:
     for name, pairs in (item for trace in traces.values() for item in trace.checks.items()):
         checks.setdefault(name, []).extend(pairs)
     gap = next((trace.gap for trace in traces.values() if trace.gap), None)
-    return Ranks(
-        first.ops, first.ordered, first.lone, notes, traces, damage, count, parts[0].step or 0, checks=checks, gap=gap
+    ranks = Ranks(first.ops, first.ordered, first.lone, notes, traces, damage, count, parts[0].step or 0)
+    return replace(
+        ranks,
+        checks=checks,
+        gap=gap,
+        left_out=frozenset[str]().union(*(trace.left_out for trace in traces.values())),
+        problems=[problem for trace in traces.values() for problem in trace.problems],
+        loss_scale=first.loss_scale,
     )
 
 

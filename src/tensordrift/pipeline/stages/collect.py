@@ -17,6 +17,7 @@ from tensordrift.pipeline.run import Run
 from tensordrift.pipeline.stages.noise import with_noise
 from tensordrift.pipeline.stages.pair import Planned
 from tensordrift.pipeline.stages.recompute import with_own_errors
+from tensordrift.pipeline.stages.updates import with_updates
 from tensordrift.runtime import scratch
 from tensordrift.runtime.batches import Pieces
 from tensordrift.runtime.dispatch import BatchResult
@@ -27,7 +28,13 @@ from tensordrift.vocabulary import Evidence, Status
 Rows = NDArray[np.int64]
 
 
-def collect(run: Run, plans: Sequence[Plan], measured: Sequence[Path], recomputed: Sequence[Path] = ()) -> Path:
+def collect(
+    run: Run,
+    plans: Sequence[Plan],
+    measured: Sequence[Path],
+    recomputed: Sequence[Path] = (),
+    updates: Sequence[Path] = (),
+) -> Path:
     """Return the file of the run's tables. `tensors` is complete but for the statuses that judging gives."""
     tables, first_rows = _stacked(run, plans)
     compared = first_rows[sum(plan.place is not None for plan in plans)]  # a noise run's rows come after these
@@ -39,6 +46,8 @@ def collect(run: Run, plans: Sequence[Plan], measured: Sequence[Path], recompute
         tables |= _with_results(tables["tensors"], job_rows, results, compared)
     if recomputed:
         tables["tensors"] = with_own_errors(run, tables["tensors"], first_rows, recomputed)
+    if updates:
+        tables["tensors"] = with_updates(run, tables["tensors"], first_rows, updates)
     if compared < first_rows[-1]:
         tables["tensors"] = with_noise(run, tables["tensors"][:compared], tables["tensors"][compared:])
     path = run.scratch / "collected"

@@ -8,6 +8,7 @@ from tensordrift.errors import InputError
 from tensordrift.formats import discovery
 from tensordrift.formats.ascend.converters import with_scripts
 from tensordrift.formats.records import Dump
+from tensordrift.pairing import setups
 from tensordrift.pairing.fusion.rank_steps import graph_rank_steps, is_of_graph, needs_rules
 from tensordrift.pairing.mapping.loading import load_mapping
 from tensordrift.pairing.mapping.mapped import NameMapping
@@ -24,6 +25,7 @@ def discover(run: Run) -> list[RankStep]:
     request, mapping = run.request, load_mapping(run.request.mapping)
     target, golden = find_dump(run, request.target, Side.TARGET), find_dump(run, request.golden, Side.GOLDEN)
     note_same_path(run)
+    run.notes += setups.differences(target, golden)
     if request.pairs_only:
         run.problems.append("No values were read, as --pairs-only asks. The pairs are in `tensors` and `op_mapping`.")
     elif request.max_elements:
@@ -33,6 +35,7 @@ def discover(run: Run) -> list[RankStep]:
         replace(
             each,
             recomputes=run.settings.recompute and reads_all,
+            checks_updates=reads_all,
             reads_unpaired=reads_all,
             may_hold_shards=has_ranks and each.rank is not None,
         )
@@ -57,6 +60,8 @@ def find_dump(run: Run, path: str, side: Side, noun: str | None = None) -> Dump:
     """Return one side's dump, and add its notes and problems to the run's. Messages call it `noun`, or by its side."""
     dump, chosen = discovery.discover(path, side, run.settings, noun), run.request.ranks
     run.notes += dump.notes
+    if dump.setup:
+        run.setups[side] = dump.setup
     if missing := [rank for rank in dump.missing_ranks if not chosen or rank in chosen]:
         run.problems.append(
             f"The {noun or side}'s run had rank {number_ranges(missing)}, and {path} has none of its files. "
@@ -77,6 +82,7 @@ def _rank_steps(run: Run, target: Dump, golden: Dump, mapping: NameMapping) -> l
         raise InputError(
             f"--op chooses among the ops of an Ascend graph. To leave out an op of another dump, {advice}."
         )
-    if request.shards or target.sharded or golden.sharded:
-        return sharded_rank_steps(target, golden, request.shards, mapping, request.steps, request.ranks)
+    shards = request.shards or (None if request.ranks else setups.shards_for(target, golden))
+    if shards or target.sharded or golden.sharded:
+        return sharded_rank_steps(target, golden, shards, mapping, request.steps, request.ranks)
     return [replace(each, pairing=mapping) for each in pair_parts(target, golden, request.steps, request.ranks)]

@@ -27,9 +27,9 @@ def noise_rank_steps(noise: Dump, golden: Dump, rank_steps: Sequence[RankStep], 
     # It has the golden's names, and so needs of a mapping only what says which positions count.
     pairing = NameMapping(padding=mapping.padding)
     served = dict.fromkeys((_place(u.golden, u.whole_golden), u.model, u.whole_golden) for u in rank_steps if u.golden)
-    recomputes = any(each.recomputes for each in rank_steps)
+    alike = {name: any(getattr(each, name) for each in rank_steps) for name in ("recomputes", "checks_updates")}
     found = [
-        replace(pair, model=model, whole_golden=whole, pairing=pairing, is_noise=True, recomputes=recomputes)
+        replace(pair, model=model, whole_golden=whole, pairing=pairing, is_noise=True, **alike)  # type: ignore[arg-type]
         for place, model, whole in served
         for pair in pairs[place]
     ]
@@ -45,7 +45,7 @@ def _place(part: Part, whole: bool) -> tuple[object, ...]:
 
 def with_noise(run: Run, rows: pa.Table, noise: pa.Table) -> pa.Table:
     """Return the rows, each with the error, and the own error, that its tensor has in the noise run."""
-    columns = {f"noise_{name}": _largest(rows, noise, name) for name in ("rel_l2", "local_rel_l2")}
+    columns = {f"noise_{name}": _largest(rows, noise, name) for name in ("rel_l2", "local_rel_l2", "update_err")}
     if columns["noise_rel_l2"].null_count == len(rows):
         run.problems.append("The noise run has no values in common with the golden. Check --noise-run.")
     if unreadable := noise["status"].to_pylist().count(Status.UNREADABLE):

@@ -11,6 +11,7 @@ import pyarrow as pa
 from tensordrift.errors import UnreadableError, WorkerLostError
 from tensordrift.formats.entries import damaged_op
 from tensordrift.formats.records import Part, Trace
+from tensordrift.pairing import captures
 from tensordrift.pairing.attributes import differing_attributes
 from tensordrift.pairing.imported import MeasuredPairs
 from tensordrift.pairing.loose import settled
@@ -20,6 +21,7 @@ from tensordrift.pairing.traces import Paired, pair_ops, pair_traces, with_check
 from tensordrift.pipeline.run import Run
 from tensordrift.pipeline.stages.recompute import plan_ops
 from tensordrift.pipeline.stages.rows import own_places, tabulate
+from tensordrift.pipeline.stages.updates import plan_updates
 from tensordrift.runtime import scratch
 from tensordrift.runtime.plans import Plan, fill
 from tensordrift.runtime.retries import is_last_attempt
@@ -64,10 +66,15 @@ def plan_rank_step(rank_step: RankStep, plan: Plan, last_attempt: bool) -> None:
     target, target_absence = _read(rank_step.target, Side.TARGET, rank_step, last_attempt)
     golden, golden_absence = _read(rank_step.golden, Side.GOLDEN, rank_step, last_attempt)
     absence = target_absence or golden_absence
+    if not absence:
+        target, golden = captures.made_alike(target, golden)
     paired = (pair_traces if absence else rank_step.pair)(target, golden)
-    paired = settled(paired, target, golden)
+    paired = captures.settled(settled(paired, target, golden), target, golden)
+    if rank_step.checks_updates:
+        plan_updates(rank_step, plan, paired, target)
+    paired = captures.without_operands(paired)
     if rank_step.is_alone and target.gap:
-        paired = replace(paired, problems=[f"Some of the dump may be lost: {target.gap}."])
+        paired = replace(paired, problems=[*paired.problems, f"Some of the dump may be lost: {target.gap}."])
     if target.checks and not rank_step.is_alone:
         paired = replace(paired, ops=[with_checks(op, target.checks) for op in paired.ops])
     notes = [*target.notes, *golden.notes, *paired.notes, *differing_attributes(paired.ops)]

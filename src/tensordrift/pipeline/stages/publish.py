@@ -3,15 +3,18 @@
 import json
 from pathlib import Path
 
+from tensordrift.pairing.setups import described
 from tensordrift.pipeline.run import Run
 from tensordrift.reports.summary import Summary, summarise
 from tensordrift.runtime import scratch
 from tensordrift.store import parquet, runs
+from tensordrift.vocabulary import Side
 
 
 def publish(run: Run, collected: Path, judgement: Path) -> Summary:
     """Return the summary of the run, once its tables are in the store."""
     request = run.request
+    own_labels = run.setups[Side.TARGET].labels if Side.TARGET in run.setups else {}
     record = {
         "run_id": run.id,
         "kind": request.kind,
@@ -22,7 +25,8 @@ def publish(run: Run, collected: Path, judgement: Path) -> Summary:
         "target": request.target,
         "golden": request.golden or None,
         "flow_run_id": run.flow_run_id,
-        "labels": list(request.labels.items()),
+        "labels": list({**own_labels, **request.labels}.items()),
+        **{f"{side}_environment": list(described(setup).items()) for side, setup in run.setups.items()},
         "settings": json.dumps(run.settings.model_dump(mode="json")),
         "arguments": json.dumps(request.arguments()),
         "problems": run.problems,

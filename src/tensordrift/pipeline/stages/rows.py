@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tensordrift.formats.records import Op, Statistics, Tensor, Trace
+from tensordrift.formats.records import Maker, Op, Statistics, Tensor, Trace
 from tensordrift.pairing.evidence import ABSENT, Basis, basis, own_basis
 from tensordrift.pairing.masks import comparable
 from tensordrift.pairing.parts import RankStep
@@ -86,6 +86,7 @@ def _of_ops(ops: Sequence[Op], ordered: bool) -> _Columns:
         **_fields(ops, op="name", op_type="type", forward_op="forward", **plain),
         **_columns(producers=[op.producers or None for op in ops], originals=[op.originals or None for op in ops]),
         **_columns(ordered=[ordered and op.is_placed for op in ops]),
+        **_unless_empty(hides=[op.hides or None for op in ops], head_width=[op.head_width for op in ops]),
         **_optional_fields(exchanges, communication="kind", group_ranks="group", peer_rank="peer", channel="channel"),
     }
 
@@ -96,6 +97,7 @@ def _of_leads(tensors: Sequence[Tensor]) -> _Columns:
     return {
         **_fields(tensors, role="role", name="name"),
         **_optional_fields(checks, check_kind="kind", check_detail="detail", check_rank="rank"),
+        **_optional_fields([tensor.maker for tensor in tensors], **{f"maker_{name}": name for name in Maker._fields}),
     }
 
 
@@ -128,6 +130,10 @@ def _optional_fields(records: Sequence[Any], **fields: str) -> _Columns:
     if not any(records):
         return {}
     return _columns(**{column: [each and getattr(each, field) for each in records] for column, field in fields.items()})
+
+
+def _unless_empty(**values: Sequence[Any]) -> _Columns:
+    return _columns(**{name: items for name, items in values.items() if any(items)})
 
 
 def _columns(**values: Sequence[Any]) -> _Columns:

@@ -5,17 +5,21 @@ gradients, which changes their last bits. So we find the nodes that the call mad
 add up what they send there. That is the call's own share, even if a residual connection uses the same tensor.
 """
 
+from __future__ import annotations
+
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
-from torch.autograd.graph import Node, get_gradient_edge
+from torch.autograd.graph import Node
 from torch.utils.hooks import RemovableHandle
 
-from tensordrift.capturing.naming import Leaves
-from tensordrift.capturing.writer import StepWriter, Stored
+from .naming import Leaves
+from .snapshots import put
+from .writer import StepWriter, Stored
 
 Edge = tuple[Node, int]  # where a tensor's gradient goes: a node, and which of its slots
 Uses = dict[Edge, list[tuple[Node, int]]]
@@ -28,7 +32,7 @@ def backward_pass() -> int | None:
     return None if number < 0 else number
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class _Input:
     tensor: torch.Tensor
     version: int
@@ -36,7 +40,7 @@ class _Input:
     base_edge: Edge | None  # an in-place op on a view sends its gradient to the view's base
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class _PassThrough:
     """A hook on a tensor that a call returned as it came, as Identity does."""
 
@@ -48,7 +52,7 @@ class _PassThrough:
 class CallStart:
     """The place of a call's inputs in the graph, noted before an in-place op can move it."""
 
-    def __init__(self, inputs: Leaves, enclosing: "CallStart | None") -> None:
+    def __init__(self, inputs: Leaves, enclosing: CallStart | None) -> None:
         self.enclosing = enclosing
         self.passed_through: list[_PassThrough] = []  # by this call, or by one inside it
         self.first_node: int = torch.autograd._get_sequence_nr()  # type: ignore[attr-defined, unused-ignore]
@@ -87,7 +91,7 @@ class GradientWatch:
         """Store the shares still open: some node that might have added to them was not on the way to the loss."""
         while self._sums:
             path, total = self._sums.popitem()
-            self.produced[path] = self._writer.put(total)
+            self.produced[path] = put(self._writer, total)
 
     def _watch_output(self, path: str, tensor: torch.Tensor, uses: Uses, outputs: list[Edge], start: CallStart) -> None:
         edge, base_edge = _edge(tensor), _base_edge(tensor)
@@ -121,7 +125,7 @@ class GradientWatch:
 
     def _arrive(self, path: str, passed_through: list[str], select: Select, gradient: torch.Tensor | None) -> None:
         if gradient is not None and self._in_first_pass():
-            self.arriving[path] = self._writer.put(select(gradient.detach()))
+            self.arriving[path] = put(self._writer, select(gradient.detach()))
             self.produced.update(dict.fromkeys(passed_through, self.arriving[path]))
 
     def _contribute(
@@ -134,7 +138,7 @@ class GradientWatch:
             self._sums[path] = self._sums[path] + share if path in self._sums else share.clone()
         self._awaited[path] -= 1
         if not self._awaited[path] and path in self._sums:
-            self.produced[path] = self._writer.put(self._sums.pop(path))
+            self.produced[path] = put(self._writer, self._sums.pop(path))
 
 
 def _unhook_shared(start: CallStart, uses: Uses) -> None:
@@ -162,7 +166,9 @@ def _in_graph(tensor: torch.Tensor) -> bool:
 def _edge(tensor: torch.Tensor) -> Edge:
     if tensor.grad_fn is not None:
         return tensor.grad_fn, tensor.output_nr
-    return get_gradient_edge(tensor).node, 0
+    with torch.enable_grad():  # type: ignore[no-untyped-call, unused-ignore]
+        view: Any = tensor.view_as(tensor)  # as get_gradient_edge does, from torch 2.2 on
+    return view.grad_fn.next_functions[0][0], 0
 
 
 def _base_edge(tensor: torch.Tensor) -> Edge | None:

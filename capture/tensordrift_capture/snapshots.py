@@ -1,0 +1,83 @@
+"""Storing torch's tensors, whatever their device, layout or subclass."""
+
+from __future__ import annotations
+
+import ctypes
+import warnings
+from typing import Any
+
+import torch
+
+from .writer import CODES, Snapshot, StepWriter, Stored
+
+
+def put(writer: StepWriter, value: object) -> Stored:
+    """Return the fields by which a manifest's entry finds a value, as it is now."""
+    if not isinstance(value, torch.Tensor):
+        return {"value": value}
+    try:
+        stored = writer.put(snapshot(value))
+    except (TypeError, NotImplementedError) as error:
+        warnings.warn(f"The capture leaves out a tensor: {error}", stacklevel=1)
+        return {}
+    return {**stored, "cuts": cuts} if (cuts := _cuts(value)) else stored
+
+
+def snapshot(tensor: torch.Tensor) -> Snapshot:
+    """Return a dense copy on the CPU. Of a DTensor, it is this rank's part."""
+    if tensor.is_meta or tensor.is_nested or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        raise TypeError("meta and nested tensors, and those inside a torch.func transform, have no values to store")
+    tensor = local(tensor)
+    if tensor.is_quantized:
+        tensor = tensor.dequantize()
+    if tensor.layout != torch.strided:
+        tensor = tensor.to_dense()
+    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
+    if copy.is_complex() and copy.dtype != torch.complex64:
+        copy = torch.view_as_real(copy)
+    dtype, shape = str(copy.dtype).rpartition(".")[2], tuple(copy.shape)
+    if dtype not in CODES:
+        raise TypeError(f"safetensors has no type for {dtype}")
+    if CODES[dtype] == "F4":  # two to a byte
+        shape = (*shape[:-1], 2 * shape[-1]) if shape else (2,)
+    content = (ctypes.c_char * (copy.numel() * copy.element_size())).from_address(copy.data_ptr())
+    return Snapshot(dtype, shape, memoryview(content), copy)
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the values that this rank holds, outside the autograd graph."""
+    held: Any = tensor.detach()
+    held = held.to_local() if is_distributed(held) else held
+    found: torch.Tensor = (
+        held.trigger_wait() if hasattr(held, "trigger_wait") else held
+    )  # a collective may be under way
+    return found
+
+
+def is_distributed(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor, "to_local")
+
+
+def _cuts(tensor: Any) -> list[tuple[str, str, int, int]] | None:
+    """Return a DTensor's mesh axes: the name, placement and size of each, and this rank's coordinate on it."""
+    if not is_distributed(tensor) or (coordinates := tensor.device_mesh.get_coordinate()) is None:
+        return None
+    mesh, found = tensor.device_mesh, []
+    names = getattr(mesh, "mesh_dim_names", None) or [f"mesh{axis}" for axis in range(mesh.ndim)]
+    for axis, placement in enumerate(tensor.placements):
+        if (words := _placement(placement)) is None:
+            return None  # the comparison infers it from the values
+        found.append((names[axis], words, mesh.size(axis), coordinates[axis]))
+    # A strided shard is cut from what the later axes left, as by FSDP2 after tensor parallelism.
+    is_late = [type(placement).__name__ == "_StridedShard" for placement in tensor.placements]
+    return [found[axis] for axis in sorted(range(len(found)), key=is_late.__getitem__)]
+
+
+def _placement(placement: Any) -> str | None:
+    kind = type(placement).__name__
+    if kind in ("Shard", "_StridedShard"):
+        return f"shard {placement.dim}"
+    if kind in ("Partial", "_Partial"):
+        reductions = {"sum": "partial", "avg": "partial mean", "max": "partial max", "min": "partial min"}
+        return reductions.get(str(placement.reduce_op).rpartition(".")[2].lower())
+    return "replicate" if kind == "Replicate" else None

@@ -1,0 +1,169 @@
+"""Updates: workers measure each weight's change in a step, against the golden's change and the optimizer's formula."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tensordrift.columns import among
+from tensordrift.formats.records import Tensor, Trace
+from tensordrift.metrics.updates import Change, update_error
+from tensordrift.pairing.parts import RankStep
+from tensordrift.pairing.traces import Paired, TensorPair
+from tensordrift.pairing.weights import part_of, weight_of
+from tensordrift.pipeline.run import Run
+from tensordrift.recomputing.optimizers import Step, own_update_error
+from tensordrift.runtime import scratch
+from tensordrift.runtime.batches import Batch, make_batches
+from tensordrift.runtime.dispatch import BatchResult, JobKey, work_through
+from tensordrift.runtime.plans import Plan
+from tensordrift.runtime.retries import is_last_attempt
+from tensordrift.store import arrow, schema
+from tensordrift.tensors import dtypes
+from tensordrift.tensors.boxes import squeezed
+from tensordrift.tensors.transforms import reshape
+from tensordrift.tensors.views import View
+from tensordrift.vocabulary import Phase, Role, Status
+
+_FOLDER = "updates"
+_COARSEST = dtypes.round_off("bfloat16")  # a coarser weight is a quantised copy, and no optimizer steps it
+
+
+class UpdateJob(NamedTuple):
+    row: int
+    changes: tuple[Change, Change] | None  # the target's and the golden's
+    steps: tuple[Step, Step | None] | None = None  # of a recorded optimizer
+    from_step: int | None = None  # where there is none
+
+    @property
+    def bytes(self) -> int:
+        views = [view for change in self.changes or () for view in change]
+        return sum(view.nbytes for view in (*views, *(self.steps[0].views if self.steps else ())))
+
+
+class _Weights(NamedTuple):
+    """What one rank-step gives."""
+
+    series: tuple[object, ...]  # the same in each of its steps
+    step: int
+    seen: dict[str, tuple[int, View, View]]  # each weight's first row, with the target's and the golden's values
+    jobs: list[UpdateJob]  # of its recorded optimizer
+
+
+def plan_updates(rank_step: RankStep, plan: Plan, paired: Paired, target: Trace) -> None:
+    """Save a rank-step's weights, if it has any, and the jobs for its optimizer's steps."""
+    seen: dict[str, tuple[int, View, View]] = {}
+    jobs, first_row = list[UpdateJob](), 0
+    for op in paired.ops:
+        if op.target and op.target.phase is Phase.UPDATE:
+            jobs += _of_optimizer(op.tensors, first_row, rank_step.recomputes)
+        elif op.target and not op.target.is_function:
+            for row, (ours, theirs) in enumerate(op.tensors, first_row):
+                is_weight = ours and (ours.role is Role.PARAMETER or ours.name in target.weights)
+                if is_weight and ours and not ours.check and (views := _views(ours, theirs)):
+                    seen.setdefault(weight_of(ours.name) if op.target.type else ours.name, (row, *views))
+        first_row += len(op.tensors)
+    if seen or jobs:
+        series = rank_step.is_noise, rank_step.rank, rank_step.model
+        scratch.save(
+            plan.file("weights"), _Weights(series, rank_step.step, seen, sorted(jobs, key=lambda job: job.row))
+        )
+
+
+def split_updates(run: Run, plans: Sequence[Plan]) -> list[Batch]:
+    """Return the batches of updates to measure. Only two steps' weights of each rank are held at a time."""
+    latest: dict[tuple[object, ...], _Weights] = {}
+    own_plans = []
+    for plan in (each for each in plans if each.file("weights").exists()):
+        weights: _Weights = scratch.load(plan.file("weights"))
+        jobs = [*_between(latest[weights.series], weights)] if weights.series in latest else []
+        latest[weights.series] = weights
+        if jobs := sorted([*jobs, *weights.jobs], key=lambda job: job.row):
+            own_plans.append(Plan(plan.folder / _FOLDER, plan.number, plan.place))
+            own_plans[-1].folder.mkdir(exist_ok=True)
+            own_plans[-1].save(None, jobs, [(job.row, job.bytes, 1) for job in jobs])
+    return make_batches(own_plans, run.budget, may_cut=False)
+
+
+def measure_updates(run: Run, batch: Batch) -> Path:
+    """Return the file of one batch's measurements, which a worker process takes."""
+    return run.workers.call(_measure_in_worker, batch, is_last_attempt())
+
+
+def with_updates(run: Run, rows: pa.Table, first_rows: Sequence[int], measured: Sequence[Path]) -> pa.Table:
+    """Return the rows with their updates' errors. `first_rows` gives the row at which each plan begins."""
+    results: list[BatchResult] = list(map(scratch.load, measured))
+    failures = [why for found in results for why in found.failures.values()]
+    if failures and not pc.any(among(rows["status"], Status.UNREADABLE)).as_py():
+        run.problems.append(f"{len(failures):,} updates could not be measured: {min(failures)}")
+    found = {first_rows[plan] + row: columns for each in results for plan, row, columns in each.extras}
+    at = pc.index_in(pa.arange(0, len(rows)), pa.array(list(found), pa.int64()))
+    names = {name for columns in found.values() for name in columns}
+    own = {name: arrow.column([each.get(name) for each in found.values()], schema.TENSORS[name]) for name in names}
+    return arrow.with_columns(rows, {name: pc.coalesce(column.take(at), rows[name]) for name, column in own.items()})
+
+
+def _measure_in_worker(batch: Batch, last_attempt: bool) -> Path:
+    found = []
+
+    def measure(job: UpdateJob, key: JobKey, _chunks: range) -> None:
+        errors = job.changes and update_error(*job.changes), job.steps and own_update_error(*job.steps)
+        columns = {name: value for each in errors if each for name, value in each._asdict().items()}
+        found.append((key[0], job.row, columns | {"update_from": job.from_step}))
+
+    return work_through(batch, last_attempt, measure)._replace(extras=found).save(batch)
+
+
+def _between(earlier: _Weights, later: _Weights) -> Iterator[UpdateJob]:
+    for name, (row, ours, theirs) in later.seen.items() if earlier.step < later.step else ():
+        _, our_last, their_last = earlier.seen.get(name, (row, ours, theirs))
+        if (our_last, their_last) != (ours, theirs) and our_last.shape == ours.shape:  # a frozen one is stored once
+            yield UpdateJob(row, (Change(our_last, ours), Change(their_last, theirs)), from_step=earlier.step)
+
+
+def _of_optimizer(tensors: Sequence[TensorPair], first_row: int, recomputes: bool) -> Iterator[UpdateJob]:
+    weights: dict[str, dict[str | None, TensorPair]] = defaultdict(dict)
+    rows = {}
+    for row, (ours, theirs) in enumerate(tensors, first_row):
+        if (tensor := ours or theirs) and not (tensor.check or tensor.is_unwanted):
+            # Partners have the same slot, whatever their modules are called.
+            name, part = weight_of(f"op.update.0.{tensor.slot}"), part_of(f"op.update.0.{tensor.slot}")
+            weights[name][part], rows[name, part] = (ours, theirs), row
+    for name, parts in weights.items():
+        before, after = (_views(*parts.get(part, (None, None))) for part in ("before", "after"))
+        changes = (Change(before[0], after[0]), Change(before[1], after[1])) if before and after else None
+        step = _step(parts, 0) if recomputes else None
+        if changes or step:
+            yield UpdateJob(rows[name, "after"], changes, step and (step, _step(parts, 1)))
+
+
+def _step(parts: Mapping[str | None, TensorPair], side: int) -> Step | None:
+    own = {part or "": tensor for part, pair in parts.items() if (tensor := pair[side])}
+    views = {part: tensor.view for part, tensor in own.items() if tensor.view and dtypes.round_off(tensor.view.dtype)}
+    if len({view.shape for view in views.values()}) != 1 or any(
+        t.damage or "complex" in (t.dtype or "") for t in own.values()
+    ):
+        return None
+    state = {part.removeprefix("state."): view for part, view in views.items() if part.startswith("state.")}
+    with suppress(KeyError, ValueError, TypeError):
+        settings: dict[str, Any] = {**json.loads(own["settings"].scalar or "")}
+        return Step(views["before"], views["after"], views["gradient"], state, settings)
+    return None
+
+
+def _views(ours: Tensor | None, theirs: Tensor | None) -> tuple[View, View] | None:
+    """Return both sides' values of a trainable weight, in one shape."""
+    if not (ours and theirs and ours.view and theirs.view) or ours.skip or theirs.skip:
+        return None
+    views = ours.view, theirs.view
+    if not all(0 < dtypes.round_off(view.dtype) <= _COARSEST and "complex" not in view.dtype for view in views):
+        return None
+    if squeezed(views[0].shape) != squeezed(views[1].shape) or not math.prod(views[0].shape):
+        return None
+    return views[0], reshape(views[1], views[0].shape)
