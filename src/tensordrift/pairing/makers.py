@@ -1,4 +1,7 @@
-"""Functions that only one side has. They are skipped, and answer for the first compared tensor that they lead to."""
+"""Functions that only one side has. They are skipped, and answer for the first compared tensor that they lead to.
+
+So does a layer with no partner, such as nn.GELU in place of nn.SiLU: no function inside torch's layers is recorded.
+"""
 
 from collections.abc import Collection, Sequence
 from functools import cache
@@ -43,7 +46,7 @@ class _Side:
     def __init__(self, ops: Sequence[Op], paired: Collection[int]) -> None:
         self.ops = ops
         self.has_functions = any(op.is_function for op in ops)
-        self._alone = {at for at, op in enumerate(ops) if op.is_function and at not in paired}
+        self._alone = {at for at in range(len(ops)) if at not in paired}
         self._compared = {tensor.identity for at in paired for tensor in ops[at].tensors}
         self._made_by: dict[int | None, int] = {}
         for at, op in enumerate(ops):
@@ -56,12 +59,12 @@ class _Side:
             return tensor._replace(skip=tensor.skip or _ALONE)
 
         return [
-            op._replace(tensors=list(map(skipped, op.tensors))) if at in self._alone else op
+            op._replace(tensors=list(map(skipped, op.tensors))) if op.is_function and at in self._alone else op
             for at, op in enumerate(self.ops)
         ]
 
     def behind(self, identity: int | None) -> list[Op]:
-        """Return, in order, the functions with no partner that lead to a tensor from the nearest compared ones."""
+        """Return, in order, the ops with no partner that lead to a tensor from the nearest compared ones."""
         found, waiting = set[int](), [identity]
         while waiting:
             if (at := self._made_by.get(waiting.pop(), -1)) in self._alone and at not in found:
@@ -88,9 +91,9 @@ def _maker(ours: _Side, theirs: _Side, own: list[Op], others: list[Op], partners
             return None
         return Maker(None, None, None, f"the target lacks what the golden does to it first: {_placed(_first(others))}")
     if not theirs.has_functions:
-        return Maker(own[-1].name, own[-1].source, own[-1].parent, "this function made it")
+        return Maker(own[-1].name, own[-1].source, own[-1].parent, _made_it(own[-1]))
     first = _first(own)
-    words = "this function made it" if len(own) == 1 else f"it comes of {len(own)} functions from this one on"
+    words = _made_it(first) if len(own) == 1 else f"it comes of {len(own)} functions from this one on"
     if not others:
         return Maker(first.name, first.source, first.parent, f"{words}, and the golden records none there")
     other = _first(others)
@@ -102,6 +105,10 @@ def _maker(ours: _Side, theirs: _Side, own: list[Op], others: list[Op], partners
             instead = "its {} is made by {}, and the golden's by {}".format(slot, *feeders)
             break
     return Maker(first.name, first.source, first.parent, f"{words}. The runs part here: {instead}")
+
+
+def _made_it(op: Op) -> str:
+    return f"this {'function' if op.is_function else 'module'} made it"
 
 
 def _first(ops: list[Op]) -> Op:
