@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import linecache
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -19,6 +20,8 @@ from .snapshots import is_distributed
 Leaves = dict[str, Union[torch.Tensor, bool, int, float, str]]
 
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+# Classes that hand a call on to their `module`. Any other may compute something, such as the loss, and is recorded.
+_WRAPPER = re.compile(r"DataParallel|DDP|FSDP|(?:Float|FP|BF)16_?Module|(?i:DeepSpeed).*Engine")
 _MIXED_IN = ("FSDPModule", "ReplicateModule", "DDP")  # fully_shard and replicate swap a module's class for a subclass
 _HEAD_WIDTHS = "head_dim head_size attention_head_size d_head key_value_proj_dim hidden_size_per_attention_head"
 _LONGEST_SETTING = 16
@@ -58,9 +61,20 @@ def own_class(module: nn.Module) -> type:
 
 
 def unwrap(module: nn.Module) -> nn.Module:
-    if isinstance(module, (nn.parallel.DistributedDataParallel, nn.DataParallel)):
-        return unwrap(module.module)
-    return next((unwrap(child) for name, child in module.named_children() if name in _WRAPPED), module)
+    """Return the module inside any wrappers."""
+    children = dict(module.named_children())
+    if "module" in children and _is_wrapper(module, children["module"]):
+        return unwrap(children["module"])
+    return next((unwrap(child) for name, child in children.items() if name in _WRAPPED), module)
+
+
+def _is_wrapper(module: nn.Module, inner: nn.Module) -> bool:
+    classes = own_class(module).__mro__
+    if not any(_WRAPPER.search(f"{each.__module__.partition('.')[0]}.{each.__name__}") for each in classes):
+        return False
+    others = [child for child in module.children() if child is not inner]
+    own = {*nn.Module.parameters(module, recurse=False), *(each for child in others for each in child.parameters())}
+    return not own or own <= {*inner.parameters()}
 
 
 def _is_part_of(module: nn.Module, child: nn.Module) -> bool:
