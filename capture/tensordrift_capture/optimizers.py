@@ -14,6 +14,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from . import settings
 from .calls import entries, make_op
 from .compiled import Traces, is_compiling
 from .naming import own_state
@@ -46,10 +47,18 @@ class UpdateRecorder:
     """Adds an op for each module whose weights a step of an optimizer updates."""
 
     def __init__(
-        self, optimizers: list[Optimizer], outline: Outline, writer: StepWriter, recorder: StepRecorder, traces: Traces
+        self,
+        optimizers: list[Optimizer],
+        outline: Outline,
+        writer: StepWriter,
+        recorder: StepRecorder,
+        traces: Traces,
+        earlier: UpdateRecorder | None,
     ) -> None:
         self._optimizers, self._outline, self._writer, self._recorder = optimizers, outline, writer, recorder
         self._traces = traces
+        self._groups: dict[Optimizer, list[dict[str, Any]]] = {}  # their settings, as a step began
+        self._computed: dict[Optimizer, set[str]] = earlier._computed if earlier else defaultdict(set)
         self._handles: list[RemovableHandle] = []
         self._depth: Counter[Optimizer] = Counter()  # a subclass's step may call its base's, and both run the hooks
         self._open: dict[Optimizer, dict[Weight, Record]] = {}
@@ -118,6 +127,7 @@ class UpdateRecorder:
         self._recorder.close_backward()
         self._recorder.ops.extend(self._recorder.gradients.take_reduced_ops())
         self.loss_scale = _loss_scale() or self.loss_scale
+        self._groups[optimizer] = list(map(settings.of_group, optimizer.param_groups))
         norms, records = self._recorder.gradients.norms or {}, self._open.setdefault(optimizer, {})
         for weight, tensor, _ in self._held(optimizer):
             gradient = tensor.grad if tensor.grad is not None else getattr(tensor, "decoupled_grad", None)
@@ -140,14 +150,21 @@ class UpdateRecorder:
         self._depth[optimizer] -= 1
         if self._depth[optimizer] > 0:
             return
-        records = self._open.pop(optimizer, {})
+        records, groups = self._open.pop(optimizer, {}), self._settings(optimizer)
         for weight, tensor, group in self._held(optimizer):
             if record := records.get(weight):
                 if "before" in record:
-                    settings = json.dumps(_settings(optimizer, group, optimizer.state.get(tensor, {})))
-                    record |= {"settings": {"value": settings}, "after": put(self._writer, tensor)}
+                    text = json.dumps(settings.of_weight(optimizer, groups[id(group)], optimizer.state.get(tensor, {})))
+                    record |= {"settings": {"value": text}, "after": put(self._writer, tensor)}
                 self._done[weight].append((optimizer, record))
                 self._stepped.add(weight)
+
+    def _settings(self, optimizer: Optimizer) -> dict[int, dict[str, Any]]:
+        """Return each group's settings after a step, by the group's id, less what any step so far has computed."""
+        groups = {id(group): settings.of_group(group) for group in optimizer.param_groups}
+        computed = self._computed[optimizer]
+        computed.update(*map(settings.computed, self._groups.pop(optimizer, ()), groups.values()))
+        return {at: {key: own[key] for key in own if key not in computed} for at, own in groups.items()}
 
     def add_ops(self) -> None:
         """Add the ops of the steps since the model last ran. Several optimizers may each hold a part of a module."""
@@ -189,22 +206,6 @@ def _master(parameter: torch.Tensor) -> torch.Tensor:
 
 def _idle(why: str) -> Record:
     return {"settings": {"value": json.dumps({"idle": why})}}
-
-
-def _settings(optimizer: Optimizer, group: dict[str, Any], state: dict[str, Any]) -> dict[str, Any]:
-    """Return the plain settings of a group, the number of the step just taken, and the optimizer's class."""
-    given = {key: value for key, value in group.items() if key not in ("params", "betas")}
-    given |= dict(zip(("beta1", "beta2", "beta3"), group.get("betas", ())))
-    given |= {"step": state["step"]} if "step" in state else {}
-    if isinstance(optimizer, (torch.optim.Adam, torch.optim.AdamW)):  # older releases tell them apart by class alone
-        given.setdefault("decoupled_weight_decay", isinstance(optimizer, torch.optim.AdamW))
-    plain = {key: _number(value) for key, value in given.items()}
-    found = {key: value for key, value in plain.items() if isinstance(value, (int, float))}
-    return {**found, "class": f"{type(optimizer).__module__}.{type(optimizer).__qualname__}"}
-
-
-def _number(value: Any) -> Any:
-    return value.item() if hasattr(value, "item") and not any(size != 1 for size in value.shape) else value
 
 
 def _loss_scale() -> float | None:

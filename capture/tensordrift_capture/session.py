@@ -49,6 +49,7 @@ class Capture:
         self._traced_modules, self._traced_optimizers = compiled.Traces(), compiled.Traces()
         self._wrote = False
         self._writer: StepWriter | None = None
+        self._updates: UpdateRecorder | None = None
         self._hooks: ExitStack | None = None
 
     def step(self) -> None:
@@ -63,12 +64,13 @@ class Capture:
         self._recorder = recorder = StepRecorder(outline, writer, self._wrappers, self._traced_modules)
         self._parallelism = parallelism.kinds([self._model, *(w for w in self._wrappers if unwrap(w) in outline.names)])
         recorder.gradients.is_data_parallel |= parallelism.DDP in self._parallelism
-        self._updates: UpdateRecorder | None = None
         self._hooks = ExitStack()
         self._hooks.callback(recorder.unhook)
         recorder.hook()
         if self._optimizers:
-            self._updates = UpdateRecorder(self._optimizers, outline, writer, recorder, self._traced_optimizers)
+            self._updates = UpdateRecorder(
+                self._optimizers, outline, writer, recorder, self._traced_optimizers, self._updates
+            )
             self._hooks.callback(self._updates.unhook)
             self._updates.hook()
         if self._mode:

@@ -23,7 +23,8 @@ _CLEAN_AFTER, _CLEANER = 8, 10  # tensors, and times
 class Facts:
     """What every check and allowance is given, as `run`."""
 
-    def __init__(self, rows: Rows, rules: Rules) -> None:
+    def __init__(self, rows: Rows, rules: Rules, reduced: float = 0) -> None:
+        """`reduced` is the round-off of the gradients' reduction over the ranks, if it was in 16 bits."""
         self.rows, self.rules = rows, rules
         self.calls = Calls(rows)
         self.exchanges = Exchanges(rows, self.calls)
@@ -31,7 +32,7 @@ class Facts:
         self.errors = Errors(rows)
         self.peers = Peers(rows, self.calls, self.errors)
         recomputed = Recomputed(rows, rules)
-        self.noise = noise(rows, self.calls, self.errors, rules, recomputed)
+        self.noise = noise(rows, self.calls, self.errors, rules, recomputed, reduced)
         self.own = OwnErrors(rows, self.calls, recomputed, rules, self.noise.of_any_op)
         self.attends = self.calls.any(rows.is_listed(Trait.ATTENDS, rules.ops.attending))  # an item an op
 

@@ -34,17 +34,19 @@ def judge(
     A run with a fault fails. One with no fault but a problem is incomplete. Any other passes.
     """
     # The passes come first. Then each update is held to the error of its gradients, and may explain later faults.
-    return with_updates(tensors, rules, lambda rows: _judge_passes(rows, rules, allowances, asked))
+    return with_updates(tensors, rules, lambda rows, reduced: _judge_passes(rows, rules, allowances, asked, reduced))
 
 
-def _judge_passes(tensors: pa.Table, rules: Rules, allowances: Sequence[Allowance], asked: Asked) -> Judgement:
+def _judge_passes(
+    tensors: pa.Table, rules: Rules, allowances: Sequence[Allowance], asked: Asked, reduced: float
+) -> Judgement:
     rows = Rows(tensors)
     if not len(rows):
         return Judgement({}, [], [completeness.NOTHING], [])
 
     # 1. Work out what feeds what, each row's error, and the rounding noise of the precision that the run computes in.
     # An op that was recomputed from its own inputs also has its own error, which owes nothing to what lies upstream.
-    run = Facts(rows, rules)
+    run = Facts(rows, rules, reduced)
 
     # 2. Was enough compared? An unreadable file, a missing rank and results with no partner are problems.
     left_out = completeness.of_comparison(rows, run.calls, rules, asked)

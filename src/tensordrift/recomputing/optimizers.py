@@ -98,7 +98,8 @@ def _cause(step: Step, formula: str, fit: _Fit) -> str | None:
 
 def _fit(step: Step, changes: Mapping[str, Any], most: int | None = None) -> _Fit | None:
     """Return how well a formula gives the step, in all its chunks or the first `most`; None if a setting is missing."""
-    settings, sums = {"decoupled": changes["formula"] == "adamw", **step.settings, **changes}, np.zeros(4)
+    numbers = {name: value for name, value in step.settings.items() if isinstance(value, int | float)}
+    settings, sums = {"decoupled": changes["formula"] == "adamw", **numbers, **changes}, np.zeros(4)
     compute = _sgd if changes["formula"] == "sgd" else _adam
     of_weight = dtypes.round_off(step.after.dtype)
     of_step = _ROUNDINGS * max(_FLOAT32, of_weight, *(dtypes.round_off(view.dtype) for view in step.state.values()))

@@ -27,7 +27,7 @@ class Noise(NamedTuple):
     hint: str | None  # a note for a run that fails
 
 
-def noise(rows: Rows, calls: Calls, errors: Errors, rules: Rules, own: Recomputed) -> Noise:
+def noise(rows: Rows, calls: Calls, errors: Errors, rules: Rules, own: Recomputed, reduced: float) -> Noise:
     """Return each row's noise, from the coarsest of its dtypes, its op's dtypes and the run's working precision."""
     stored = rows.round_off()
     notes = [own.shared.note] if own.shared else []
@@ -45,6 +45,7 @@ def noise(rows: Rows, calls: Calls, errors: Errors, rules: Rules, own: Recompute
             touched |= fits(rows, "target", name, as_stored & (stored < working))
     np.copyto(rounding, stored, where=as_stored)
     rounding[touched] = np.maximum(rounding[touched], working)
+    np.maximum(rounding, reduced, out=rounding, where=rows.is_parameter & rows.is_trained & ~rows.is_cross_check)
     rounding[rows.is_exact] = 0
 
     is_coarse, wide = rounding > _BFLOAT16, rounding <= _FLOAT32

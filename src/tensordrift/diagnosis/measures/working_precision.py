@@ -11,6 +11,7 @@ from tensordrift.diagnosis.measures.common_level import PILES_UP, Level, common_
 from tensordrift.diagnosis.measures.errors import Errors
 from tensordrift.diagnosis.measures.recomputed import Recomputed, Shared
 from tensordrift.diagnosis.rows import Rows
+from tensordrift.diagnosis.table import Table
 from tensordrift.settings import Rules
 from tensordrift.tensors import dtypes
 
@@ -58,7 +59,7 @@ def of_dtypes(rows: Rows, rules: Rules) -> float:
     return _common(rows, rows.round_off(), rows.compared)
 
 
-def fits(rows: Rows, side: str, dtype: str, chosen: Flags) -> Flags:
+def fits(rows: Table, side: str, dtype: str, chosen: Flags) -> Flags:
     """Return the chosen rows whose extremes the dtype holds exactly."""
     found = chosen.copy()
     for name in ("min", "max") if chosen.any() else ():

@@ -11,10 +11,12 @@ from tensordrift.diagnosis import overrides
 from tensordrift.diagnosis.arrays import Flags, Indices, Numbers, fingerprints
 from tensordrift.diagnosis.measures.errors import Errors
 from tensordrift.diagnosis.rows import Row, Rows
-from tensordrift.diagnosis.updates import settings
+from tensordrift.diagnosis.updates import rounded, settings
 from tensordrift.diagnosis.updates.limits import limits, weight_numbers
+from tensordrift.diagnosis.updates.reductions import narrow_reductions
 from tensordrift.diagnosis.verdict import kinds
 from tensordrift.diagnosis.verdict.wording import percent
+from tensordrift.metrics.updates import NEVER_MOVED, TARGET_STILL
 from tensordrift.pairing.weights import part_of
 from tensordrift.settings import Rules
 from tensordrift.vocabulary import Check, Kind, Phase
@@ -56,7 +58,8 @@ class Updates:
         self.time: Numbers = rows["step"] + np.where(self.is_recorded & ~comes_first, 0.5, -0.5)
         # Steps that were not dumped have left their error in the gradients of the one that was.
         skipped_steps = rows["step"] - rows["update_from"] > 1
-        self._gradient_error, self.limit = limits(rows, rules, self._weights, self.time + skipped_steps)
+        self.reductions, until = narrow_reductions(rows, rules, self._weights), self.time + skipped_steps
+        self._gradient_error, self.limit = limits(rows, rules, self._weights, until, self.reductions.errors)
         self.is_final_gradient = self.is_recorded & rows.is_gradient & rows.by_values & ~rows.is_cross_check
         self.is_measured: Flags = rows.has("update_err") & ~np.isnan(self.limit)
         self.ratio = self._own_ratios()
@@ -65,6 +68,15 @@ class Updates:
         self.failed: Indices = np.full(len(rows), -1)
         for check, fails in reversed(list(self._failures())):
             self.failed[fails & (~self.fixed.covered | (check is Check.OVERRIDE))] = CHECKS.index(check)
+        self.is_allowed = np.zeros(len(rows), bool)  # it passes only for the rounding of a reduction
+        if self.reductions.round_off:
+            _, plain = limits(rows, rules, self._weights, until, np.zeros(len(rows)))
+            errors = np.where(self.is_final_gradient, self.errors.total, rows["update_err"])
+            self.is_allowed = (errors > plain) & (self.failed < 0)
+
+    def notes(self) -> list[str]:
+        classes = filter(None, map(settings.other_class, *self._unequal_settings()[1]))
+        return [*dict.fromkeys(classes), *self.reductions.notes, *rounded.notes(self._rows, self.is_measured)]
 
     def weights_in(self, chosen: Flags | Indices) -> int:
         return len(np.unique(self._weights[chosen]))
@@ -106,15 +118,22 @@ class Updates:
     def _failures(self) -> Iterator[tuple[Check, Flags]]:
         rows, rules, recorded, error = self._rows, self._rules, self.is_recorded, self.errors.total
         yield Check.OVERRIDE, np.isin(np.arange(len(rows)), list(self.fixed.failures)) & recorded & ~rows.is_scalar
-        differs = (self._parts == "settings") & rows.is_scalar & ~self.errors.identical
-        texts = (rows.take(f"{side}_value", np.flatnonzero(differs)) for side in ("target", "golden"))
+        differs, texts = self._unequal_settings()
         differs[differs] = [bool(words) for words in map(settings.difference, *texts)]
         yield Check.SETTINGS, differs
         yield Check.FINAL_GRADIENT, self.is_final_gradient & (np.isinf(error) | (error > self.limit))
         yield Check.LOCAL_ERROR, self.ratio > rules.margins.local
         yield Check.NONFINITE, recorded & rows.by_values & np.isinf(error)
         yield Check.REPLICA, recorded & rows.is_cross_check & rows.by_values & (error > _COPIES * rows.round_off())
-        yield Check.UPDATE, (rows["update_err"] > self.limit) | self._unmoved
+        # To stand still is only 100% off, which the limit of a small weight may allow.
+        is_still = rows.among("update_kind", NEVER_MOVED, TARGET_STILL) & (rows["update_err"] == 1)
+        is_still &= np.isfinite(self.limit) & ~rows.has("noise_update_err")
+        yield Check.UPDATE, (rows["update_err"] > self.limit) | is_still | self._unmoved
+
+    def _unequal_settings(self) -> tuple[Flags, list[list[str | None]]]:
+        """Return the rows of settings whose texts differ, and each side's texts."""
+        differs = (self._parts == "settings") & self._rows.is_scalar & ~self.errors.identical
+        return differs, [self._rows.take(f"{side}_value", np.flatnonzero(differs)) for side in ("target", "golden")]
 
     def _own_ratios(self) -> Numbers:
         """Return each recomputed update's own error over its rounding; NaN where its formula is in doubt."""

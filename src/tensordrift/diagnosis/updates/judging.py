@@ -13,6 +13,7 @@ from tensordrift.diagnosis.arrays import Flags, changes
 from tensordrift.diagnosis.faults import Fault, Judgement
 from tensordrift.diagnosis.rows import Row, Rows
 from tensordrift.diagnosis.table import Table
+from tensordrift.diagnosis.updates import reductions, rounded
 from tensordrift.diagnosis.updates.findings import CHECKS, Finding, Updates
 from tensordrift.diagnosis.updates.unmoved import unmoved
 from tensordrift.diagnosis.verdict import completeness
@@ -25,16 +26,20 @@ _BORN, _INHERITED = "error is born here: the view `faults` gives the evidence", 
 _MOST_DESCRIBED = 200  # rows; the others of their check join the largest family
 
 
-def with_updates(tensors: pa.Table, rules: Rules, judge_passes: Callable[[pa.Table], Judgement]) -> Judgement:
-    """Return the judgement of all rows. `judge_passes` is given those of the forward and backward passes."""
+def with_updates(tensors: pa.Table, rules: Rules, judge_passes: Callable[[pa.Table, float], Judgement]) -> Judgement:
+    """Return the judgement of all rows.
+
+    `judge_passes` is given those of the forward and backward passes, and the round-off of any 16-bit reduction.
+    """
+    tensors = rounded.settled(tensors)
     table = Table(tensors)
     is_recorded, is_still = table.among("phase", Phase.UPDATE), unmoved(tensors)
     if not (is_recorded.any() or is_still.any() or table.has("update_err").any()):
-        return judge_passes(tensors)
-    passes = judge_passes(tensors.filter(~is_recorded) if is_recorded.any() else tensors)
+        return judge_passes(tensors, 0)
     chosen = is_recorded | is_still | table.has("update_err") | table.among("role", Role.GRADIENT)
     rows = Rows(tensors.filter(chosen))
     updates = Updates(rows, rules, _comes_first(table, is_recorded)[chosen], is_still[chosen])
+    passes = judge_passes(tensors.filter(~is_recorded) if is_recorded.any() else tensors, updates.reductions.round_off)
 
     born = _born(updates, min((fault.step for fault in passes.faults), default=np.inf))
     columns = _columns(tensors, passes.columns, is_recorded, chosen, rows, updates, born)
@@ -51,6 +56,7 @@ def with_updates(tensors: pa.Table, rules: Rules, judge_passes: Callable[[pa.Tab
         after = [each for each in passes.faults if each.step > since and (each.check_detail or "").startswith(is_own)]
         passes = replace(passes, faults=[*before, *faults, *after])
     notes = [note for note in passes.notes if not note.startswith("The override") or note in updates.fixed.notes]
+    notes += updates.notes()
     return Judgement(columns, passes.faults, [*passes.problems, *_problems(rows, updates, rules, bool(faults))], notes)
 
 
@@ -156,6 +162,7 @@ def _columns(
     for code in np.unique(updates.failed[born]).tolist():
         mark(born & (updates.failed == code), status=Status.FAULT, failed_check=CHECKS[code], allowance=None)
     mark(born & rows.compared, reason=_BORN)
+    mark(updates.is_allowed, allowance=reductions.NAME)
     has_limit = updates.is_final_gradient & np.isfinite(updates.limit)
     for name, values in ("limit_rel_l2", np.where(has_limit, updates.limit, np.nan)), ("local_ratio", updates.ratio):
         spread = _spread(chosen, values.astype(float), np.nan)

@@ -16,9 +16,12 @@ _PURE_NOISE = 0.25  # a gradient that is so far off may be zero but for rounding
 _TRAINED = r"(?i)(weight|kernel)$"
 
 
-def limits(rows: Rows, rules: Rules, weights: Indices, until: Numbers) -> tuple[Numbers, Numbers]:
-    """Return the error of each row's gradients before the step `until`, and its limit; NaN for what is not trained."""
-    errors, has_own = _gradient_errors(rows, weights, until)
+def limits(rows: Rows, rules: Rules, weights: Indices, until: Numbers, reduced: Numbers) -> tuple[Numbers, Numbers]:
+    """Return the error of each row's gradients before the step `until`, and its limit; NaN for what is not trained.
+
+    `reduced` gives the error that a reduction's rounding adds to a row.
+    """
+    errors, has_own = _gradient_errors(rows, weights, until, reduced)
     declared = "float16" if rules.precision == "tfloat32" else rules.precision
     errors = np.maximum(errors, max(_FINEST, dtypes.round_off(declared)))
     limit = rules.margins.gain * errors * np.where(rows.size < TINY, _FEW_ELEMENTS, 1)
@@ -38,15 +41,16 @@ def weight_numbers(rows: Rows) -> Indices:
     return found
 
 
-def _gradient_errors(rows: Rows, weights: Indices, until: Numbers) -> tuple[Numbers, Flags]:
+def _gradient_errors(rows: Rows, weights: Indices, until: Numbers, reduced: Numbers) -> tuple[Numbers, Flags]:
     """Return the largest error so far of each row's gradients, on any rank; and whether it has any.
 
     It is at least that of the median weight, and the round-off of the gradient's dtypes.
     """
-    gradients = rows.is_gradient & rows.among("phase", "backward") & ~rows.is_cross_check
+    gradients = (rows.is_gradient & rows.among("phase", "backward") & ~rows.is_cross_check) | (reduced > 0)
     steps = np.unique(rows["step"][gradients])
     measured = np.fmax(np.fmax(rows["rel_l2"], rows["noise_rel_l2"]), rows.round_off())
     measured[rows.by_statistics] = _UNKNOWN
+    measured = np.where(reduced > 0, reduced, measured)
     so_far = np.full((len(steps) + 1, weights.max() + 1), np.nan)
     np.fmax.at(so_far, (np.searchsorted(steps, rows["step"][gradients]) + 1, weights[gradients]), measured[gradients])
     so_far = np.fmax.accumulate(so_far)

@@ -40,10 +40,11 @@ class UpdateJob(NamedTuple):
     changes: tuple[Change, Change] | None  # the target's and the golden's
     steps: tuple[Step, Step | None] | None = None  # of a recorded optimizer
     from_step: int | None = None  # where there is none
+    gradients: tuple[View, View] | None = None  # that made the changes
 
     @property
     def bytes(self) -> int:
-        views = [view for change in self.changes or () for view in change]
+        views = [view for change in (*(self.changes or ()), self.gradients or ()) for view in change]
         return sum(view.nbytes for view in (*views, *(self.steps[0].views if self.steps else ())))
 
 
@@ -54,6 +55,7 @@ class _Weights(NamedTuple):
     step: int
     seen: dict[str, tuple[int, View, View]]  # each weight's first row, with the target's and the golden's values
     jobs: list[UpdateJob]  # of its recorded optimizer
+    gradients: dict[str, tuple[View, View]]  # each weight's last
 
 
 def plan_updates(rank_step: RankStep, plan: Plan, paired: Paired, target: Trace) -> None:
@@ -70,9 +72,16 @@ def plan_updates(rank_step: RankStep, plan: Plan, paired: Paired, target: Trace)
                     seen.setdefault(weight_of(ours.name) if op.target.type else ours.name, (row, *views))
         first_row += len(op.tensors)
     if seen or jobs:
+        gradients = {
+            weight_of(ours.name): views
+            for op in paired.ops
+            for ours, theirs in op.tensors
+            if ours and ours.role is Role.GRADIENT and not ours.check and (views := _views(ours, theirs))
+        }
         series = rank_step.is_noise, rank_step.rank, rank_step.model
         scratch.save(
-            plan.file("weights"), _Weights(series, rank_step.step, seen, sorted(jobs, key=lambda job: job.row))
+            plan.file("weights"),
+            _Weights(series, rank_step.step, seen, sorted(jobs, key=lambda job: job.row), gradients),
         )
 
 
@@ -113,7 +122,7 @@ def _measure_in_worker(batch: Batch, last_attempt: bool) -> Path:
     found = []
 
     def measure(job: UpdateJob, key: JobKey, _chunks: range) -> None:
-        errors = job.changes and update_error(*job.changes), job.steps and own_update_error(*job.steps)
+        errors = job.changes and update_error(*job.changes, job.gradients), job.steps and own_update_error(*job.steps)
         columns = {name: value for each in errors if each for name, value in each._asdict().items()}
         found.append((key[0], job.row, columns | {"update_from": job.from_step}))
 
@@ -124,7 +133,8 @@ def _between(earlier: _Weights, later: _Weights) -> Iterator[UpdateJob]:
     for name, (row, ours, theirs) in later.seen.items() if earlier.step < later.step else ():
         _, our_last, their_last = earlier.seen.get(name, (row, ours, theirs))
         if (our_last, their_last) != (ours, theirs) and our_last.shape == ours.shape:  # a frozen one is stored once
-            yield UpdateJob(row, (Change(our_last, ours), Change(their_last, theirs)), from_step=earlier.step)
+            changes = Change(our_last, ours), Change(their_last, theirs)
+            yield UpdateJob(row, changes, None, earlier.step, _fitting(earlier.gradients.get(weight_of(name)), changes))
 
 
 def _of_optimizer(tensors: Sequence[TensorPair], first_row: int, recomputes: bool) -> Iterator[UpdateJob]:
@@ -136,11 +146,17 @@ def _of_optimizer(tensors: Sequence[TensorPair], first_row: int, recomputes: boo
             name, part = weight_of(f"op.update.0.{tensor.slot}"), part_of(f"op.update.0.{tensor.slot}")
             weights[name][part], rows[name, part] = (ours, theirs), row
     for name, parts in weights.items():
-        before, after = (_views(*parts.get(part, (None, None))) for part in ("before", "after"))
+        before, after, gradients = (_views(*parts.get(part, (None, None))) for part in ("before", "after", "gradient"))
         changes = (Change(before[0], after[0]), Change(before[1], after[1])) if before and after else None
         step = _step(parts, 0) if recomputes else None
         if changes or step:
-            yield UpdateJob(rows[name, "after"], changes, step and (step, _step(parts, 1)))
+            yield UpdateJob(
+                rows[name, "after"], changes, step and (step, _step(parts, 1)), None, _fitting(gradients, changes)
+            )
+
+
+def _fitting(gradients: tuple[View, View] | None, changes: tuple[Change, Change] | None) -> tuple[View, View] | None:
+    return gradients if gradients and changes and gradients[0].shape == changes[0].after.shape else None
 
 
 def _step(parts: Mapping[str | None, TensorPair], side: int) -> Step | None:
