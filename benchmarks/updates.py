@@ -19,6 +19,7 @@ NO_DROPOUT = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
 T5 = {"vocab_size": 500, "d_model": 64, "d_ff": 128, "d_kv": 16, "num_layers": 2, "num_heads": 4, "dropout_rate": 0}
 MODELS = {
     "Llama": lambda **k: hf.LlamaForCausalLM(hf.LlamaConfig(**DECODER, **k)),
+    "Phi": lambda **k: hf.PhiForCausalLM(hf.PhiConfig(**DECODER, **k)),
     "GPT-2": lambda **k: hf.GPT2LMHeadModel(hf.GPT2Config(**SIZES, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, **k)),
     "BERT": lambda **k: hf.BertForSequenceClassification(
         hf.BertConfig(**SIZES, intermediate_size=128, **NO_DROPOUT, **k)
@@ -76,7 +77,8 @@ def shares_of_limits(store, run_id):
 
 def main():
     hf.logging.set_verbosity_error()
-    found = []
+    torch.set_num_threads(1)  # the order of sums depends on it
+    found, passed = [], 0
     for name, (kind, make) in ((name, each) for name in MODELS for each in OPTIMIZERS.items()):
         with tempfile.TemporaryDirectory() as scratch:
             golden, store = train(Path(scratch, "golden"), name, make, is_target=False), Path(scratch, "store")
@@ -84,9 +86,11 @@ def main():
                 target = train(Path(scratch, mode), name, make, *dtypes)
                 result = tensordrift.compare(target, golden, store=store, config={"resources": {"workers": 0}})
                 found.append(shares_of_limits(store, result.run_id))
+                passed += result.verdict == "pass"
                 print(f"{name}, {kind}, {mode}: {found[-1][0]:.2f} {found[-1][1]:.2f} {result}", flush=True)
     update, gradient = np.max(found, 0)
     print(f"In {len(found)} runs, updates came to {update:.2f} of their limit, and final gradients to {gradient:.2f}.")
+    print(f"{passed} of them pass.")
 
 
 if __name__ == "__main__":

@@ -15,11 +15,11 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from . import settings
+from .accumulation import norm
 from .calls import entries, make_op
 from .compiled import Traces, is_compiling
 from .naming import own_state
 from .outline import Outline
-from .parameters import norm
 from .recorder import StepRecorder
 from .snapshots import put
 from .writer import StepWriter, Stored

@@ -8,21 +8,34 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.hooks import RemovableHandle
+from torch.utils.hooks import RemovableHandle, unserializable_hook
 
+from .accumulation import Accumulation, Holders, norm, whole_gradient
 from .calls import Call, entries, make_op
 from .gradients import backward_pass
 from .naming import class_name
 from .outline import Outline
 from .parallelism import resting_shards
-from .snapshots import local, put
+from .snapshots import put
 from .writer import Op, StepWriter, Stored
+
+_CARRIED = "it tells whether the gradients had not been zeroed when this pass began"
 
 
 class ParameterGradients:
-    def __init__(self, outline: Outline, writer: StepWriter, handles: list[RemovableHandle]) -> None:
+    def __init__(
+        self, outline: Outline, writer: StepWriter, handles: list[RemovableHandle], accumulation: Accumulation
+    ) -> None:
         self._outline, self._writer, self._handles = outline, writer, handles
         self._resting = resting_shards(outline.model)
+        self._shards = {
+            (module, name): tensor
+            for module in (outline.names if self._resting else ())
+            for name, tensor in outline.state(module).items()
+            if tensor in self._resting
+        }
+        self._accumulation = accumulation
+        self._carried: dict[nn.Module, bool] = {}
         self._owners: dict[torch.Tensor, dict[nn.Module, str]] = {}
         self._counts: Counter[nn.Module] = Counter()
         self._reduced: dict[nn.Module, dict[str, Stored]] = {}
@@ -38,12 +51,14 @@ class ParameterGradients:
                 if tensor not in self._owners:
                     register: Callable[..., RemovableHandle] = tensor.register_post_accumulate_grad_hook
                     self._handles.append(register(self._accumulated))
+                    self._handles.append(_before_adding(tensor, self._arriving))
                 self._owners.setdefault(tensor, {})[module] = name
 
     def await_end(self) -> None:
         """Have the running backward pass call us at its end. A pass inside another, as checkpointing runs, does not."""
         if not self._is_awaited and backward_pass() is not None:
             self._is_awaited = True
+            self._accumulation.begin_pass(self._holders())
             # DDP and FSDP2 finish reducing in callbacks of their own. One that a callback adds runs after all those.
             _queue(lambda: _queue(self._at_end))
 
@@ -64,6 +79,8 @@ class ParameterGradients:
         name = f"{self._outline.names[module]}.parameters_grad.{self._counts[module]}"
         self._counts[module] += 1
         tensors = entries(name, "gradient", dict(sorted(self.pending.pop(module).items())))
+        if (is_carried := self._carried.pop(module)) or self._counts[module] > 1:  # of a first pass, none means False
+            tensors += entries(name, "input", {"carried_over": {"value": is_carried, "skip": _CARRIED}})
         return make_op(
             name, class_name(module), "backward", tensors, parent.name("backward") if parent else None, source
         )
@@ -75,6 +92,13 @@ class ParameterGradients:
             stem, count = self._outline.names[module], max(self._counts[module] - 1, 0)
             name = f"{stem}.reduced_grad.{count}"
             yield make_op(name, class_name(module), "update", entries(name, "gradient", gradients))
+
+    def _holders(self) -> Holders:
+        return {each: self._shards.get(next(iter(owners.items())), each) for each, owners in self._owners.items()}
+
+    def _arriving(self, parameter: torch.Tensor) -> None:
+        self.await_end()
+        self._accumulation.before_adding(parameter)
 
     def _accumulated(self, parameter: Any) -> None:
         self.await_end()
@@ -89,8 +113,12 @@ class ParameterGradients:
             self._store(parameter, gradient)
 
     def _store(self, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
-        stored = put(self._writer, gradient)
+        is_disturbed = self.is_data_parallel and gradient is parameter.grad
+        accumulation, writer = self._accumulation, self._writer
+        stored = accumulation.put_own(writer, parameter, gradient) if is_disturbed else put(writer, gradient)
         for module, name in self._owners[parameter].items():
+            if name not in self.pending[module]:
+                self._carried[module] = self._carried.get(module, False) or parameter in accumulation.carried
             self.pending[module][name] = stored
 
     def _at_end(self) -> None:
@@ -100,6 +128,7 @@ class ParameterGradients:
             may_be_fused = is_missed and hasattr(parameter, "main_grad")  # such a kernel may bypass autograd
             if may_be_fused and (gradient := whole_gradient(parameter)) is not None and gradient.any():
                 self._store(parameter, gradient)
+        self._accumulation.end_pass(self._holders() if self.is_data_parallel else {})
         if not self.is_data_parallel and self.norms is None:
             return
         for module in self._outline.names:
@@ -111,19 +140,11 @@ class ParameterGradients:
                         self.norms[module, name] = norm(gradient)
 
 
-def whole_gradient(parameter: torch.Tensor) -> torch.Tensor | None:
-    """Return a parameter's gradient between passes, wherever it lies."""
-    main: torch.Tensor | None = getattr(parameter, "main_grad", None)
-    return main if main is not None and (parameter.grad is None or main.any()) else parameter.grad
-
-
-def norm(gradient: torch.Tensor) -> torch.Tensor:
-    held = local(gradient)
-    values = held.coalesce().values() if held.is_sparse else held
-    found: torch.Tensor = torch.linalg.vector_norm(
-        values.abs(), dtype=torch.promote_types(values.real.dtype, torch.float)
-    )
-    return found
+def _before_adding(parameter: Any, hook: Callable[[torch.Tensor], None]) -> RemovableHandle:
+    """Return the handle of a hook that runs just before autograd adds to the parameter's gradient."""
+    mark: Callable[..., Any] = unserializable_hook  # or saving the parameter would warn
+    handle: RemovableHandle = parameter.register_hook(mark(lambda _: hook(parameter)))
+    return handle
 
 
 def _queue(callback: Callable[[], None]) -> None:

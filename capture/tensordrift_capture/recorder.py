@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from . import compiled, naming, parallelism
+from .accumulation import Accumulation
 from .calls import Call
 from .functions import FunctionLog
 from .gradients import CallStart, GradientWatch, backward_pass
@@ -41,7 +42,12 @@ class _Frame:
 
 class StepRecorder:
     def __init__(
-        self, outline: Outline, writer: StepWriter, wrappers: Sequence[nn.Module], traces: compiled.Traces
+        self,
+        outline: Outline,
+        writer: StepWriter,
+        wrappers: Sequence[nn.Module],
+        traces: compiled.Traces,
+        accumulation: Accumulation,
     ) -> None:
         self._outline, self._writer, self._traces = outline, writer, traces
         self._frames: list[_Frame] = []
@@ -58,7 +64,7 @@ class StepRecorder:
         self.ops: list[Op] = []  # in order of completion
         self.functions: FunctionLog | None = None
         self.before_call: Callable[[], None] = lambda: None
-        self.gradients = ParameterGradients(outline, writer, self._handles)
+        self.gradients = ParameterGradients(outline, writer, self._handles, accumulation)
         self.regions: dict[str, None] = {}  # the compiled modules that ran
         self.unseen: set[nn.Module] = set()  # those inside them, and scripted ones
 

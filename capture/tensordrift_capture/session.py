@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from . import compiled, environment, parallelism
+from .accumulation import Accumulation
 from .functions import FunctionLog, FunctionMode
 from .naming import unwrap
 from .optimizers import UpdateRecorder, optimizers_of
@@ -47,7 +48,7 @@ class Capture:
         check_unused(folder, step, self._rank)
         self._code, self._wrappers = environment.of_code(), compiled.wrappers()
         self._traced_modules, self._traced_optimizers = compiled.Traces(), compiled.Traces()
-        self._wrote = False
+        self._accumulation, self._wrote = Accumulation(), False
         self._writer: StepWriter | None = None
         self._updates: UpdateRecorder | None = None
         self._hooks: ExitStack | None = None
@@ -61,7 +62,9 @@ class Capture:
     def _begin(self) -> None:
         self._outline = outline = Outline(self._model, self._selection)
         self._writer = writer = StepWriter(self._folder, self._step, self._rank, self._writer)
-        self._recorder = recorder = StepRecorder(outline, writer, self._wrappers, self._traced_modules)
+        self._recorder = recorder = StepRecorder(
+            outline, writer, self._wrappers, self._traced_modules, self._accumulation
+        )
         self._parallelism = parallelism.kinds([self._model, *(w for w in self._wrappers if unwrap(w) in outline.names)])
         recorder.gradients.is_data_parallel |= parallelism.DDP in self._parallelism
         self._hooks = ExitStack()

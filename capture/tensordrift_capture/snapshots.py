@@ -11,8 +11,8 @@ import torch
 from .writer import CODES, Snapshot, StepWriter, Stored
 
 
-def put(writer: StepWriter, value: object) -> Stored:
-    """Return the fields by which a manifest's entry finds a value, as it is now."""
+def put(writer: StepWriter, value: object, placed_as: torch.Tensor | None = None) -> Stored:
+    """Return the fields by which a manifest's entry finds a value, as it is now. It may be the part of a DTensor."""
     if not isinstance(value, torch.Tensor):
         return {"value": value}
     try:
@@ -20,7 +20,13 @@ def put(writer: StepWriter, value: object) -> Stored:
     except (TypeError, NotImplementedError) as error:
         warnings.warn(f"The capture leaves out a tensor: {error}", stacklevel=1)
         return {}
-    return {**stored, "cuts": cuts} if (cuts := _cuts(value)) else stored
+    return {**stored, "cuts": cuts} if (cuts := _cuts(value if placed_as is None else placed_as)) else stored
+
+
+def get(writer: StepWriter, stored: Stored, like: torch.Tensor) -> torch.Tensor:
+    """Return a stored tensor, which has the dtype and the shape of another."""
+    content = writer.read(stored)
+    return (torch.frombuffer(content, dtype=like.dtype) if content else torch.empty(0)).reshape(like.shape)
 
 
 def snapshot(tensor: torch.Tensor) -> Snapshot:

@@ -65,7 +65,7 @@ class StepWriter:
     """
 
     def __init__(self, root: Path, step: int, rank: int, earlier: StepWriter | None = None) -> None:
-        self._folder, self._step = root / f"step{step}" / f"rank{rank}", step
+        self._folder, self.step = root / f"step{step}" / f"rank{rank}", step
         self._claimed = self._published = False
         self._earlier: dict[str, Stored] = earlier._lasting() if earlier else {}
         self._known: dict[str, Stored] = {}
@@ -84,6 +84,14 @@ class StepWriter:
                 self._known[key] = self._earlier.get(key) or self._add(key, snapshot)
             return self._known[key]
 
+    def read(self, stored: Stored) -> bytearray:
+        """Return the bytes of a tensor of this step, or of the earlier one that `stored` names."""
+        with self._lock:
+            if stored["key"] in self._pending:
+                return bytearray(self._pending[stored["key"]].content)
+        folder = self._folder.parents[1] / f"step{stored.get('step', self.step)}" / self._folder.name
+        return _load(folder / stored["file"], stored["key"])
+
     def publish(self, contents: dict[str, Any]) -> None:
         """Write what is pending, then the manifest, by one rename."""
         self._claim()
@@ -95,7 +103,7 @@ class StepWriter:
 
     def _lasting(self) -> dict[str, Stored]:
         """Return what the next step may point to."""
-        own = {key: {"step": self._step, **stored} for key, stored in self._known.items()}
+        own = {key: {"step": self.step, **stored} for key, stored in self._known.items()}
         return own if self._published else self._earlier
 
     def _add(self, key: str, snapshot: Snapshot) -> Stored:
@@ -123,6 +131,13 @@ class StepWriter:
             _save(self._pending, self._folder / self._file_name())
             self._pending, self._pending_bytes = {}, 0
             self._files += 1
+
+
+def _load(path: Path, key: str) -> bytearray:
+    with path.open("rb") as file:
+        start, end = json.loads(file.read(int.from_bytes(file.read(8), "little")))[key]["data_offsets"]
+        file.seek(start, 1)
+        return bytearray(file.read(end - start))
 
 
 def _save(snapshots: dict[str, Snapshot], path: Path) -> None:

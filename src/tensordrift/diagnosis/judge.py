@@ -18,6 +18,7 @@ from tensordrift.diagnosis.findings import apply_checks
 from tensordrift.diagnosis.rows import Rows
 from tensordrift.diagnosis.tolerance import Allowance, Tolerance
 from tensordrift.diagnosis.updates.judging import with_updates
+from tensordrift.diagnosis.updates.zeroing import with_zeroing
 from tensordrift.diagnosis.verdict import completeness, remarks
 from tensordrift.diagnosis.verdict.asked import NOTHING_ASKED, Asked
 from tensordrift.diagnosis.verdict.blame import Blame
@@ -72,9 +73,12 @@ def _judge_passes(
     doubts = [] if len(blame.order) else remarks.doubts(run, tolerance, divergence.tipped, fixed.covered)
 
     notes = remarks.notes(run, tolerance, divergence.tipped, has_fault=len(blame.order) > 0)
-    return Judgement(
+    judged = Judgement(
         columns=judged_columns(run, tolerance, findings, blame, divergence.tipped, fixed.covered),
         faults=blame.faults(),
         problems=[*left_out.problems, *fixed.problems, *doubts],
         notes=[*left_out.notes, *run.noise.notes, *fixed.notes, *notes],
     )
+
+    # 9. Gradients that only one side had zeroed are one fault, and no op's.
+    return with_zeroing(tensors, judged)

@@ -16,13 +16,14 @@ from tensordrift.diagnosis.table import Table
 from tensordrift.diagnosis.updates import reductions, rounded
 from tensordrift.diagnosis.updates.findings import CHECKS, Finding, Updates
 from tensordrift.diagnosis.updates.unmoved import unmoved
+from tensordrift.diagnosis.updates.zeroing import INHERITED
 from tensordrift.diagnosis.verdict import completeness
 from tensordrift.diagnosis.verdict.wording import failed_check
 from tensordrift.settings import Rules
 from tensordrift.vocabulary import JUDGED, Check, Phase, Role, Status
 
 _JUDGED_COLUMNS = ("status", "reason", "limit_rel_l2", "failed_check", "allowance", "local_ratio")
-_BORN, _INHERITED = "error is born here: the view `faults` gives the evidence", "the error comes from upstream"
+_BORN = "error is born here: the view `faults` gives the evidence"
 _MOST_DESCRIBED = 200  # rows; the others of their check join the largest family
 
 
@@ -50,7 +51,7 @@ def with_updates(tensors: pa.Table, rules: Rules, judge_passes: Callable[[pa.Tab
             flags(among(columns["status"], Status.FAULT)) & (table["step"] > since) & ~_spread(chosen, born, False)
         )
         follows &= ~flags(among(columns["failed_check"], Check.LOCAL_ERROR))
-        columns |= _set(columns, follows, status=Status.INHERITED, reason=_INHERITED, failed_check=None)
+        columns |= _set(columns, follows, status=Status.INHERITED, reason=INHERITED, failed_check=None)
         is_own = f"check: {Check.LOCAL_ERROR}"
         before = [fault for fault in passes.faults if fault.step < since]
         after = [each for each in passes.faults if each.step > since and (each.check_detail or "").startswith(is_own)]
@@ -158,7 +159,7 @@ def _columns(
     mark(recorded & (is_open | rows.among("status", Status.SHAPE_MISMATCH)), status=Status.SKIPPED)
     mark(compared, status=Status.OK)
     mark(compared & updates.errors.identical, status=Status.IDENTICAL)
-    mark((updates.failed >= 0) & rows.compared, status=Status.INHERITED, reason=_INHERITED, failed_check=None)
+    mark((updates.failed >= 0) & rows.compared, status=Status.INHERITED, reason=INHERITED, failed_check=None)
     for code in np.unique(updates.failed[born]).tolist():
         mark(born & (updates.failed == code), status=Status.FAULT, failed_check=CHECKS[code], allowance=None)
     mark(born & rows.compared, reason=_BORN)
