@@ -77,7 +77,10 @@ def norm(gradient: torch.Tensor) -> torch.Tensor:
 
 def _norms(holders: Holders) -> dict[torch.Tensor, float | None]:
     gradients = {each: whole_gradient(holder) for each, holder in holders.items()}
-    return {each: None if gradient is None or gradient.is_meta else float(norm(gradient)) for each, gradient in gradients.items()}
+    return {
+        each: None if gradient is None or gradient.is_meta else float(norm(gradient))
+        for each, gradient in gradients.items()
+    }
 
 
 def _kept(left: float | None, held: float | None, of_all: float) -> float:

@@ -120,6 +120,7 @@ def train(
 ):
     """Return the folder. `recorded` says whether the capture is given the optimizer."""
     model, first_batch = Llama() if model is None else model, keywords.pop("first_batch", 0)
+    zeroing = keywords.pop("zeroing", True)
     optimizer = make(model.parameters())
     with tensordrift.capture(model, folder, optimizer=optimizer if recorded else None, **keywords) as run:
         for step in range(steps):
@@ -130,6 +131,7 @@ def train(
                 clip(model)
             if stepping:
                 optimizer.step()
-            model.zero_grad()
+            if zeroing:
+                model.zero_grad()
             run.step()
     return folder

@@ -1,15 +1,18 @@
 """One rank of two, which writes every parallel run that test_parallel.py compares."""
 
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
 from torch import distributed, nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from tests.capturing.llama import Llama, train
+import tensordrift
+from tests.capturing.llama import Llama, adamw, train
 
 
 def fsdp(mesh, change=None, **options):
@@ -54,6 +57,39 @@ def unreduced():
     return model
 
 
+def small(mesh=None, hook=None):
+    """Return two layers under FSDP2, or else DDP. The last bias has one element, so rank 1's shard of it is empty."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(32, 64), nn.Tanh(), nn.Linear(64, 1))
+    if mesh:
+        return fully_shard(model, mesh=mesh)
+    model = nn.parallel.DistributedDataParallel(model)
+    if hook:
+        model.register_comm_hook(None, lambda state, bucket: hook(state, bucket))  # gloo is refused bfloat16's by name
+    return model
+
+
+def too_large(state, bucket):
+    bucket.buffer().mul_(1.1)
+    return default_hooks.bf16_compress_hook(state, bucket)
+
+
+def accumulate(folder, model, syncs=True, zeroes_before=(0,)):
+    """Train on three passes a step. With `syncs`, each is reduced. Gradients are zeroed in place."""
+    optimizer = adamw(model.parameters())
+    torch.manual_seed(distributed.get_rank())
+    with tensordrift.capture(model, folder, optimizer=optimizer) as run:
+        for _ in range(2):
+            for number, x in enumerate(torch.randn(3, 16, 32)):
+                with nullcontext() if syncs or number == 2 else model.no_sync():
+                    loss = model(x).square().mean()
+                    if number in zeroes_before:
+                        optimizer.zero_grad(set_to_none=False)
+                    loss.backward()
+            optimizer.step()
+            run.step()
+
+
 if __name__ == "__main__":
     rank, folder = int(sys.argv[1]), Path(sys.argv[2])
     torch.set_num_threads(1)
@@ -71,5 +107,13 @@ if __name__ == "__main__":
     train(folder / "own_fsdp", fsdp(mesh), **own)
     train(folder / "own_ddp", nn.parallel.DistributedDataParallel(Llama()), **own)
     train(folder / "own_unreduced", unreduced(), **own)
+    accumulate(folder / "passes_fsdp", small(mesh))
+    accumulate(folder / "passes_ddp", small())
+    accumulate(folder / "passes_no_sync", small(), syncs=False)
+    accumulate(folder / "passes_unzeroed", small(mesh), zeroes_before=())
+    accumulate(folder / "passes_zeroed", small(mesh), zeroes_before=(0, 1))
+    accumulate(folder / "passes_fp16", small(hook=default_hooks.fp16_compress_hook))
+    accumulate(folder / "passes_bf16", small(hook=default_hooks.bf16_compress_hook))
+    accumulate(folder / "passes_too_large", small(hook=too_large), syncs=False)
     distributed.barrier()
     distributed.destroy_process_group()

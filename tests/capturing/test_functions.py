@@ -102,6 +102,31 @@ def test_the_same_functions_on_other_tensors_are_no_partners(of_functions):
     assert of_functions(lambda a, b, c, d: a * b + c * d, lambda a, b, c, d: c * d + a * b).verdict == "pass"
 
 
+@pytest.mark.parametrize(
+    ("ours", "theirs", "op", "instead"),
+    [
+        (nn.functional.gelu, nn.functional.silu, "Functional.gelu.0.forward", "Functional.silu"),
+        (nn.GELU(), nn.SiLU(), "Module.act.GELU.forward.0", "SiLU"),
+        (nn.GELU(), nn.functional.silu, "Module.act.GELU.forward.0", "Functional.silu"),
+        (nn.SiLU(), nn.functional.silu, None, None),
+    ],
+)
+def test_a_swapped_activation_is_blamed(tmp_path, compare_only, ours, theirs, op, instead):
+    class Gate(nn.Module):
+        def forward(self, a, b):
+            return self.act(a + 1) * b
+
+    for side, activation in ("t", ours), ("g", theirs):
+        model = Gate()
+        model.act = activation
+        torch.manual_seed(0)
+        with tensordrift.capture(model, tmp_path / side, level="functions"):
+            model(*torch.randn(2, 16, 32))
+    fault = compare_only(tmp_path / "t", tmp_path / "g").first_fault
+    assert (fault and fault.op) == op
+    assert not op or f"the golden goes on with {instead}" in fault.detail
+
+
 def test_a_step_that_the_target_lacks_is_named(of_functions):
     fault = of_functions(lambda a, *_: a.tanh(), lambda a, *_: a.tanh().relu()).first_fault
     assert "the target lacks what the golden does to it first: Tensor.relu" in fault.detail

@@ -213,6 +213,14 @@ def test_lost_state_is_named(tmp_path, compare_only, golden):
     assert (fault.step, fault.detail[:55]) == (1, "this is the optimizer's step 1, and the golden's step 2")
 
 
+@pytest.mark.parametrize("recorded", [True, False])
+def test_a_missing_zero_grad_is_named(tmp_path, compare, golden, recorded):
+    result = compare(train(tmp_path / "t", zeroing=False, recorded=recorded, autocast=recorded), golden)
+    found = result.first_fault
+    assert (len(result.faults), result.counts["fault"], found.step, found.kind) == (1, 1, 1, "optimizer")
+    assert found.detail.startswith("zero_grad() is missing")
+
+
 def test_it_changes_no_result_and_leaves_no_hook(tmp_path):
     model, plain = Llama(), Llama()
     optimizers = [adamw(each.parameters()) for each in (model, plain)]

@@ -69,6 +69,60 @@ def test_a_fault_is_named(dumps, compare, target, golden, op, words):
     assert words in fault.detail
 
 
+@pytest.mark.parametrize("target", ["passes_fsdp", "passes_no_sync"])
+def test_gradients_add_up_alike_however_often_they_are_reduced(dumps, compare, target):
+    result = compare(dumps / target, dumps / "passes_ddp")
+    of_last_pass = result.tensors[result.tensors.name.str.contains("parameters_grad.2.weight")]
+    assert (result.verdict, len(of_last_pass), of_last_pass.rel_l2.max() < 1e-5) == ("pass", 8, True)
+
+
+@pytest.mark.parametrize(("target", "step", "words"), [("unzeroed", 1, "is missing"), ("zeroed", 0, "comes too early")])
+def test_a_misplaced_zero_grad_is_named(dumps, compare_only, target, step, words):
+    fault = compare_only(dumps / f"passes_{target}", dumps / "passes_ddp").first_fault
+    assert (fault.step, fault.kind) == (step, "optimizer")
+    assert fault.detail.startswith(f"zero_grad() {words}")
+
+
+@pytest.mark.parametrize(("target", "dtype"), [("passes_fp16", "float16"), ("passes_bf16", "bfloat16")])
+def test_a_compressed_reduction_passes_with_a_note(dumps, compare_only, sql, target, dtype):
+    result = compare_only(dumps / target, dumps / "passes_ddp")
+    assert (result.verdict, "narrow_reduction" in set(result.tensors.allowance)) == ("pass", True)
+    assert f"reduced over the ranks in {dtype}," in str(sql("SELECT notes FROM runs"))
+
+
+@pytest.mark.parametrize(("target", "rules"), [("passes_too_large", {}), ("passes_bf16", {"precision": "float32"})])
+def test_a_compressed_reduction_fails_if_it_is_wrong_or_unwanted(dumps, compare_only, target, rules):
+    fault = compare_only(dumps / target, dumps / "passes_ddp", {"rules": rules}, steps=0).first_fault
+    assert (".reduced_grad." in fault.op, "scaled by 1.1" in fault.detail) == (True, not rules)
+
+
+class Holder(nn.Module):
+    def __init__(self, module):
+        super().__init__()
+        self.module = module
+
+    def forward(self, x):
+        return self.module(x)
+
+
+@pytest.mark.parametrize(
+    ("classes", "first"),
+    [
+        (["Float16Module", "DistributedDataParallel"], "Module.0.Linear"),
+        (["DeepSpeedEngine"], "Module.0.Linear"),
+        (["WithLoss"], "Module.module.0.Linear"),
+    ],
+)
+def test_only_a_frameworks_wrapper_adds_nothing_to_names(tmp_path, compare_only, classes, first):
+    model = nn.Sequential(nn.Linear(8, 8))
+    for name in classes:
+        model = type("Derived", (type(name, (Holder,), {}),), {})(model)
+    with tensordrift.capture(model, tmp_path / "t"):
+        model(torch.ones(8))
+    ops = set(compare_only(tmp_path / "t", tmp_path / "t").tensors.op)
+    assert (f"{first}.forward.0" in ops, "Module.Derived.forward.0" in ops) == (True, classes == ["WithLoss"])
+
+
 def test_placements_and_the_kind_of_parallelism_are_recorded(dumps, compare_only, sql):
     compare_only(dumps / "fsdp", dumps / "single", steps=0)
     assert sql("SELECT target_environment['parallelism'] AS kind FROM runs") == [{"kind": "FSDP2 2"}]

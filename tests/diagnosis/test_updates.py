@@ -45,6 +45,17 @@ def test_any_dump_with_weights_in_successive_steps(tmp_path, compare_only, mode,
     assert (fault and (fault.kind, fault.step, fault.detail[: len(words or "")])) == (words and ("optimizer", 1, words))
 
 
+@pytest.mark.parametrize(("dtype", "verdict"), [(ml_dtypes.bfloat16, "pass"), (np.float32, "fail")])
+def test_the_other_weights_tell_whether_still_ones_were_saved_wider(tmp_path, compare_only, dtype, verdict):
+    for step in range(2):
+        for side, own, rate in ("t", dtype, 0), ("g", np.float32, 2e-4):
+            tensors = {f"layers.{at}.weight": each for at, each in enumerate(weights(step, 2e-4, own))}
+            write_npy(
+                tmp_path / side / f"step{step}", tensors | {"gate.weight": np.full((8, 8), 1 - step * rate, "f4")}
+            )
+    assert compare_only(tmp_path / "t", tmp_path / "g").verdict == verdict
+
+
 @pytest.mark.parametrize(("rate", "verdict"), [(2e-5, "pass"), (0, "fail")])
 def test_a_step_that_16_bits_mostly_round_away(tmp_path, compare_only, rate, verdict):
     target = write(tmp_path / "t", "loose", rate, ml_dtypes.bfloat16)

@@ -43,6 +43,7 @@ class UpdateError(NamedTuple):
     update_err: float
     update_kind: str | None = None
     update_cause: str | None = None
+    update_noise: float | None = None  # the L2 error of the change, in the elements whose gradient is far off
 
 
 class _Side(NamedTuple):
@@ -108,17 +109,17 @@ def update_error(target: Change, golden: Change, gradients: tuple[View, View] | 
     if size and not has_moved:
         if ours.narrowest().would_show(theirs):
             return UpdateError(rel_l2, size, 1.0, NEVER_MOVED, _NEVER_MOVED)
-        return UpdateError(
-            rel_l2, size, 0.0, *(TARGET_STILL, _NEVER_MOVED) if ours.would_show(theirs) else [ROUNDED_AWAY]
-        )
+        if ours.would_show(theirs):
+            return UpdateError(rel_l2, size, 0.0, TARGET_STILL, _NEVER_MOVED)
+        return UpdateError(rel_l2, size, 0.0, ROUNDED_AWAY)
     if distance and not size and theirs.would_show(ours) and not theirs.narrowest().would_show(ours):
         return UpdateError(rel_l2, size, 0.0, GOLDEN_STILL, _MOVED)
-    if of_gradients and size:
-        sample = _less_noise(sample, *of_gradients)
+    sample, noise = _less_noise(sample, *of_gradients) if of_gradients and size else (sample, None)
     tails = _TAILS if sum(size > 1 for size in target.after.shape) > 1 else _TAILS[:1]
     if not (error := _typical_error(sample, sample.ours, tails)):
-        return UpdateError(rel_l2, size, 0.0)
-    return UpdateError(rel_l2, size, error, *_cause(sample, error, tails) or ())
+        return UpdateError(rel_l2, size, 0.0, update_noise=noise)
+    kind, cause = _cause(sample, error, tails) or (None, None)
+    return UpdateError(rel_l2, size, error, kind, cause, noise)
 
 
 def _rounded(values: Array, dtype: str) -> Array:
@@ -126,12 +127,16 @@ def _rounded(values: Array, dtype: str) -> Array:
         return values.astype(dtypes.to_numpy(dtype)).astype(np.float64)
 
 
-def _less_noise(sample: _Sample, ours: Array, theirs: Array) -> _Sample:
-    """Return the sample less the elements whose gradient may be zero but for rounding. Adam steps those at random."""
+def _less_noise(sample: _Sample, ours: Array, theirs: Array) -> tuple[_Sample, float]:
+    """Return the sample less the elements whose gradient may be zero but for rounding, and the error that noise made.
+
+    Adam steps such elements at random. `ours` and `theirs` are the gradients.
+    """
     with np.errstate(all="ignore"):
         sizes = np.abs(theirs)
-        is_noise = (np.abs(ours - theirs) > _NOISY * sizes) & (sizes < _SMALL * np.sqrt(np.mean(sizes**2)))
-    return _Sample(*(each[~is_noise] for each in sample))
+        is_noisy, is_small = np.abs(ours - theirs) > _NOISY * sizes, sizes < _SMALL * np.sqrt(np.mean(sizes**2))
+    distance = math.sqrt(sample.counts[is_noisy] @ (sample.ours - sample.theirs)[is_noisy] ** 2)
+    return _Sample(*(each[~(is_noisy & is_small)] for each in sample)), distance
 
 
 def _typical_error(sample: _Sample, ours: Array, tails: tuple[float, ...]) -> float:

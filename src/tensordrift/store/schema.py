@@ -79,6 +79,7 @@ TENSORS = {
     **_columns(FLOAT, "update_err update_size noise_update_err"),
     "update_from": INT,  # the step in which a weight was last seen, where no optimizer was recorded
     **_columns(TEXT, "update_kind update_cause"),
+    "update_noise": FLOAT,
 }
 
 FAULTS = {

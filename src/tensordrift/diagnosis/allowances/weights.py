@@ -3,9 +3,10 @@
 import numpy as np
 
 from tensordrift.diagnosis.allowances.small import scaled
-from tensordrift.diagnosis.arrays import Flags, Numbers
+from tensordrift.diagnosis.arrays import Flags, Numbers, fingerprints
 from tensordrift.diagnosis.facts import Facts
 from tensordrift.diagnosis.tolerance import Allowed, Tolerance, waived
+from tensordrift.pairing.weights import weight_of
 from tensordrift.vocabulary import Check
 
 _UNUSUAL = 6  # times the drift of the median weight
@@ -13,6 +14,7 @@ _MOST_DRIFT = 0.25
 _WANDERING = 0.1  # of a typical matrix's size: the error that each update may give a bias
 _SMALL_WEIGHT = 0.5  # of a typical matrix's size: a smaller weight wanders as a bias does
 _TURNED = 8  # roots of the round-off: the L2 error of a healthy update
+_BESIDE_NOISE = 1.5  # times the error of a weight's noisy elements: the others add theirs
 _DRIFT_GAIN = 4  # times the drift beyond rounding
 
 
@@ -55,6 +57,27 @@ def measured_update(run: Facts, tolerance: Tolerance) -> Allowed:
     return Allowed(where, limit=limit[where], factors=waived(Check.BIAS))
 
 
+def stepped_noise(run: Facts, tolerance: Tolerance) -> Allowed:
+    """Return the error that updates so far were measured to add where the gradient was noise, as a weight's limit.
+
+    Each step adds at most twice a typical weight's update: Adam's full step, turned round.
+    """
+    rows = run.rows
+    is_measured = _trained(run) & (rows["update_noise"] > 0)
+    if not is_measured.any():
+        return Allowed(is_measured)
+    sizes, noise = (rows[name] / np.sqrt(rows.size) for name in ("update_size", "update_noise"))
+    most = 2 * np.fmax(sizes, run.peers.median(sizes, _trained(run) & rows.has("update_size")))
+    where = _trained(run)
+    names = np.unique([weight_of(name) for name in rows.take("name", np.flatnonzero(where))], return_inverse=True)[1]
+    marks = fingerprints([names, *(rows.codes(name)[0][where] for name in ("rank", "model"))])
+    weights, steps = (np.unique(each, return_inverse=True)[1] for each in (marks, rows["step"][where]))
+    added = np.zeros((steps.max() + 1, weights.max() + 1))
+    np.add.at(added, (steps, weights), np.where(is_measured, np.minimum(noise, most), 0)[where])
+    errors = _BESIDE_NOISE * added.cumsum(0)[steps, weights]
+    return Allowed(where, limit=np.nan_to_num(errors * (tolerance.share / run.errors.golden_rms)[where], posinf=0))
+
+
 def drifted_layer(run: Facts, _: Tolerance) -> Allowed:
     """Return the error that a matrix's drift gives its op's output. Updates lie along the inputs, unlike rounding."""
     rows, error = run.rows, run.errors.total
@@ -76,4 +99,4 @@ def _matrix_size(run: Facts) -> Numbers:
     return run.peers.median(run.errors.golden_rms, _matrices(run))
 
 
-ALLOWANCES = (small_weight, weight_drift, wandering_bias, measured_update, drifted_layer)
+ALLOWANCES = (small_weight, weight_drift, wandering_bias, measured_update, stepped_noise, drifted_layer)
