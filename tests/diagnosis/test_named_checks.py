@@ -9,6 +9,7 @@ import pytest
 from tensordrift.diagnosis import checks
 from tensordrift.diagnosis.allowances import ALLOWANCES
 from tensordrift.diagnosis.judge import judge
+from tensordrift.diagnosis.updates import reductions
 from tensordrift.diagnosis.updates.findings import CHECKS as UPDATE_CHECKS
 from tensordrift.settings import load_settings
 from tensordrift.store import parquet
@@ -147,4 +148,8 @@ def test_the_manual_lists_every_check_and_allowance():
 
     functions = (*checks.OF_SIZE, *checks.OF_FORM, *checks.OF_OP, *checks.OF_PATTERN, checks.noise_run)
     assert listed("The checks") == set(Check) == {*UPDATE_CHECKS, *(function.__name__ for function in functions)}
-    assert listed("The allowances") == {"divergence", *(allowance.__name__ for allowance in ALLOWANCES)}
+    assert listed("The allowances") == {
+        "divergence",
+        reductions.NAME,
+        *(allowance.__name__ for allowance in ALLOWANCES),
+    }
