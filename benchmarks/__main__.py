@@ -5,6 +5,8 @@ import sys
 
 from benchmarks.timing import ROOT
 
-for name in "compare", "kernel", "scaling", "recomputing", "alignment", "resnet50", "ranks", "checkpoints", "history":
+NAMES = "compare kernel scaling recomputing alignment decoding resnet50 ranks checkpoints history"
+
+for name in NAMES.split():
     print(f"\n# {name}\n", flush=True)
     subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True, cwd=ROOT)

@@ -12,7 +12,7 @@ import re
 import subprocess
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from multiprocessing.pool import Pool
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,9 +32,9 @@ class Answer(NamedTuple):
     op: str | None = None
 
 
-def make_zoo() -> list[Pair]:
+def make_zoo(modules: Sequence[str] = ("make", "parallel", "batching")) -> list[Pair]:
     """Return the zoo's pairs, having written those that are not there yet."""
-    for module in "make", "parallel":
+    for module in modules:
         make = [peer_python(), "-m", f"benchmarks.zoo.{module}", ZOO]
         subprocess.run(make, check=True, cwd=ROOT, env=os.environ | {"PYTHONPATH": "src"})
     return json.loads((ZOO / "pairs.json").read_text())

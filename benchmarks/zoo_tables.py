@@ -1,10 +1,12 @@
 """The zoo's measurements, kept so that the judge can be scored in seconds and without the dumps.
 
-`python -m benchmarks.zoo_tables` writes them anew. That is needed only when the zoo or a measurement changes.
+`python -m benchmarks.zoo_tables` writes them anew. That is needed only when the zoo or a measurement changes. With the
+name of a module of the zoo, such as `batching`, it keeps the tables of the pairs that are not on disk.
 """
 
 import json
 import lzma
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -86,6 +88,8 @@ def _measured(pair: Pair) -> pa.Table:
 
 
 if __name__ == "__main__":
-    pairs = sorted(make_zoo(), key=lambda pair: pair["name"])
+    pairs = make_zoo(sys.argv[1:]) if sys.argv[1:] else make_zoo()
+    tables = {pair["name"]: (pair, table) for pair, table in (read() if sys.argv[1:] else ())}
     with pool() as processes:
-        write(list(zip(pairs, processes.map(_measured, pairs, 1), strict=True)))
+        tables |= {pair["name"]: (pair, t) for pair, t in zip(pairs, processes.map(_measured, pairs, 1), strict=True)}
+    write([(pair, arrow.completed(schema.TENSORS, table)) for _, (pair, table) in sorted(tables.items())])

@@ -3,6 +3,12 @@
 # Compute each op again from its own inputs, where the dump has them. --no-recompute sets this.
 recompute: true
 
+# Pair the same samples, where the runs were batched differently and the dumps hold the model's inputs.
+by_samples: true
+
+# Patterns over the names of the tensors that are logits or log-probabilities. With none, they are recognised.
+logits: []
+
 resources:
   # Worker processes. null: one a core, as far as memory allows. 0: none, so work runs in the calling process.
   workers: null
@@ -43,6 +49,11 @@ rules:
   #     atol: 1.0e-3      # with rtol: abs(t - g) <= atol + rtol * abs(g) for every element
   #     rtol: 0.01
   #     exact: true       # equal values
+  #   - match: "*.logits" # means over the tokens of logits or log-probabilities:
+  #     softmax_kl: 1.0e-3       # at most
+  #     top_agreement: 0.98      # at least
+  #     logprob_gap: 0.05        # at most
+  #     importance_ratio: 0.01   # at most this far from 1
   overrides: []
 
   # Lower ones find smaller faults, and raise more false alarms. docs/diagnosis.md gives the checks that they set.

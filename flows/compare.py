@@ -53,9 +53,9 @@ def compare(
         # Compute each op again from the target's own inputs, which gives the error that the op itself adds.
         recomputed = run.map(tasks.recompute, tasks.split_ops(run, plans))
 
-        # Hold each step's change of a weight against the golden's change, and against its optimizer's formula.
-        updates = run.map(tasks.measure_updates, tasks.split_updates(run, plans))
-        tables = tasks.merge_ranks(run, plans, measured, recomputed, updates)
+        # Measure what only some rows have: a weight's update, the distributions of logits, each rank's part.
+        further = run.map(tasks.measure_further, tasks.split_further(run, plans))
+        tables = tasks.merge_ranks(run, plans, measured, recomputed, further)
 
         # Tell faults from noise, as diagnosis/judge.py describes, and write the Parquet tables.
         judgement = tasks.judge(run, plans, tables)

@@ -74,8 +74,8 @@ def _compare(request: NightRequest) -> Summary:
         plans = tasks.pair(run, rank_steps)
         measured = run.map(tasks.convert_and_compare, tasks.split(run, plans))
         recomputed = run.map(tasks.recompute, tasks.split_ops(run, plans))
-        updates = run.map(tasks.measure_updates, tasks.split_updates(run, plans))
-        tables = add_history(run, tasks.merge_ranks(run, plans, measured, recomputed, updates))
+        further = run.map(tasks.measure_further, tasks.split_further(run, plans))
+        tables = add_history(run, tasks.merge_ranks(run, plans, measured, recomputed, further))
         return tasks.publish(run, tables, tasks.judge(run, plans, tables))
 
 

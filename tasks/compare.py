@@ -7,7 +7,7 @@ from prefect.logging import get_run_logger
 
 from tensordrift.pipeline.convert import command as converting
 from tensordrift.pipeline.run import Run
-from tensordrift.pipeline.stages import collect, fusion_rules, measure, updates
+from tensordrift.pipeline.stages import collect, further, fusion_rules, measure
 from tensordrift.pipeline.stages import discover as discovering
 from tensordrift.pipeline.stages import judge as judging
 from tensordrift.pipeline.stages import pair as pairing
@@ -29,8 +29,8 @@ pair = task("pair", retried=True)(pairing.pair)
 convert_and_compare = task("convert and compare", suffix="{batch.name}", retried=True)(measure.measure)
 split_ops = task("split ops")(recomputing.split_ops)
 recompute = task("recompute", suffix="{batch.name}", retried=True)(recomputing.recompute)
-split_updates = task("split updates")(updates.split_updates)
-measure_updates = task("measure updates", suffix="{batch.name}", retried=True)(updates.measure_updates)
+split_further = task("split further")(further.split_further)
+measure_further = task("measure further", suffix="{batch.name}", retried=True)(further.measure_further)
 merge_ranks = task("merge ranks")(collect.collect)
 judge = task("judge")(judging.judge)
 

@@ -6,10 +6,7 @@ import pytest
 
 from tests.conftest import CASES
 
-_NOT_YET_JUDGED = ("logprobs_",)
-FOLDERS = [
-    path.parent for path in sorted(CASES.glob("field/*/case.json")) if not path.parent.name.startswith(_NOT_YET_JUDGED)
-]
+FOLDERS = [path.parent for path in sorted(CASES.glob("field/*/case.json"))]
 
 
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)

@@ -10,16 +10,25 @@ import torch
 
 from .writer import CODES, Snapshot, StepWriter, Stored
 
+_LARGE = 1 << 14  # bytes
+_SUMS = ("cpu", "cuda")  # others may keep a weight in a layout of their own
+
 
 def put(writer: StepWriter, value: object, placed_as: torch.Tensor | None = None) -> Stored:
     """Return the fields by which a manifest's entry finds a value, as it is now. It may be the part of a DTensor."""
     if not isinstance(value, torch.Tensor):
         return {"value": value}
+    mark = _mark(value)
+    known, key = writer.weights.get(value.data_ptr(), (None, "")) if mark else (None, "")
+    if mark and mark == known and (stored := writer.again(key)):
+        return stored
     try:
         stored = writer.put(snapshot(value))
     except (TypeError, NotImplementedError) as error:
         warnings.warn(f"The capture leaves out a tensor: {error}", stacklevel=1)
         return {}
+    if mark:
+        writer.weights[value.data_ptr()] = mark, stored["key"]
     return {**stored, "cuts": cuts} if (cuts := _cuts(value if placed_as is None else placed_as)) else stored
 
 
@@ -27,6 +36,22 @@ def get(writer: StepWriter, stored: Stored, like: torch.Tensor) -> torch.Tensor:
     """Return a stored tensor, which has the dtype and the shape of another."""
     content = writer.read(stored)
     return (torch.frombuffer(content, dtype=like.dtype) if content else torch.empty(0)).reshape(like.shape)
+
+
+def _mark(tensor: torch.Tensor) -> tuple[object, ...] | None:
+    """Return a large weight's version and the sum of its bits, which are far quicker to find than a digest.
+
+    Decoding meets each weight again for every token.
+    """
+    is_plain = type(tensor) is torch.nn.Parameter and tensor.layout == torch.strided and tensor.is_floating_point()
+    if not is_plain or tensor.is_meta or tensor.is_nested or not tensor.is_contiguous():
+        return None
+    size, width = tensor.numel() * tensor.element_size(), tensor.element_size()
+    is_aligned = size % 8 == tensor.storage_offset() * width % 8 == 0
+    if size < _LARGE or width == 8 or not is_aligned or tensor.device.type not in _SUMS:
+        return None
+    bits = tensor.detach().view(-1).view(torch.int64)
+    return tensor.shape, tensor.dtype, tensor.device, tensor.is_inference() or tensor._version, bits.sum().item()
 
 
 def snapshot(tensor: torch.Tensor) -> Snapshot:

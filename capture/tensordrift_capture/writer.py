@@ -69,6 +69,7 @@ class StepWriter:
         self._claimed = self._published = False
         self._earlier: dict[str, Stored] = earlier._lasting() if earlier else {}
         self._known: dict[str, Stored] = {}
+        self.weights: dict[int, tuple[object, str]] = earlier.weights if earlier else {}  # by their addresses
         self._pending: dict[str, Snapshot] = {}
         self._pending_bytes = 0
         self._files = 0
@@ -83,6 +84,13 @@ class StepWriter:
             if key not in self._known:
                 self._known[key] = self._earlier.get(key) or self._add(key, snapshot)
             return self._known[key]
+
+    def again(self, key: str) -> Stored | None:
+        """Return the fields of a tensor that this step or the last has stored."""
+        with self._lock:
+            if key not in self._known and key in self._earlier:
+                self._known[key] = self._earlier[key]
+            return self._known.get(key)
 
     def read(self, stored: Stored) -> bytearray:
         """Return the bytes of a tensor of this step, or of the earlier one that `stored` names."""

@@ -96,6 +96,16 @@ def read_json(path: StrPath) -> Any:
         raise UnreadableError(f"{path}: a number may have {sys.get_int_max_str_digits():,} digits") from error
 
 
+def read_json_start(path: StrPath, last: str) -> Any:
+    """A JSON object's members up to the one named `last`, which may be long and is cut short."""
+    from pydantic_core import from_json
+
+    with open_binary(path) as file, suppress(ValueError, TypeError):
+        if last in (start := from_json(file.read(1 << 20), allow_partial=True)):
+            return start
+    return read_json(path)
+
+
 def too_deep(path: StrPath) -> UnreadableError:
     return UnreadableError(
         f"{path}: the JSON is nested too deeply: the limit is about {sys.getrecursionlimit():,} levels"

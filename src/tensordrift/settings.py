@@ -11,7 +11,7 @@ from pydantic import AfterValidator, Field, model_validator
 from tensordrift.files import StrPath
 from tensordrift.tensors import dtypes
 from tensordrift.vocabulary import Side
-from tensordrift.yaml_files import Strict, read_yaml, validate
+from tensordrift.yaml_files import OneOrMore, Strict, read_yaml, validate
 
 Config = StrPath | Mapping[str, Any] | None
 
@@ -68,11 +68,17 @@ class Override(Strict):
     atol: NotNegative | None = None
     rtol: NotNegative | None = None
     exact: bool = False
+    softmax_kl: NotNegative | None = None
+    top_agreement: Share | None = None
+    logprob_gap: NotNegative | None = None
+    importance_ratio: NotNegative | None = None  # how far it may lie from 1
 
     @model_validator(mode="after")
     def _has_a_limit(self) -> Self:
-        if not self.exact and all(limit is None for limit in (self.rel_l2, self.cosine, self.atol, self.rtol)):
-            raise ValueError("give at least one of rel_l2, cosine, atol, rtol and exact")
+        if not self.exact and all(limit is None for name, limit in self if name not in ("match", "exact")):
+            raise ValueError(
+                "give at least one of rel_l2, cosine, atol, rtol and exact; or for logits, such as softmax_kl"
+            )
         return self
 
 
@@ -110,6 +116,8 @@ class Quantisation(Strict):
 
 class Settings(Strict):
     recompute: bool
+    by_samples: bool
+    logits: Annotated[tuple[str, ...], OneOrMore]
     quantisation: tuple[Quantisation, ...]
     plugin_arguments: dict[str, dict[str, str | float]]
     resources: Resources

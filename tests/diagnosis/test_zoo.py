@@ -22,7 +22,7 @@ def zoo():
 def test_faulty_pairs_name_their_op_and_healthy_ones_pass(zoo):
     outcomes = {pair["name"]: zoo_tables.judged(pair, tensors) for pair, tensors in zoo}
     assert {name: outcome for name, outcome in outcomes.items() if outcome not in ("right", "quiet")} == SHORTFALLS
-    assert Counter(outcomes.values()) == {"right": 99, "quiet": 78, "incomplete": 1}
+    assert Counter(outcomes.values()) == {"right": 119, "quiet": 94, "incomplete": 1}
 
 
 def test_the_zoo_shows_what_an_allowance_buys(zoo):

@@ -13,7 +13,7 @@ from tests.servers import command, free_port, left_running, relay, start, until
 pytestmark = pytest.mark.xdist_group("prefect")
 
 STAGES = {"discover", "pair", "split", "convert and compare 1", "split ops", "merge ranks", "judge", "publish"}
-STAGES |= {"split updates"}
+STAGES |= {"split further"}
 A = normal(8, 64)
 
 

@@ -1,6 +1,7 @@
 """Each flow has the right edges in Prefect's graph, and gives the tables that --direct gives."""
 
 import json
+import shutil
 from itertools import pairwise
 
 import numpy as np
@@ -61,7 +62,8 @@ def night(folder, cli):
 
 
 def test_a_night_measures_updates(server, tmp_path, sql):
-    job = {"name": "gpt", **{side: str(SAMPLES / "capture-v1/golden") for side in ("target", "golden")}}
+    golden = SAMPLES / "capture-v1/golden"
+    job = {"name": "gpt", "target": str(shutil.copytree(golden, tmp_path / "target")), "golden": str(golden)}
     (tmp_path / "suite.yaml").write_text(json.dumps({"jobs": [{**job, "settings": {"resources": {"workers": 0}}}]}))
     assert command("nightly", tmp_path / "suite.yaml").returncode == 0
     assert sql("SELECT count(update_rel_l2) AS n FROM tensors") == [{"n": 7}]

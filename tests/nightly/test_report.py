@@ -11,6 +11,7 @@ from tests.browsers import CHROMIUM, chromium, open_report
 from tests.diagnosis.models import write_pair
 from tests.dumps import forward, normal, write_msprobe, write_npy
 from tests.nightly.sites import SECOND
+from tests.sharding import write_mlps
 
 pytestmark = pytest.mark.xdist_group("browser")
 
@@ -140,3 +141,18 @@ def test_junit_for_one_run(site, cli, tmp_path):
     failure = ElementTree.parse(tmp_path / "junit.xml").find("testsuite/testcase[@name='gpt']/failure")
     assert failure.get("message").startswith(SECOND)
     assert "Cannot write" in cli("report", "--out", tmp_path).err
+
+
+def test_logits_are_drawn_by_position(compare, report, tmp_path):
+    golden = 3 * normal(2, 20, 50)
+    target = np.where(np.arange(20)[:, None] == 13, -golden, golden + 1e-3 * normal(2, 20, 50, seed=1))
+    compare(write_npy(tmp_path / "t", {"logits": target}), write_npy(tmp_path / "g", {"logits": golden}))
+    drawn = traces(report(), "tokens")
+    assert (np.argmax(drawn["KL"]["y"]), drawn["another top token"]["x"]) == (13, [13])
+
+
+def test_the_heat_map_has_each_rank_s_part_of_a_joined_output(compare, report, tmp_path):
+    write_mlps(tmp_path / "target", {"tp": 2})
+    write_mlps(tmp_path / "golden")
+    compare(tmp_path / "target", tmp_path / "golden", shards="auto")
+    assert report().evaluate("document.getElementById('heat').layout.yaxis.ticktext") == ["all", "0", "1"]

@@ -76,7 +76,8 @@ def compare(
     recompute
         Compute each op again from its own inputs, to find the error that it adds. On, unless the settings say not.
     kl
-        Measure the KL divergence too, in a second pass.
+        Measure msaccucmp's KL divergence too, in a second pass. It is of each tensor scaled to [0, 1], so doubled
+        logits give 0. The KL of the softmax of logits is always measured: see the view `tokens`.
     plugins
         A script to run: a metric, alg_<Name>.py, or a layout, convert_<FROM>_to_<TO>.py. May be repeated.
     save_converted

@@ -77,6 +77,11 @@ def replica(run: Facts, tolerance: Tolerance) -> Outcome:
     return Outcome(run.rows.is_cross_check, tolerance.error, run.rules.margins.gain * run.noise.floor)
 
 
+def samples(run: Facts, tolerance: Tolerance) -> Outcome:
+    """Return what pairing by samples found wrong, such as a sample that was taken twice, against no limit at all."""
+    return Outcome(run.rows.is_finding, tolerance.error, np.zeros_like(tolerance.error))
+
+
 def exact(run: Facts, tolerance: Tolerance) -> Outcome:
     """Return the error of integers and checksums, against none, unless something upstream is wholly different."""
     return Outcome(run.rows.is_exact, tolerance.error, np.where(tolerance.upstream >= 1, np.float32("inf"), 0))
@@ -123,7 +128,9 @@ def worst_token(run: Facts, tolerance: Tolerance) -> Outcome:
     rows, errors = run.rows, run.errors
     before = np.maximum(run.upstream(errors.worst_token), tolerance.expected)
     np.maximum(run.noise.bound, errors.mean_token, out=before, where=run.is_blind)
-    applies = _shows_pattern(run) & ~rows.is_summed & ~rows.is_weight & (tolerance.error > _RISE * tolerance.expected)
+    # Among the tokens of many calls, one that is wholly wrong leaves the error of the whole as it was.
+    has_grown = (tolerance.error > _RISE * tolerance.expected) | (rows.has("by_samples") & ~rows.is_backward)
+    applies = _shows_pattern(run) & ~rows.is_summed & ~rows.is_weight & has_grown
     return Outcome(applies, errors.worst_token, run.rules.margins.gain * _TOKEN * before)
 
 
@@ -146,7 +153,7 @@ def _shows_pattern(run: Facts) -> Flags:
 
 
 # A row answers to one check of size: the last of these that applies to it, or else to `noise_run`.
-OF_SIZE = (growth, statistics, argument, bound, parameter, replica, exact)
+OF_SIZE = (growth, statistics, argument, bound, parameter, replica, samples, exact)
 OF_FORM = (shape, nonfinite)
 OF_OP = (local_error,)  # an op that passes it, with a golden's formula, is cleared of those of size and pattern
 OF_PATTERN = (bias, worst_token, worst_element)  # they need values

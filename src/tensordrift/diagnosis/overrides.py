@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensordrift import patterns
-from tensordrift.diagnosis.arrays import Flags, Indices
+from tensordrift.diagnosis.arrays import Flags, Indices, Numbers
 from tensordrift.diagnosis.measures.errors import Errors
 from tensordrift.diagnosis.rows import Rows
 from tensordrift.settings import Override
@@ -70,6 +70,15 @@ def apply(rows: Rows, errors: Errors, overrides: Sequence[Override]) -> Fixed:
                 (np.where(rows.by_values, breaks, ~rows.by_statistics & ~errors.identical), f"outside {limits}")
             )
             unknown |= rows.by_values & ~keeps & ~breaks
+        lacking = np.zeros(len(rows), bool)
+        for name, values, most, cause in _of_distributions(rows, override):
+            conditions.append((rows.has(name) & ~(values <= most), cause))
+            lacking |= ~rows.has(name)
+        if count := np.count_nonzero(lacking[where]):
+            fixed.problems.append(
+                f"The override {override.match!r} sets a limit that {count:,} tensors have no measure for, such as "
+                f"{rows.take('name', where[lacking[where]][:1])[0]}. Match only logits, or declare them in `logits`."
+            )
         for failed, cause in reversed(conditions):
             reason = f"{cause}, by the override {override.match!r}"
             fixed.failures.update(dict.fromkeys(where[failed[where]].tolist(), reason))
@@ -80,3 +89,19 @@ def apply(rows: Rows, errors: Errors, overrides: Sequence[Override]) -> Fixed:
                 "Compare dumps of tensors with it."
             )
     return fixed
+
+
+def _of_distributions(rows: Rows, override: Override) -> Iterator[tuple[str, Numbers, float, str]]:
+    """Yield each column that the override limits, with values, the most that they may be, and words for a failure."""
+    for name in "softmax_kl", "logprob_gap":
+        if (most := getattr(override, name)) is not None:
+            yield name, rows[name], most, f"{name} is above {most:g}"
+    if (least := override.top_agreement) is not None:
+        yield "top_agreement", -rows["top_agreement"], -least, f"top_agreement is below {least:g}"
+    if (most := override.importance_ratio) is not None:
+        yield (
+            "importance_ratio",
+            np.abs(rows["importance_ratio"] - 1),
+            most,
+            f"importance_ratio is over {most:g} from 1",
+        )

@@ -46,6 +46,7 @@ class Rows(Table):
         self.is_ordered = columns.flags(table["ordered"])
         self.is_trained = self["step"] > 0
         self.is_scalar = self.compared & self.among("evidence", Evidence.SCALAR)
+        self.is_finding: Flags = self.is_scalar & self.is_cross_check  # of pairing by samples
         self.by_checksum = self.compared & self.among("evidence", Evidence.CHECKSUM)
         self.by_values = self.compared & self.has("rel_l2")
         self.by_statistics = self.compared & ~(self.by_values | self.by_checksum | self.is_scalar)

@@ -1,6 +1,7 @@
 """The folders that `tensordrift.capture` and `tensordrift.record` write: a manifest, and safetensors files."""
 
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -8,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from tensordrift.errors import UnreadableError
-from tensordrift.files import inside, read_json
+from tensordrift.files import inside, read_json, read_json_start
 from tensordrift.formats import safetensors
 from tensordrift.formats.entries import Entry
 from tensordrift.formats.manifests import find_manifests
@@ -24,6 +25,7 @@ from tensordrift.vocabulary import Phase, Role, Side
 
 _VERSION = 2
 _MANIFEST = "capture.json"
+_PHASES, _ROLES = {each.value: each for each in Phase}, {each.value: each for each in Role}  # sooner than a call
 
 
 def find(path: str, side: Side, _settings: Settings) -> Dump | None:
@@ -41,8 +43,11 @@ class _Files:
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._entries: dict[str, dict[str, Entry]] = {}
+        self._named: dict[tuple[object, object], dict[str, Entry]] = {}  # by the manifest's step and file
 
     def entry(self, fields: dict[str, Any]) -> Entry:
+        if (known := self._named.get((fields.get("step"), fields["file"]))) and (found := known.get(fields["key"])):
+            return found
         key, folder, advice = fields["key"], self._folder, ""
         if "step" in fields:
             step = f"step{int(fields['step'])}"
@@ -53,12 +58,13 @@ class _Files:
                 self._entries[path] = {entry.key: entry for entry in safetensors.entries(path)}
         except UnreadableError as error:
             return Entry(key, damage=f"{error}{advice}")
+        self._named[fields.get("step"), fields["file"]] = self._entries[path]
         return self._entries[path].get(key) or Entry(key, damage=f"{path}: it lacks the tensor {key!r}{advice}")
 
 
 @contextmanager
-def _manifest(path: str) -> Iterator[dict[str, Any]]:
-    manifest = read_json(path)
+def _manifest(path: str, with_ops: bool = True) -> Iterator[dict[str, Any]]:
+    manifest = read_json(path) if with_ops else read_json_start(path, "ops")
     try:
         if manifest["version"] > _VERSION:
             raise UnreadableError(f"{path}: capture format {manifest['version']} is too new. Upgrade tensordrift.")
@@ -68,7 +74,7 @@ def _manifest(path: str) -> Iterator[dict[str, Any]]:
 
 
 def _setup(path: str) -> Setup:
-    with _manifest(path) as manifest:
+    with _manifest(path, with_ops=False) as manifest:
         texts = ({str(k): str(v) for k, v in manifest.get(name, {}).items()} for name in ("environment", "labels"))
         parallelism = {str(kind): int(count) for kind, count in manifest.get("parallelism", {}).items()}
         return Setup(next(texts), next(texts), parallelism, int(manifest.get("world_size", 1)))
@@ -98,14 +104,22 @@ def _read(side: Side, paths: Sequence[str]) -> Trace:
 def _op(record: dict[str, Any], files: _Files) -> Op:
     name = record["name"]
     tensors = [_tensor(name, fields, files) for fields in record["tensors"]]
-    parent, source = (None if record.get(key) is None else str(record[key]) for key in ("parent", "source"))
-    parsed, phase = parse_name(name), Phase(record["phase"])
+    parent, source = _text(record.get("parent")), _text(record.get("source"))
+    parsed, phase = parse_name(name), _PHASES[record["phase"]]
     forward = parsed.forward if phase is Phase.BACKWARD else None
     attributes = dict(record["attributes"]) if "attributes" in record else None
     kind, width = str(record["type"]), int(record.get("head_width", 0))
-    return Op(name, parsed.signature, tensors, kind, phase, parent, source, forward, attributes=attributes)._replace(
-        is_function=is_api(kind), hides=bool(record.get("hides")), head_width=width if 0 < width < 1 << 31 else None
+    return Op(
+        *(name, parsed.signature, tensors, kind, phase, parent, source, forward),
+        attributes=attributes,
+        is_function=is_api(kind),
+        hides=bool(record.get("hides")),
+        head_width=width if 0 < width < 1 << 31 else None,
     )
+
+
+def _text(value: object) -> str | None:
+    return None if value is None else sys.intern(str(value))
 
 
 def _tensor(op: str, fields: dict[str, Any], files: _Files) -> Tensor:
@@ -114,7 +128,7 @@ def _tensor(op: str, fields: dict[str, Any], files: _Files) -> Tensor:
         entry = files.entry(fields)
     else:
         entry = Entry(name, scalar=fields.get("value"), skip=str(fields["skip"]) if "skip" in fields else None)
-    tensor = entry.as_tensor(name, name.removeprefix(f"{op}."), Role(fields["role"]))
+    tensor = entry.as_tensor(name, sys.intern(name.removeprefix(f"{op}.")), _ROLES[fields["role"]])
     if "shape" in fields and is_shape(fields["shape"]):
         tensor = tensor._replace(dtype=canonical(fields["dtype"]), shape=tuple(fields["shape"]))
     if "cuts" in fields:

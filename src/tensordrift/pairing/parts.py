@@ -24,7 +24,8 @@ class RankStep:
     is_noise: bool = False  # its target is the noise run
     whole_golden: bool = False  # its golden is rebuilt from several ranks
     recomputes: bool = False  # its target's ops are computed again from their inputs
-    checks_updates: bool = False  # the changes of its weights are measured
+    measures_further: bool = False  # its updates, its logits and its ranks' parts
+    logits: tuple[str, ...] = ()  # the patterns that declare them
     is_alone: bool = False  # no golden was given
     reads_unpaired: bool = False  # a tensor with no partner is measured by itself, as it may hold NaN
     may_hold_shards: bool = False  # its target is one of several ranks, and no layout was given

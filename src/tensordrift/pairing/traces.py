@@ -9,6 +9,7 @@ from tensordrift.formats.records import Op, Tensor, Trace
 from tensordrift.pairing.alignment import align, interleave
 from tensordrift.pairing.functions import align_with_functions
 from tensordrift.pairing.makers import with_makers
+from tensordrift.tensors.boxes import Box
 
 TensorPair = tuple[Tensor | None, Tensor | None]  # target, golden
 _SLOT = attrgetter("slot")
@@ -39,6 +40,9 @@ class Paired:
     problems: Sequence[str] = ()  # each makes the run incomplete
     tables: Mapping[str, Sequence[Mapping[str, Any]]] = field(default_factory=dict)  # rows for the store's other tables
     dumped: tuple[Dumped, Dumped] | None = field(default=None, kw_only=True)  # where the traces' own ops will not do
+    # Of tensors that were joined, by name: the boxes that each rank held.
+    owners: Mapping[str, Sequence[tuple[int, Box]]] = field(default_factory=dict, kw_only=True)
+    inferred: Any = field(default=None, kw_only=True)  # the placements of shards, to be pinned
 
 
 Pairing = Callable[[Trace, Trace], Paired]  # of target and golden; it runs in a worker, so it must pickle

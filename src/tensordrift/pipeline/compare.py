@@ -9,6 +9,7 @@ from tensordrift.pipeline.request import Request
 from tensordrift.pipeline.run import Run, open_run, retried
 from tensordrift.pipeline.stages.collect import collect
 from tensordrift.pipeline.stages.discover import discover
+from tensordrift.pipeline.stages.further import measure_further, split_further
 from tensordrift.pipeline.stages.fusion_rules import parse_fusion_rules
 from tensordrift.pipeline.stages.judge import judge
 from tensordrift.pipeline.stages.measure import measure
@@ -16,7 +17,6 @@ from tensordrift.pipeline.stages.pair import pair
 from tensordrift.pipeline.stages.publish import publish
 from tensordrift.pipeline.stages.recompute import recompute, split_ops
 from tensordrift.pipeline.stages.split import split
-from tensordrift.pipeline.stages.updates import measure_updates, split_updates
 from tensordrift.reports.progress import Progress, terminal_progress
 from tensordrift.reports.summary import Summary
 from tensordrift.runtime.plans import Plan
@@ -42,5 +42,5 @@ def measure_rank_steps(run: Run, rank_steps: Sequence[RankStep]) -> tuple[list[P
     plans = retried(pair)(run, rank_steps)
     measured = run.map(retried(measure), split(run, plans))
     recomputed = run.map(retried(recompute), split_ops(run, plans))
-    updates = run.map(retried(measure_updates), split_updates(run, plans))
-    return plans, collect(run, plans, measured, recomputed, updates)
+    further = run.map(retried(measure_further), split_further(run, plans))
+    return plans, collect(run, plans, measured, recomputed, further)

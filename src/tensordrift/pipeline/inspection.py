@@ -19,6 +19,7 @@ from tensordrift.files import storable
 from tensordrift.formats import writing
 from tensordrift.inspection.attention import by_head_and_token
 from tensordrift.inspection.profile import ErrorProfile, error_profile
+from tensordrift.inspection.samples import by_sequence_and_position
 from tensordrift.paths import make_folder
 from tensordrift.pipeline import check, checkpoint
 from tensordrift.pipeline.compare import find_rank_steps
@@ -32,6 +33,7 @@ from tensordrift.recomputing.jobs import OpJob
 from tensordrift.recomputing.own_error import worst_rank
 from tensordrift.recomputing.scripts import script
 from tensordrift.reports.inspection import Inspection
+from tensordrift.runtime import scratch
 from tensordrift.runtime.plans import Plan
 from tensordrift.store import parquet
 from tensordrift.tensors.boxes import Chunks
@@ -64,7 +66,7 @@ def inspect(
         return Inspection(row, None, [], evidence)
     [record] = parquet.read(store, run_id, "runs").drop_columns("started_at").to_pylist()
     try:
-        job, op_job = _planned_again(record, row, reproduce is not None)
+        job, op_job, samples = _planned_again(record, row, reproduce is not None)
         found, arrays = None, {}
         if by_values:
             found = _profile(job, row)
@@ -72,6 +74,9 @@ def inspect(
                 arrays = {save / f"{Side.TARGET}.npy": job.target, save / f"{Side.GOLDEN}.npy": job.golden}
         written = _reproduction(op_job, row, reproduce) if reproduce else {}
         groups = by_head_and_token(found, row, _around(tensors, row)) if found else {}
+        if job and samples and row["name"] in samples[1]:  # its rows are the tokens of many calls
+            groups.pop("token", None)
+            groups |= by_sequence_and_position(job.target, job.golden, samples[0], samples[1][row["name"]])
         return Inspection(row, found, _save(arrays | written), evidence, groups)
     except (UnreadableError, OSError) as error:
         raise InputError(f"{row['name']} cannot be inspected: {error}") from error
@@ -129,8 +134,8 @@ def _choose(tensors: pa.Table, name: str, place: Mapping[str, int | None], wants
     raise InputError(f"The run has no tensor or op named {name!r}{where}. {hint}")
 
 
-def _planned_again(record: Mapping[str, Any], row: Row, with_op: bool) -> tuple[Job | None, OpJob | None]:
-    """Return the job that compared the row; and if asked, the one that recomputed it."""
+def _planned_again(record: Mapping[str, Any], row: Row, with_op: bool) -> tuple[Job | None, OpJob | None, Any]:
+    """Return the job that compared the row; if asked, the one that recomputed it; and its samples, if it has any."""
     if not record["arguments"]:
         raise InputError(f"Run {record['run_id']} was put together from others. Inspect the run that read the dumps.")
     discover = (
@@ -144,14 +149,15 @@ def _planned_again(record: Mapping[str, Any], row: Row, with_op: bool) -> tuple[
             if is_needed and not rank_step.is_noise:
                 plans.append(Plan(run.scratch, len(plans), rank_step.place))
                 plan_rank_step(
-                    replace(rank_step, recomputes=with_op, checks_updates=False), plans[-1], last_attempt=True
+                    replace(rank_step, recomputes=with_op, measures_further=False), plans[-1], last_attempt=True
                 )
         for plan in (each for each in plans if each.place == place):
             if plan.rows().tables["tensors"].slice(row["seq"], 1)["name"].to_pylist() == [row["name"]]:
                 of_ops = (job for each in op_plans(run, plans) for job in each.jobs([row["seq"]]))
                 own = [job for job in of_ops if job.place[0] == plan.number]
                 own.sort(key=lambda job: row["local_rank"] not in job.calls)  # a sharded run has one for each group
-                return next(plan.jobs([row["seq"]]), None), next(iter(own), None)
+                samples = scratch.load(plan.file("samples")) if row["by_samples"] else None
+                return next(plan.jobs([row["seq"]]), None), next(iter(own), None), samples
     raise InputError(f"{row['name']} is no longer paired as it was. {_CHANGED}")
 
 

@@ -107,7 +107,8 @@ class _Calls:
             call = replace(call, output=int(key))
         else:
             return None
-        return _named(call, forward, [t.slot.partition(".")[2] for t in tensors if t.role is Role.PARAMETER and t.view])
+        parameters = (t for t in tensors if t.role is Role.PARAMETER and t.view and not t.skip)
+        return _named(call, forward, [tensor.slot.partition(".")[2] for tensor in parameters])
 
 
 @lru_cache(maxsize=4096)

@@ -15,6 +15,7 @@ from tensordrift.recomputing.measuring import Bound, bind
 from tensordrift.recomputing.precision import TFLOAT32, Precision
 from tensordrift.recomputing.tally import Tally
 from tensordrift.tensors.deferred import Deferred
+from tensordrift.tensors.gathered import Gathered
 from tensordrift.tensors.taken import Held
 from tensordrift.tensors.views import View
 from tensordrift.vocabulary import Basis
@@ -26,6 +27,7 @@ _OVER = 3  # the ratio from which other formulas and causes are tried
 _NEAR = 0.1  # a relative error over which a formula that is in doubt is taken to be the wrong one
 _FEW = 16  # elements, which a wrong formula could give by chance in 16 bits
 _SMALL = 1 << 16  # elements: such a tensor is read once, however many formulas are tried
+_SCATTERED = 1 << 24  # and such a one, if its rows lie in many places
 
 
 class OwnError(NamedTuple):
@@ -90,7 +92,13 @@ class _Certifier:
     def __init__(self, call: Call, target_dtype: str) -> None:
         self.call, self._target = call, Precision.of(target_dtype)
         self.named = by_name(call)
-        self.certified = cache(self._certified)  # the ranks of a sharded run ask alike
+        self._known: dict[Formula, tuple[Bound, Basis] | None] = {}  # the ranks of a sharded run ask alike
+
+    def certified(self, formula: Formula) -> tuple[Bound, Basis] | None:
+        # A cached method would be a circle of references, which keeps the operands in memory until it is collected.
+        if formula not in self._known:
+            self._known[formula] = self._certified(formula)
+        return self._known[formula]
 
     def serves(self, target: Call) -> bool:
         """Return whether the target is the same op, with the same plain arguments."""
@@ -183,7 +191,7 @@ def _settings(call: Call) -> dict[str, object]:
 
 def _loaded(call: Call) -> Call:
     def loaded(view: View) -> View:
-        if math.prod(view.shape) <= _SMALL:
+        if math.prod(view.shape) <= (_SCATTERED if isinstance(view, Gathered) else _SMALL):
             return Held(view.dtype, view.shape, view.read_all())
         return view.opened if isinstance(view, Deferred) else view
 

@@ -23,7 +23,7 @@ _OF_SIDE = ("min", "max", "mean", "norm", "checksum", "value")
 _WORST = 10
 _BAR = 40
 _MOST_LINES = 32
-_GROUPS = "head", "token"
+_GROUPS = "head", "token", "sequence", "position"
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Inspection:
     profile: ErrorProfile | None  # None where the pair has no values
     saved: list[Path]
     evidence: str | None  # of a fault
-    groups: Mapping[str, AxisErrors] = field(default_factory=dict)  # by "head" and by "token"
+    groups: Mapping[str, AxisErrors] = field(default_factory=dict)  # by words of _GROUPS
 
     def as_json(self) -> dict[str, Any]:
         facts = {name: self.row[name] for name in (*_IN_JSON, *_OWN)} | {"saved": list(map(str, self.saved))}

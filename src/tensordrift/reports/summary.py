@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from tensordrift.columns import among
 from tensordrift.diagnosis.faults import Fault
 from tensordrift.reports.coverage import Coverage, coverage
+from tensordrift.reports.distributions import distributions
 from tensordrift.reports.left_out import LeftOut, left_out
 from tensordrift.reports.order import rival
 from tensordrift.vocabulary import Evidence, Status, Verdict
@@ -39,6 +40,7 @@ class Summary:
     coverage: Coverage | None = None
     rival: str | None = None  # a tensor that is off too, and may have been computed before the first fault
     left_out: LeftOut | None = None
+    distributions: str | None = None
 
     def as_json(self) -> dict[str, Any]:
         keys = ("step", "rank", "op", "tensor", "kind", "detail")
@@ -65,6 +67,7 @@ def summarise(store: Path, tables: Mapping[str, pa.Table]) -> Summary:
         coverage=coverage(tensors),
         rival=rival(tables.get("order", tensors), first) if first else None,
         left_out=left_out(tensors),
+        distributions=distributions(tensors),
     )
 
 

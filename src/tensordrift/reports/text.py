@@ -50,7 +50,8 @@ def run_facts(summary: Summary) -> list[tuple[str, str]]:
     compared = [("Compared", _tally(by_evidence))] if summary.golden else []
     recomputed = [("Recomputed", str(summary.coverage))] if summary.coverage else []
     left_out = [("Left out", str(summary.left_out))] if summary.left_out else []
-    return [("Tensors", _tally(summary.counts)), *compared, *left_out, *recomputed, *excused]
+    logits = [("Logits", summary.distributions)] if summary.distributions else []
+    return [*logits, ("Tensors", _tally(summary.counts)), *compared, *left_out, *recomputed, *excused]
 
 
 def paths(summary: Summary) -> list[tuple[str, str]]:

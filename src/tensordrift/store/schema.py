@@ -49,7 +49,7 @@ TENSORS = {
     "overflow": BOOL,  # of a float16 target: it holds Inf, or its largest number
     "formula": TEXT,
     **_columns(FLOAT, "local_rel_l2 local_ratio"),
-    "update_rel_l2": FLOAT,
+    **_columns(FLOAT, "update_rel_l2 softmax_kl top_agreement logprob_gap importance_ratio"),
     # What judging needs, so that a run can be judged again without its dumps.
     **_columns(FLOAT, "err_alignment err_concentration mean_row_err max_row_err noise_rel_l2"),
     **_columns(FLOAT, "limit_rel_l2 excess_rtol excess"),
@@ -73,6 +73,9 @@ TENSORS = {
     # Where some tensors have no partner: a tensor's place in its own side's order, or -1 if that is unknown.
     **_columns(INT, "target_place golden_place"),
     "rank_is_device": BOOL,
+    **_columns(FLOAT, "logprob_worst logprob_trend"),
+    "logprob_count": INT,
+    "by_samples": BOOL,
     "hides": BOOL,
     "head_width": INT,
     **_columns(TEXT, "maker_op maker_source maker_parent maker_detail"),
@@ -128,6 +131,17 @@ OP_MAPPING = {
     **_columns(TEXT, "path golden_path"),
 }
 CUSTOM_METRICS = {**_OF_TENSOR, **_columns(TEXT, "name metric"), "value": FLOAT, **_columns(TEXT, "text note")}
+TOKENS = {
+    **_OF_TENSOR,
+    "name": TEXT,
+    **_columns(INT, "sequence position token"),
+    "kl": FLOAT,
+    **_columns(INT, "target_top golden_top"),
+    "top_agrees": BOOL,
+    **_columns(FLOAT, "target_logprob golden_logprob logprob_gap"),
+}
+# Its rank is the one that computed the part. The whole, in `tensors`, has none.
+RANK_ERRORS = {**_OF_TENSOR, "name": TEXT, "rel_l2": FLOAT}
 # Of imported results: the metrics and verdict of each row, as msprobe wrote them.
 MSPROBE_ROWS = {**_OF_TENSOR, **_columns(TEXT, "name mode"), "cells": LABELS}
 
@@ -144,6 +158,8 @@ TABLES = {
     "key_checks": KEY_CHECKS,
     "op_mapping": OP_MAPPING,
     "custom_metrics": CUSTOM_METRICS,
+    "tokens": TOKENS,
+    "rank_errors": RANK_ERRORS,
     "msprobe_rows": MSPROBE_ROWS,
     "night_inputs": NIGHT_INPUTS,
 }

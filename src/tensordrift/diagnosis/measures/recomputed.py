@@ -38,8 +38,12 @@ class Recomputed(Table):
     """Arrays with an item for each recomputed row. `where` has their places among all rows."""
 
     def __init__(self, rows: Rows, rules: Rules) -> None:
-        self.where: Indices = np.flatnonzero(rows.has("local_rel_l2"))
-        super().__init__(rows.arrow.filter(rows.has("local_rel_l2")) if len(self.where) else rows.arrow[:0])
+        chosen = rows.has("local_rel_l2")
+        # Joined samples were recomputed with the first rank's weights, which holds only while the copies are equal.
+        if (copies := rows.has("by_samples") & rows.is_cross_check & rows.is_parameter).any():
+            chosen = chosen & ~np.isin(rows["step"], rows["step"][copies & (rows["rel_l2"] > 0)])
+        self.where: Indices = np.flatnonzero(chosen)
+        super().__init__(rows.arrow.filter(chosen) if len(self.where) else rows.arrow[:0])
         self.error = self["local_rel_l2"]
         self.is_convolution = self._is_a("convolution")
         self.is_product = self.is_convolution | self._is_a("product")

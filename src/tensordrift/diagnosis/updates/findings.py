@@ -1,5 +1,6 @@
 """The checks of an update, and what is said of a row that fails one."""
 
+import json
 import math
 from collections.abc import Iterator
 from functools import cached_property
@@ -36,6 +37,7 @@ _COPIES = 16  # round-offs, as float32 sums differ by their order
 _SHOWS = 2  # an own error of over this many times the difference from the golden is that of the wrong formula
 _UNCLIPPED = 1e-3
 _ALIGNED = 0.8  # with the golden: such an error is mostly a scale, though it may differ from shard to shard
+_UNREDUCED = "gradients were not reduced over the ranks", "unreduced"
 _NO_CAUSE = " (look at clipping, the betas and the reduction, or give capture the optimizer)"
 
 
@@ -151,6 +153,13 @@ class Updates:
         beside = rows.only(np.flatnonzero(self._of_weight == self._of_weight[at])).arrow.to_pylist()
         clipping: Row = next((each for each in beside if part_of(each["name"]) == "clipping"), {})
         ours, theirs = (_number(clipping.get(f"{side}_value")) for side in ("target", "golden"))
+        copies = (each for each in beside if each["check_kind"] and each["name"] == row["name"])
+        if not part_of(row["name"]) and any((each["rel_l2"] or 0) > row["rel_l2"] / 2 for each in copies):
+            return _UNREDUCED
+        if (by_rank := clipping.get("target_value") or "").startswith("["):
+            factors = json.loads(by_rank)
+            how = f"by {min(factors):.3g} to {max(factors):.3g}, where the golden's were {_clipped(theirs, 2, '')}"
+            return f"gradients were clipped by rank, each by its own norm: {how}", "clipping by rank"
         if not ours and theirs:
             return "gradients were set to zero before the optimizer's step", "zero"
         ratio, factor = ours / (theirs or math.nan), 1 + alignment * row["rel_l2"]
@@ -164,7 +173,7 @@ class Updates:
             math.isclose(own.get(norm) or 0, row[norm] or 0, rel_tol=1e-6) for norm in ("target_norm", "golden_norm")
         ]
         if is_kept == [True, False] and abs(alignment) < _ALIGNED:
-            return "gradients were not reduced over the ranks", "unreduced"
+            return _UNREDUCED
         scaled = kinds.from_metrics(row, self.limit[at], len(rows.codes("rank")[1]))
         return (scaled[1], scaled[0]) if scaled else (None, None)
 

@@ -36,7 +36,8 @@ class Blame:
         if suspects.any():
             again, origins = self.timeline.seen_again(suspects)
             self.born[again] = False
-            self._is_data = self.born & self._comes_from_outside()
+            other_samples = rows.is_finding & rows.among("check_kind", Kind.INPUTS_DIFFER)
+            self._is_data = self.born & (self._comes_from_outside() | other_samples)
             self.born &= ~self._follows(self.born) & ~own
             # An op's own error is a fault whatever came before, unless its result is an earlier fault's.
             own[again[(self.born | own)[origins]]] = False
@@ -92,6 +93,8 @@ class Blame:
                 kind, words = Kind.PRECISION, rounded_buffer(buffer)
         if at in self._overridden:
             detail, allowance = f"{self._overridden[at]}; {detail}", -1
+        elif run.rows.is_finding[at]:
+            op, kind, detail, words = None, Kind(row["check_kind"]), row["check_detail"], None
         elif self._is_data[at]:
             op, kind, detail, words, place = None, Kind.INPUTS_DIFFER, wording.different_inputs(row), None, (None, None)
         elif row["check_kind"]:
@@ -143,8 +146,16 @@ class Blame:
         follows = np.isin(steps, np.unique(steps[self._is_data])) & ~self._is_data & ~rows.is_parameter
         # A fault spoils the next update.
         follows |= rows.is_parameter & (steps > steps[born & rows.is_ordered].min(initial=np.inf))
+        # A loss that is weighted wrongly spoils every gradient.
+        follows |= (
+            rows.is_backward & ~rows.is_finding & self._calls.in_rank_step_of(born & rows.is_finding & rows.is_backward)
+        )
+        # What is wrong with the batching is wrong in each step.
+        if len(findings := np.flatnonzero(born & rows.is_finding)):
+            firsts = np.unique(rows.codes("name")[0][findings], return_index=True)[1]
+            follows[np.delete(findings, firsts)] = True
         # Replicas that have parted stay apart.
-        checks = np.flatnonzero(born & rows.is_cross_check & ~rows.is_parameter & rows.is_ordered)
+        checks = np.flatnonzero(born & rows.is_cross_check & ~rows.is_finding & ~rows.is_parameter & rows.is_ordered)
         rank_steps, first_check = calls.rank_step_of_row[checks], np.full(len(calls.first_op), len(calls))
         np.minimum.at(first_check, rank_steps, calls.of_row[checks])
         follows[checks] |= calls.of_row[checks] > first_check[rank_steps]

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from tensordrift.diagnosis.allowances.distributions import log_probabilities
 from tensordrift.diagnosis.allowances.small import negligible
 from tensordrift.diagnosis.allowances.values import absorbed_overflow
 from tensordrift.diagnosis.arrays import Flags, medians
@@ -21,7 +22,8 @@ def doubts(run: Facts, tolerance: Tolerance, tipped: Flags, overridden: Flags) -
     """Yield the reasons why finding no fault may mean little."""
     rows = run.rows
     remedy = "Compare" if rows.has("noise_rel_l2").any() else "Give a --noise-run, or compare"
-    for name in _first(rows, _crept(run, tolerance, tipped) & ~overridden) if rows.by_values.any() else ():
+    is_settled = overridden | tolerance.rows(log_probabilities)
+    for name in _first(rows, _crept(run, tolerance, tipped) & ~is_settled) if rows.by_values.any() else ():
         yield (
             f"No op stands out, but by {name} the error has grown so large that it would hide a fault. "
             f"{remedy} in a finer precision."
@@ -41,6 +43,11 @@ def notes(run: Facts, tolerance: Tolerance, tipped: Flags, *, has_fault: bool) -
         yield f"The runs chose differently at a near tie, in {name}. What follows from it is judged leniently."
     for name in _first(rows, rows["golden_nan"] > 0):
         yield f"The golden itself holds NaN, first in {name}."
+    for name in _first(rows, tolerance.rows(log_probabilities) & (run.errors.total > run.noise.bound)):
+        yield (
+            f"{name} is as far off as logits in bfloat16 make it, with no trend. If the model computes in float32, set "
+            "rules.precision to that."
+        )
     for name in _first(rows, tolerance.rows(absorbed_overflow)):
         yield f"{name} overflows, and an op soon after brings it back in range with no harm done."
 

@@ -1,7 +1,9 @@
 """Reading the dumper's files of one step and rank into a trace."""
 
+import json
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import pairwise
 
 import numpy as np
@@ -65,9 +67,20 @@ def _mixed(files: Sequence[File]) -> list[Op]:
 def _tensors(value: Value, name: str) -> list[Tensor]:
     role = role_of(value.name)
     if value.name in _BOOKKEEPING and not any(entry.damage for entry in value.entries):
-        return [Tensor(name, "", Role.INPUT, skip="it labels the server's requests, and differs from run to run")]
+        skip = "it labels the server's requests, and differs from run to run"
+        return [Tensor(name, "", Role.INPUT, scalar=_labels(value), skip=skip)]
     tensors = [entry.as_tensor(f"{name}.{entry.key}".removesuffix("."), entry.key, role) for entry in value.entries]
     return tensors or [Tensor(name, "", role)]
+
+
+def _labels(value: Value) -> str | None:
+    """Return the names of a step's requests, as JSON. They tell which sequences it goes on with."""
+    with suppress(UnreadableError):
+        small = (entry for entry in value.entries if not entry.view or entry.view.nbytes <= 8 * _MOST_SEQUENCES)
+        return json.dumps(
+            [str(each) for e in small for each in (e.view.read_all().ravel().tolist() if e.view else [e.scalar])]
+        )
+    return None
 
 
 def _placed(tensor: Tensor, value: Value, lengths: Sequence[int], lost: str | None) -> Tensor:

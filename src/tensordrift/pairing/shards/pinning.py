@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tensordrift.pairing.shards.declarations import AUTO
-from tensordrift.pairing.traces import Paired
 from tensordrift.tensors.placements import Layout, Mesh, spell_layout
 
 _COUNTER = re.compile(r"(?<=\.)\d+(?=\.)")
@@ -22,11 +21,6 @@ class Inferred:
     mesh: Mesh
     golden_mesh: Mesh | None
     layouts: Mapping[str, Layout | None]  # by a tensor's name; None if a file cannot spell it
-
-
-@dataclass(frozen=True, kw_only=True)
-class InferredPairs(Paired):
-    inferred: Inferred
 
 
 def as_yaml(steps: Sequence[Inferred]) -> str:

@@ -10,13 +10,14 @@ from tensordrift.pairing.shards import replicas
 from tensordrift.pairing.shards.declarations import STAGES, Declared, filled
 from tensordrift.pairing.shards.gathering import Gathered, Ranks, gather
 from tensordrift.pairing.shards.matching import Matched, factorings, place_all
-from tensordrift.pairing.shards.pinning import Inferred, InferredPairs
+from tensordrift.pairing.shards.pinning import Inferred
 from tensordrift.pairing.shards.placing import Case
 from tensordrift.pairing.shards.reductions import Placed, mark_unreduced
 from tensordrift.pairing.shards.stages import guess_stages
 from tensordrift.pairing.shards.vocabularies import Padding
 from tensordrift.pairing.traces import Dumped, Paired, TensorPair, with_checks
 from tensordrift.tensors.placements import Layout, Mesh
+from tensordrift.vocabulary import Role
 
 _AXES, _GOLDEN_AXES = "xyz", "uvw"  # the names of inferred axes
 _SIZE_TYPES = ("int", "torch.Size", "slice")
@@ -49,9 +50,12 @@ class ShardPairing:
         ops = [with_checks(op, checks) for op in paired.ops]
         found = ops, paired.ordered, [*notes, *paired.notes], [*problems, *paired.problems]
         dumped = _dumped(matched.target), _dumped(matched.golden)
-        if self.declared.infers:
-            return InferredPairs(*found, dumped=dumped, inferred=_inferred(placed, mesh, golden_mesh))
-        return Paired(*found, dumped=dumped)
+        inferred = _inferred(placed, mesh, golden_mesh) if self.declared.infers else None
+        outputs = (
+            case for _, cases in placed for case in cases if case.fitted and case.target.lead.role is Role.OUTPUT
+        )
+        owners = {case.target.lead.name: boxes for case in outputs if (boxes := case.target.boxes(case.layout))}
+        return Paired(*found, dumped=dumped, owners=owners, inferred=inferred)
 
     def _matched(self, target: Ranks, golden: Trace) -> tuple[Matched, Mesh, Mesh]:
         given, alone = self.declared.mesh, not isinstance(golden, Ranks)

@@ -7,7 +7,7 @@ from itertools import product
 from typing import TypeVar
 
 from tensordrift.formats.records import Statistics, Tensor
-from tensordrift.tensors.boxes import Shape, unravel
+from tensordrift.tensors.boxes import Box, Shape, unravel
 from tensordrift.tensors.placements import Cut, Layout, Partial, Replicate, Shard, spell_layout
 from tensordrift.tensors.unsharding import held, joined_shape, unshard
 
@@ -111,6 +111,22 @@ class ShardedTensor:
             return bare._replace(
                 damage=f"{bare.name} does not fit {{{spell_layout(layout)}}}: {error}. Check --shards."
             )
+
+    def boxes(self, layout: Layout) -> list[tuple[int, Box]]:
+        """Return the boxes of the whole that each rank holds; none of a partial sum, or of a cut into many runs."""
+        if not (layout and all(isinstance(how, Shard) for _, how in layout) and (shape := self.shape(layout))):
+            return []
+        found = []
+        for place, ranks in self.copies(layout).items():
+            runs = self._held(shape, layout, place)
+            if math.prod(map(len, runs)) > _MOST_RANGES:
+                return []
+            found += [
+                (rank, tuple([slice(run.start, run.stop) for run in box]))
+                for rank in ranks[:1]
+                for box in product(*runs)
+            ]
+        return found
 
     def _has(self, rank: int) -> bool:
         piece = self.pieces.get(rank)

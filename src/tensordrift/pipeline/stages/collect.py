@@ -14,10 +14,10 @@ from tensordrift.metrics import sums
 from tensordrift.metrics.derived import at_float16_limit, metric_columns
 from tensordrift.metrics.extras import Found
 from tensordrift.pipeline.run import Run
+from tensordrift.pipeline.stages.further import with_further
 from tensordrift.pipeline.stages.noise import with_noise
 from tensordrift.pipeline.stages.pair import Planned
 from tensordrift.pipeline.stages.recompute import with_own_errors
-from tensordrift.pipeline.stages.updates import with_updates
 from tensordrift.runtime import scratch
 from tensordrift.runtime.batches import Pieces
 from tensordrift.runtime.dispatch import BatchResult
@@ -33,7 +33,7 @@ def collect(
     plans: Sequence[Plan],
     measured: Sequence[Path],
     recomputed: Sequence[Path] = (),
-    updates: Sequence[Path] = (),
+    further: Sequence[Path] = (),
 ) -> Path:
     """Return the file of the run's tables. `tensors` is complete but for the statuses that judging gives."""
     tables, first_rows = _stacked(run, plans)
@@ -46,8 +46,8 @@ def collect(
         tables |= _with_results(tables["tensors"], job_rows, results, compared)
     if recomputed:
         tables["tensors"] = with_own_errors(run, tables["tensors"], first_rows, recomputed)
-    if updates:
-        tables["tensors"] = with_updates(run, tables["tensors"], first_rows, updates)
+    if further:
+        tables |= with_further(run, tables["tensors"], first_rows, further)
     if compared < first_rows[-1]:
         tables["tensors"] = with_noise(run, tables["tensors"][:compared], tables["tensors"][compared:])
     path = run.scratch / "collected"

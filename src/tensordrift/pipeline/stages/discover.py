@@ -10,10 +10,14 @@ from tensordrift.formats.ascend.converters import with_scripts
 from tensordrift.formats.records import Dump
 from tensordrift.pairing import setups
 from tensordrift.pairing.fusion.rank_steps import graph_rank_steps, is_of_graph, needs_rules
+from tensordrift.pairing.logits import Recogniser
 from tensordrift.pairing.mapping.loading import load_mapping
 from tensordrift.pairing.mapping.mapped import NameMapping
 from tensordrift.pairing.narrowing import narrowed
 from tensordrift.pairing.parts import RankStep, left_out_by_paths, number_ranges, pair_parts
+from tensordrift.pairing.samples.pairing import SamplePairing
+from tensordrift.pairing.samples.rank_steps import Starts, over_steps
+from tensordrift.pairing.shards.declarations import AUTO, is_word
 from tensordrift.pairing.shards.rank_steps import sharded_rank_steps
 from tensordrift.pipeline.run import Run
 from tensordrift.pipeline.stages.noise import noise_rank_steps
@@ -35,7 +39,8 @@ def discover(run: Run) -> list[RankStep]:
         replace(
             each,
             recomputes=run.settings.recompute and reads_all,
-            checks_updates=reads_all,
+            measures_further=reads_all,
+            logits=run.settings.logits,
             reads_unpaired=reads_all,
             may_hold_shards=has_ranks and each.rank is not None,
         )
@@ -83,6 +88,21 @@ def _rank_steps(run: Run, target: Dump, golden: Dump, mapping: NameMapping) -> l
             f"--op chooses among the ops of an Ascend graph. To leave out an op of another dump, {advice}."
         )
     shards = request.shards or (None if request.ranks else setups.shards_for(target, golden))
+    starts = Starts(target, golden) if run.settings.by_samples else None
+    if starts and not (shards or request.ranks or target.sharded or golden.sharded) and starts.share_ranks():
+        shards = AUTO
     if shards or target.sharded or golden.sharded:
-        return sharded_rank_steps(target, golden, shards, mapping, request.steps, request.ranks)
-    return [replace(each, pairing=mapping) for each in pair_parts(target, golden, request.steps, request.ranks)]
+        found = sharded_rank_steps(target, golden, shards, mapping, request.steps, request.ranks)
+    else:
+        found = [replace(each, pairing=mapping) for each in pair_parts(target, golden, request.steps, request.ranks)]
+    if not starts:
+        return found
+    # A file of the user's says how all of the ranks go together.
+    joins_ranks, logits = not shards or is_word(shards), Recogniser(run.settings.logits)
+    most = run.settings.rules.max_unpaired
+    return [
+        replace(
+            each, pairing=SamplePairing(each.pairing, mapping, logits, (each.step, each.rank or 0), joins_ranks, most)
+        )
+        for each in (over_steps(found) if not request.steps and starts.share_steps() else found)
+    ]

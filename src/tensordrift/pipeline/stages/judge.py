@@ -24,5 +24,7 @@ def judge(run: Run, plans: Sequence[Plan], collected: Path) -> Path:
         scratch.save(collected, tables | {"tensors": tensors})
     judgement = judging.judge(tensors, run.settings.rules, asked=Asked.of(run.request.arguments()))
     path = run.scratch / "judgement"
-    scratch.save(path, second_look.with_kinds(run, plans, tensors, judgement, _EXPLAINED))
+    for look in second_look.with_kinds, second_look.with_places:
+        judgement = look(run, plans, tensors, judgement, _EXPLAINED)
+    scratch.save(path, judgement)
     return path

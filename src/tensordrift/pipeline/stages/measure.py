@@ -8,7 +8,7 @@ import numpy as np
 
 from tensordrift.metrics import kernel
 from tensordrift.metrics.extras import Extras
-from tensordrift.metrics.sums import SUMS
+from tensordrift.metrics.sums import SUMS, Sums
 from tensordrift.pipeline.run import Run
 from tensordrift.pipeline.stages.rows import Job
 from tensordrift.plugins import Plugins
@@ -18,7 +18,10 @@ from tensordrift.runtime.resume import Kept
 from tensordrift.runtime.retries import is_last_attempt
 from tensordrift.stamps import Stamp, stamp
 from tensordrift.tensors.boxes import Chunks
+from tensordrift.tensors.gathered import Gathered
+from tensordrift.tensors.views import Stored
 
+_LARGE = 1 << 16  # bytes
 _CHANGED = "the file changed during the run. Wait for the dump to finish, and run again."
 
 
@@ -33,15 +36,18 @@ def _measure_in_worker(batch: Batch, last_attempt: bool, extras: Extras, began: 
     kept = keep_in and Kept.of(keep_in, batch)
     if kept and (earlier := kept.load()) is not None:
         return BatchResult(batch.pieces(), {}, np.frombuffer(earlier, SUMS), resumed=True).save(batch)
-    sums, found, paths = [], [], {}
+    sums, found, paths, known = [], [], {}, dict[object, Sums]()
     has_extras = bool(extras)
 
     def measure_piece(job: Job, key: JobKey, chunks: range) -> None:
         if has_extras:
             records, more = extras.measure(job.target, job.golden)
             found.append(more)
+        elif (same := _content(job, chunks)) in known:
+            records = known[same]
         else:
             records = kernel.measure(job.target, job.golden, Chunks.of(job.target.shape), chunks)
+            known.update({same: records} if same else {})
         sums.append(records.tobytes())
         paths[key] = *job.target.paths(), *job.golden.paths()
 
@@ -53,6 +59,15 @@ def _measure_in_worker(batch: Batch, last_attempt: bool, extras: Extras, began: 
     if kept and not done.failures:
         kept.save(stamps, done.sums.tobytes())
     return done.save(batch)
+
+
+def _content(job: Job, chunks: range) -> object:
+    """Return what two pieces have in common if they hold the same bytes, as an output and the next op's input do."""
+    if job.target.nbytes < _LARGE:
+        return None
+    views = job.target, job.golden
+    keys = [each.key if isinstance(each, Gathered) else each if type(each) is Stored else None for each in views]
+    return (*keys, chunks) if all(keys) else None
 
 
 def _has_changed(path: str, found: Stamp | None, began: float) -> bool:

@@ -27,7 +27,7 @@ def noise_rank_steps(noise: Dump, golden: Dump, rank_steps: Sequence[RankStep], 
     # It has the golden's names, and so needs of a mapping only what says which positions count.
     pairing = NameMapping(padding=mapping.padding)
     served = dict.fromkeys((_place(u.golden, u.whole_golden), u.model, u.whole_golden) for u in rank_steps if u.golden)
-    alike = {name: any(getattr(each, name) for each in rank_steps) for name in ("recomputes", "checks_updates")}
+    alike = {name: any(getattr(each, name) for each in rank_steps) for name in ("recomputes", "measures_further")}
     found = [
         replace(pair, model=model, whole_golden=whole, pairing=pairing, is_noise=True, **alike)  # type: ignore[arg-type]
         for place, model, whole in served

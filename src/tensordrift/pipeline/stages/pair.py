@@ -14,13 +14,18 @@ from tensordrift.formats.records import Part, Trace
 from tensordrift.pairing import captures
 from tensordrift.pairing.attributes import differing_attributes
 from tensordrift.pairing.imported import MeasuredPairs
+from tensordrift.pairing.logits import Recogniser
 from tensordrift.pairing.loose import settled
 from tensordrift.pairing.parts import RankStep
-from tensordrift.pairing.shards.pinning import InferredPairs, as_yaml
+from tensordrift.pairing.samples.pairing import SamplePairs
+from tensordrift.pairing.shards.pinning import as_yaml
 from tensordrift.pairing.traces import Paired, pair_ops, pair_traces, with_checks
 from tensordrift.pipeline.run import Run
+from tensordrift.pipeline.stages.further import plan_further
+from tensordrift.pipeline.stages.rank_errors import rank_jobs
 from tensordrift.pipeline.stages.recompute import plan_ops
 from tensordrift.pipeline.stages.rows import own_places, tabulate
+from tensordrift.pipeline.stages.tokens import token_jobs
 from tensordrift.pipeline.stages.updates import plan_updates
 from tensordrift.runtime import scratch
 from tensordrift.runtime.plans import Plan, fill
@@ -70,8 +75,10 @@ def plan_rank_step(rank_step: RankStep, plan: Plan, last_attempt: bool) -> None:
         target, golden = captures.made_alike(target, golden)
     paired = (pair_traces if absence else rank_step.pair)(target, golden)
     paired = captures.settled(settled(paired, target, golden), target, golden)
-    if rank_step.checks_updates:
+    if rank_step.measures_further:
         plan_updates(rank_step, plan, paired, target)
+    if rank_step.measures_further and not rank_step.is_noise:
+        plan_further(plan, [*token_jobs(paired, Recogniser(rank_step.logits)), *rank_jobs(paired)])
     paired = captures.without_operands(paired)
     if rank_step.is_alone and target.gap:
         paired = replace(paired, problems=[*paired.problems, f"Some of the dump may be lost: {target.gap}."])
@@ -126,12 +133,16 @@ def _save(
 ) -> None:
     columns, jobs = tabulate(rank_step, paired.ops, paired.ordered, absence or "no partner of this name")
     columns |= places or {}
+    if isinstance(paired, SamplePairs):
+        columns["by_samples"] = pa.repeat(True, len(columns["seq"]))
     columns |= paired.metrics if isinstance(paired, MeasuredPairs) else {}
     tables = {"tensors": arrow.table({name: schema.TENSORS[name] for name in columns}, columns)}
     place = {"step": rank_step.step, "rank": rank_step.rank, "model": rank_step.model}
     for name, records in paired.tables.items():
         tables[name] = arrow.from_records(schema.TABLES[name], [{**place, **record} for record in records])
-    if isinstance(paired, InferredPairs):
+    if paired.inferred:
         scratch.save(plan.file("inferred"), paired.inferred)
+    if isinstance(paired, SamplePairs):
+        scratch.save(plan.file("samples"), (paired.tokens, paired.rows))
     sizes = [(row, target.nbytes + golden.nbytes, Chunks.of(target.shape).count) for row, target, golden in jobs]
     plan.save(Planned(tables, paired.notes, paired.problems), jobs, sizes)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,9 +17,10 @@ from tensordrift.diagnosis.rows import Row, Rows
 from tensordrift.diagnosis.table import Table
 from tensordrift.diagnosis.verdict.kinds import Named, from_metrics
 from tensordrift.errors import UnreadableError, WorkerLostError
-from tensordrift.inspection import profile
+from tensordrift.inspection import profile, samples
 from tensordrift.inspection.kinds import from_values
 from tensordrift.pipeline.run import Run
+from tensordrift.runtime import scratch
 from tensordrift.runtime.plans import Plan
 from tensordrift.store import arrow
 from tensordrift.tensors import dtypes
@@ -56,6 +58,40 @@ def with_kinds(run: Run, plans: Sequence[Plan], tensors: pa.Table, judgement: Ju
     return replace(judgement, faults=[named(fault) for fault in judgement.faults])
 
 
+def with_places(run: Run, plans: Sequence[Plan], tensors: pa.Table, judgement: Judgement, most: int) -> Judgement:
+    """Return the judgement, in which the first `most` faults name their tokens, and what they do to logits."""
+    table, faults = Table(tensors), judgement.faults[:most]
+    logits = table.only(np.flatnonzero(table.has("softmax_kl")), "step", "target_norm", "golden_norm").arrow.to_pylist()
+    if not (faults and (logits or table.has("by_samples").any())):
+        return judgement
+    # A fault of a joined row may name a rank, which its row has not.
+    judged, wanted = arrow.with_columns(tensors, judgement.columns), {key for each in faults for key in _keys(each)}
+    files = {plan.place: plan.file("samples") for plan in plans}
+    asked = {}
+    for row in judged.filter(
+        pc.is_in(judged["seq"], pa.array([each.seq or 0 for each in faults], pa.int64()))
+    ).to_pylist():
+        if (place := tuple(row[name] for name in _PLACE)) in wanted and row["rel_l2"] and not row["check_kind"]:
+            is_logits = {name: row[name] for name in ("step", "target_norm", "golden_norm")} in logits
+            asked[place] = row, files.get(place[:3]) if row["by_samples"] else None, is_logits
+    found = _look(run, plans, _place, asked)
+
+    def placed(fault: Fault) -> Fault:
+        named, located = next((found[key] for key in _keys(fault) if key in found), (None, None))
+        if named:
+            fault = replace(fault, kind=named[0], kind_detail=named[1])
+        if not located:
+            return fault
+        # An index along the joined axis would mean nothing.
+        is_open = fault.kind in (Kind.UNEXPLAINED, Kind.LOCALISED)
+        is_kept = fault.kind_detail and (not is_open or f"axis {located.last_axis}" in fault.kind_detail)
+        words = f"{fault.kind_detail}; {located.words}" if is_kept else located.words
+        kind = (Kind.LOCALISED if located.is_local else Kind.UNEXPLAINED) if is_open else fault.kind
+        return replace(fault, kind=kind, kind_detail=words, rank=fault.rank if located.rank is None else located.rank)
+
+    return replace(judgement, faults=list(map(placed, judgement.faults)))
+
+
 def with_excess(run: Run, plans: Sequence[Plan], tensors: pa.Table) -> pa.Table:
     """Return the table, with what an override's atol and rtol need where the largest error does not settle them."""
     if not any(override.rtol for override in run.settings.rules.overrides):
@@ -87,8 +123,23 @@ def with_infinite_maxima(run: Run, plans: Sequence[Plan], tensors: pa.Table) -> 
     return arrow.with_columns(tensors, {"target_max": pc.if_else(pa.array(is_positive), np.inf, tensors["target_max"])})
 
 
+def _keys(fault: Fault) -> list[Place]:
+    return [fault.place, (fault.step, None, fault.model, fault.seq)]
+
+
 def _has_positive_inf(view: View, _same: View) -> bool:
     return any((view.read(box) == np.inf).any() for box, _ in Chunks.of(view.shape))
+
+
+def _place(
+    target: View, golden: View, row: Row, file: Path | None, is_logits: bool
+) -> tuple[Named | None, samples.Located | None]:
+    rounding = max(dtypes.round_off(row["dtype"]), dtypes.round_off(row["golden_dtype"]))
+    noise = rounding if row["limit_rel_l2"] is None else row["limit_rel_l2"]
+    tokens, rows = scratch.load(file) if file else (None, {})
+    name = row["name"]
+    located = samples.locate(target, golden, tokens, rows[name], noise, name) if tokens and name in rows else None
+    return samples.of_logits(target, golden, noise) if is_logits else None, located
 
 
 def _name(target: View, golden: View, row: Row, noise: float) -> Named | None:

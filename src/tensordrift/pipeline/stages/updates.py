@@ -1,37 +1,26 @@
-"""Updates: workers measure each weight's change in a step, against the golden's change and the optimizer's formula."""
+"""Jobs for updates: each weight's change in a step, against the golden's change and the optimizer's formula."""
 
 import json
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import pyarrow as pa
-import pyarrow.compute as pc
-
-from tensordrift.columns import among
 from tensordrift.formats.records import Tensor, Trace
 from tensordrift.metrics.updates import Change, update_error
 from tensordrift.pairing.parts import RankStep
 from tensordrift.pairing.traces import Paired, TensorPair
 from tensordrift.pairing.weights import part_of, weight_of
-from tensordrift.pipeline.run import Run
 from tensordrift.recomputing.optimizers import Step, own_update_error
 from tensordrift.runtime import scratch
-from tensordrift.runtime.batches import Batch, make_batches
-from tensordrift.runtime.dispatch import BatchResult, JobKey, work_through
 from tensordrift.runtime.plans import Plan
-from tensordrift.runtime.retries import is_last_attempt
-from tensordrift.store import arrow, schema
 from tensordrift.tensors import dtypes
 from tensordrift.tensors.boxes import squeezed
 from tensordrift.tensors.transforms import reshape
 from tensordrift.tensors.views import View
-from tensordrift.vocabulary import Phase, Role, Status
+from tensordrift.vocabulary import Phase, Role
 
-_FOLDER = "updates"
 _COARSEST = dtypes.round_off("bfloat16")  # a coarser weight is a quantised copy, and no optimizer steps it
 
 
@@ -46,6 +35,12 @@ class UpdateJob(NamedTuple):
     def bytes(self) -> int:
         views = [view for change in (*(self.changes or ()), self.gradients or ()) for view in change]
         return sum(view.nbytes for view in (*views, *(self.steps[0].views if self.steps else ())))
+
+    def measure(self) -> dict[str, Any]:
+        of_change = self.changes and update_error(*self.changes, self.gradients)
+        errors = of_change, self.steps and own_update_error(*self.steps)
+        columns = {name: value for each in errors if each for name, value in each._asdict().items()}
+        return columns | {"update_from": self.from_step}
 
 
 class _Weights(NamedTuple):
@@ -85,48 +80,16 @@ def plan_updates(rank_step: RankStep, plan: Plan, paired: Paired, target: Trace)
         )
 
 
-def split_updates(run: Run, plans: Sequence[Plan]) -> list[Batch]:
-    """Return the batches of updates to measure. Only two steps' weights of each rank are held at a time."""
+def update_jobs(plans: Sequence[Plan]) -> Iterator[tuple[Plan, list[UpdateJob]]]:
+    """Yield each plan with its jobs. Only the latest step's weights of each rank are held."""
     latest: dict[tuple[object, ...], _Weights] = {}
-    own_plans = []
-    for plan in (each for each in plans if each.file("weights").exists()):
+    for plan in plans:
+        if not plan.file("weights").exists():
+            yield plan, []
+            continue
         weights: _Weights = scratch.load(plan.file("weights"))
-        jobs = [*_between(latest[weights.series], weights)] if weights.series in latest else []
+        yield plan, [*(_between(latest[weights.series], weights) if weights.series in latest else ()), *weights.jobs]
         latest[weights.series] = weights
-        if jobs := sorted([*jobs, *weights.jobs], key=lambda job: job.row):
-            own_plans.append(Plan(plan.folder / _FOLDER, plan.number, plan.place))
-            own_plans[-1].folder.mkdir(exist_ok=True)
-            own_plans[-1].save(None, jobs, [(job.row, job.bytes, 1) for job in jobs])
-    return make_batches(own_plans, run.budget, may_cut=False)
-
-
-def measure_updates(run: Run, batch: Batch) -> Path:
-    """Return the file of one batch's measurements, which a worker process takes."""
-    return run.workers.call(_measure_in_worker, batch, is_last_attempt())
-
-
-def with_updates(run: Run, rows: pa.Table, first_rows: Sequence[int], measured: Sequence[Path]) -> pa.Table:
-    """Return the rows with their updates' errors. `first_rows` gives the row at which each plan begins."""
-    results: list[BatchResult] = list(map(scratch.load, measured))
-    failures = [why for found in results for why in found.failures.values()]
-    if failures and not pc.any(among(rows["status"], Status.UNREADABLE)).as_py():
-        run.problems.append(f"{len(failures):,} updates could not be measured: {min(failures)}")
-    found = {first_rows[plan] + row: columns for each in results for plan, row, columns in each.extras}
-    at = pc.index_in(pa.arange(0, len(rows)), pa.array(list(found), pa.int64()))
-    names = {name for columns in found.values() for name in columns}
-    own = {name: arrow.column([each.get(name) for each in found.values()], schema.TENSORS[name]) for name in names}
-    return arrow.with_columns(rows, {name: pc.coalesce(column.take(at), rows[name]) for name, column in own.items()})
-
-
-def _measure_in_worker(batch: Batch, last_attempt: bool) -> Path:
-    found = []
-
-    def measure(job: UpdateJob, key: JobKey, _chunks: range) -> None:
-        errors = job.changes and update_error(*job.changes, job.gradients), job.steps and own_update_error(*job.steps)
-        columns = {name: value for each in errors if each for name, value in each._asdict().items()}
-        found.append((key[0], job.row, columns | {"update_from": job.from_step}))
-
-    return work_through(batch, last_attempt, measure)._replace(extras=found).save(batch)
 
 
 def _between(earlier: _Weights, later: _Weights) -> Iterator[UpdateJob]:

@@ -1,4 +1,4 @@
-// The three charts. Plotly reads tags in any text it is given, so every name goes through `literal`.
+// The charts. Plotly reads tags in any text it is given, so every name goes through `literal`.
 "use strict";
 
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
@@ -120,6 +120,27 @@ function drawHeat() {
   });
 }
 
+function drawTokens() {
+  const rows = records(data.tokens);
+  const scale = logScale([...data.tokens.kl, ...data.tokens.gap]);
+  const hover = (row) => `<b>position ${row.position}${row.last > row.position ? ` to ${row.last}` : ""}</b>, ${row.tokens} tokens`
+    + (row.kl === null ? "" : `<br>KL ${brief(row.kl)}, at most ${brief(row.worst_kl)}<br>${row.flips} with another top token`)
+    + (row.gap === null ? "" : `<br>gap in log-probability ${brief(row.gap)}`);
+  const series = (label, name, chosen, style) => {
+    const known = chosen.filter((row) => row[name] !== null);
+    return { name: label, x: pluck(known, "position"), y: pluck(known, name).map(scale.at), hovertext: known.map(hover), ...style };
+  };
+  const line = (name) => ({ mode: "lines+markers", line: { color: colour(name), width: 1.5 }, marker: { size: 4 } });
+  return plot("tokens", [
+    series("KL", "kl", rows, line("ok")),
+    series("gap in log-probability", "gap", rows, line("inherited")),
+    series("another top token", "kl", rows.filter((row) => row.flips), { mode: "markers", marker: { symbol: "x", size: 8, color: colour("ink") } }),
+  ], {
+    height: 240, yaxis: { ...scale.axis, title: { text: "nats" } },
+    xaxis: { title: { text: "position" }, zeroline: false, showgrid: false, tickformat: ",d" },
+  });
+}
+
 function drawTrend() {
   const runs = records(data.trend).map((run, place) => ({ ...run, place }));
   const scale = logScale(["largest", "typical", "of_op"].flatMap((name) => data.trend[name]));
@@ -145,7 +166,7 @@ function drawTrend() {
   });
 }
 
-const charts = Object.entries({ order: drawOrder, heat: drawHeat, trend: drawTrend });
+const charts = Object.entries({ order: drawOrder, heat: drawHeat, tokens: drawTokens, trend: drawTrend });
 Promise.all(charts.map(([id, draw]) => document.getElementById(id) && draw())).then(() => {
   document.body.dataset.drawn = "true";
 });

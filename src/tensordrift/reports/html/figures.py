@@ -48,9 +48,9 @@ FROM run WHERE local_ratio IS NOT NULL GROUP BY place // $width ORDER BY min(pla
 _HEAT = f"""
 SELECT place // $width AS "column", band, min(rank) AS first_rank,
        unnest(arg_max({{step: step, rank: rank, op: op, status: status, error: rel_l2}}, {_WORST}))
-FROM run JOIN (
+FROM cells JOIN (
     SELECT rank AS known, if(rank IS NULL, 0, ntile($bands) OVER (PARTITION BY rank IS NULL ORDER BY rank)) AS band
-    FROM (SELECT DISTINCT rank FROM run)
+    FROM (SELECT DISTINCT rank FROM cells)
 ) ON rank IS NOT DISTINCT FROM known
 WHERE role IS DISTINCT FROM 'input' OR gravity >= 3
 GROUP BY "column", band ORDER BY band, "column"
@@ -81,11 +81,27 @@ GROUP BY night, run_id, shown.started_at, verdict ORDER BY night
 """
 
 
+# An output that was joined from several ranks stands in the heat map as a whole, and as each rank's part.
+_PARTS = """
+CREATE TEMP TABLE cells AS
+WITH parts AS (SELECT step, coalesce(model, '') AS model, seq, rank, rel_l2 FROM rank_errors)
+SELECT place, step, seq, op, role, parts.rank, parts.rel_l2, least(gravity, 2) AS gravity,
+       if(gravity > 2, 'part of a fault', status) AS status
+FROM run JOIN parts USING (step, model, seq) WHERE run.rank IS NULL
+UNION ALL BY NAME SELECT place, step, seq, op, role, rank, rel_l2, gravity, status FROM run
+"""
+_TOKENS = """
+SELECT min(position) AS position, max(position) AS last, count(*) AS tokens, avg(kl) AS kl, max(kl) AS worst_kl,
+       avg(abs(logprob_gap)) AS gap, count_if(NOT top_agrees)::BIGINT AS flips
+FROM tokens GROUP BY position // (SELECT max(position) // $points + 1 FROM tokens) ORDER BY min(position)
+"""
+
+
 def figures(store: Path, run_id: str, faulty_op: str | None) -> dict[str, Any]:
     with sql.connect(store, _TREND) as database:
         trend = _columns(database, _TREND, {"run": run_id, "op": faulty_op})
-    with sql.connect(store, _RUN, [run_id]) as database:
-        database.execute(_RUN)
+    with sql.connect(store, _RUN + _PARTS + _TOKENS, [run_id]) as database:
+        database.execute(_RUN).execute(_PARTS)
         [(places, rows, ordered)] = database.execute(_SIZE).fetchall()
         widths = {"order": -(-places // POINTS), "heat": -(-places // CELLS[0])}
         return {
@@ -97,6 +113,7 @@ def figures(store: Path, run_id: str, faulty_op: str | None) -> dict[str, Any]:
             "order": _columns(database, _ORDER, {"width": widths["order"]}),
             "own": _columns(database, _OWN, {"width": widths["order"]}),
             "heat": _columns(database, _HEAT, {"width": widths["heat"], "bands": CELLS[1]}),
+            "tokens": _columns(database, _TOKENS, {"points": CELLS[0]}),
             "trend": trend,
             "table": _columns(database, _TABLE),
         }

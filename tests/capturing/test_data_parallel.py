@@ -1,0 +1,71 @@
+"""Unmodified DDP and FSDP2 on two gloo ranks with samples of their own, against one process with the whole batch."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("torch")
+
+from tests.capturing.decoder import Decoder, generate, padded, run, train
+from tests.capturing.ranks import two_ranks
+
+pytestmark = pytest.mark.xdist_group("data-parallel captures")
+
+
+@pytest.fixture(scope="module")
+def dumps(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data_parallel")
+    with two_ranks("data_parallel", folder):
+        train(folder / "whole", Decoder(), [range(4)])
+        train(folder / "whole_unrecorded", Decoder(), [range(4)], recorded=False)
+        run(folder / "forced", padded(generate(folder / "decoded", Decoder())))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("target", "golden"),
+    [
+        *((f"{kind}_{dtype}", "whole") for kind in ("ddp", "fsdp") for dtype in ("float32", "bfloat16")),
+        ("whole", "ddp_float32"),
+        ("unrecorded", "whole_unrecorded"),
+        ("tp", "forced"),
+    ],
+)
+def test_a_healthy_run_passes_with_everything_paired(dumps, compare, target, golden):
+    result = compare(dumps / target, dumps / golden)
+    assert (result.verdict, set(result.counts) - {"identical", "ok", "skipped"}) == ("pass", set()), result
+
+
+@pytest.mark.parametrize(
+    ("target", "words"),
+    [
+        ("unsynced", "gradients were not reduced over the ranks"),
+        ("means", "a mean of means over unequal parts"),
+        ("twice", "twice, as in row 0 of rank 0 and in row 0 of rank 1; no rank of the target took 1"),
+        ("clipped_by_rank", "gradients were clipped by rank"),
+    ],
+)
+def test_a_fault_of_data_parallelism_is_named_once(dumps, compare, target, words):
+    [detail] = compare(dumps / target, dumps / "whole").faults.detail
+    assert words in detail
+
+
+@pytest.mark.parametrize(("target", "golden"), [("scaled", "whole"), ("tp_scaled", "forced")])
+def test_sql_says_which_rank_is_worst(dumps, compare, sql, target, golden):
+    fault = compare(dumps / target, dumps / golden).first_fault
+    assert ("layers.1.mlp" in fault.op, fault.rank) == (True, 1), fault
+    name = (
+        "Module.layers.1.mlp.down_proj.Linear.forward.0.output.0"
+        if target == "scaled"
+        else "Module.layers.1.mlp.up_proj.Linear.forward.0.output.0"
+    )
+    right, wrong = sql(f"SELECT rel_l2 FROM rank_errors WHERE step = 0 AND name = '{name}' ORDER BY rank")
+    assert right["rel_l2"] < 1e-5 < 5e-4 < wrong["rel_l2"]
+
+
+def test_the_manual_s_recipes_answer(dumps, compare_only, sql):
+    compare_only(dumps / "scaled", dumps / "whole", steps=0)
+    manual = (Path(__file__).parents[2] / "docs/sql.md").read_text()
+    ranks, tokens = map(sql, re.findall(r"```sql\n([^`]*FROM (?:tokens|rank_errors)[^`]*)```", manual))
+    assert ([row["rank"] for row in ranks], tokens[0]["sequence"] in (1, 3)) == ([1, 0], True)
