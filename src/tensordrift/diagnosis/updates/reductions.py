@@ -32,8 +32,9 @@ def narrow_reductions(rows: Rows, rules: Rules, weights: Indices) -> Reductions:
     own, sizes = gradients & rows.among("phase", Phase.BACKWARD), rows["golden_norm"] / np.sqrt(rows.size)
     for side in Side:
         varies = rows[f"{side}_min"] < rows[f"{side}_max"]
+        wide = reduced & ~rows.among("dtype" if side is Side.TARGET else "golden_dtype", *NARROW)
         held = {
-            dtype: fits(rows, side, dtype, reduced) & np.isin(weights, weights[own & ~fits(rows, side, dtype, own)])
+            dtype: fits(rows, side, dtype, wide) & np.isin(weights, weights[own & ~fits(rows, side, dtype, own)])
             for dtype in NARROW
         }
         # Some numbers of either dtype fit the other, but most do not.

@@ -18,7 +18,7 @@ from tensordrift.tensors.transforms import permute
 from tensordrift.tensors.views import Array, View
 from tensordrift.vocabulary import Role
 
-NO_ROWS = "it has no row for each token, as a mask, a cache or a mean loss has not"
+NO_ROWS = "it has no row for each token, like a mask, a cache or a mean loss"
 _OTHER_POSITIONS = "it depends on the positions, which the two sides count differently"
 _PER_CALL = "a plain value that may depend on the batch"
 _OF_BATCH = re.compile(r"(?i)mask|cache|past_key|seq_?lens|labels|(^|[._])(positions?|position_ids|pos)$")
