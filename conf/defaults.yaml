@@ -49,7 +49,7 @@ rules:
   #     atol: 1.0e-3      # with rtol: abs(t - g) <= atol + rtol * abs(g) for every element
   #     rtol: 0.01
   #     exact: true       # equal values
-  #   - match: "*.logits" # means over the tokens of logits or log-probabilities:
+  #   - match: "*logits"  # means over the tokens of logits or log-probabilities:
   #     softmax_kl: 1.0e-3       # at most
   #     top_agreement: 0.98      # at least
   #     logprob_gap: 0.05        # at most

@@ -37,6 +37,7 @@ class Check(StrEnum):
     BIAS = "bias"
     WORST_TOKEN = "worst_token"
     WORST_ELEMENT = "worst_element"
+    DISTRIBUTION = "distribution"
     SAMPLES = "samples"
     UPDATE = "update"
     SETTINGS = "settings"

@@ -290,3 +290,36 @@ def test_a_weight_that_changes_between_calls_is_stored_again(compare, target, go
             model.weight.data[3, 5] += change
             model(torch.ones(128))
     assert compare(target, golden).first_fault.tensor.endswith("forward.1.parameters.weight")
+
+
+class Scorer(nn.Module):
+    """Returns one thing about its decoder's logits: `what`, rightly or not."""
+
+    def __init__(self, what, is_right=True):
+        super().__init__()
+        self.decoder, self.what, self.is_right = Decoder(), what, is_right
+
+    def forward(self, input_ids, mask=None, labels=None):
+        logits = self.decoder(input_ids, mask)
+        if self.what == "pooled":
+            weights = mask[..., None] if self.is_right else torch.ones_like(mask)[..., None]
+            return (logits * weights).sum(1) / weights.sum(1)
+        following = labels[:, 1:] if self.is_right else labels[:, :-1]
+        reduction = "mean" if self.what == "loss" else "none"
+        return nn.functional.cross_entropy(logits[:, :-1].mT, following, reduction=reduction)
+
+
+def scored(folder, model, *batches):
+    with tensordrift.capture(model, folder), torch.no_grad():
+        for ids, mask in (padded(texts).values() for texts in batches):
+            model(ids, mask, labels=ids.masked_fill(mask == 0, -100))  # nothing names the mask
+    return folder
+
+
+@pytest.mark.parametrize("what", ["pooled", "by token", "loss"])
+@pytest.mark.parametrize("is_right", [True, False])
+def test_a_result_that_has_no_row_for_each_token_is_checked(compare, target, golden, what, is_right):
+    scored(target, Scorer(what, is_right), TEXTS[:3], TEXTS[3:])
+    result = compare(target, scored(golden, Scorer(what), *([text] for text in TEXTS)))
+    blamed = result.first_fault and result.first_fault.op
+    assert (result.verdict, blamed) == (("pass", None) if is_right else ("fail", "Module.Scorer.forward.0")), result

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.dumps import normal, write_npy
+from tests.dumps import BF16, normal, write_npy
 
 LOGITS = 3 * normal(4, 64, 50)
 NOISY = LOGITS + 0.04 * normal(4, 64, 50, seed=1)
@@ -81,6 +81,29 @@ def test_each_can_be_a_limit(judge, name, loose, tight):
         assert judge("logits", NOISY, LOGITS, {"rules": rules}, input_ids=CHOSEN).verdict == verdict
 
 
+@pytest.mark.parametrize(("by", "check"), [(0, None), (3, "distribution")])
+def test_an_offset_that_all_logits_share_hides_no_wrong_top(judge, by, check):
+    logits = 3 * normal(2, 32, 2000) - 80
+    target = np.where(logits == logits.max(-1, keepdims=True), logits - by, logits).astype(BF16).astype(np.float32)
+    result = judge("logits", target, logits)
+    assert (result.verdict, result.tensors.failed_check.dropna().tolist()) == (
+        "fail" if by else "pass",
+        [check] * bool(by),
+    )
+
+
+def test_logits_of_other_tokens_are_no_shift(judge):
+    offsets = 30 * normal(4, 64, 1, seed=2)
+    assert "shifted" not in judge("logits", np.roll(LOGITS + offsets, 1, 1), LOGITS + offsets).first_fault.detail
+
+
+@pytest.mark.parametrize("where", [np.s_[:0], np.s_[7], np.s_[:, -2:]], ids=["none", "a sequence", "the last tokens"])
+def test_a_drift_in_a_part_of_the_batch_is_found(judge, where):
+    golden = -np.abs(normal(64, 128))
+    result = judge("logprobs", lowered(golden + 0.04 * np.expm1(golden) * normal(64, 128, seed=1), where, 0.1), golden)
+    assert result.verdict == ("fail" if golden[where].size else "pass")
+
+
 def test_a_limit_that_cannot_be_measured_does_not_pass(judge):
     result = judge("hidden", NOISY, LOGITS, {"rules": {"overrides": [{"match": "hidden", "softmax_kl": 1}]}})
     assert (result.verdict, "have no measure for" in result.problems[0]) == ("incomplete", True)
@@ -96,8 +119,8 @@ def test_log_probabilities_may_be_as_far_off_as_bfloat16_makes_them(judge, form)
     assert judge("logprobs", form(NOISY / 1.1), form(LOGITS)).verdict == "fail"
 
 
-def with_one_wrong(values):
-    values[2, 5] -= 1.5
+def lowered(values, where, by):
+    values[where] -= by
     return values
 
 
@@ -108,7 +131,7 @@ def with_one_wrong(values):
         (of_chosen(NOISY / 0.95), "as at a lower temperature"),
         (of_chosen(LOGITS) + 0.03, "nearly every token is likelier in the target"),
         (of_chosen(NOISY) + 0.03, "off"),
-        (with_one_wrong(of_chosen(NOISY)), "off"),
+        (lowered(of_chosen(NOISY), (2, 5), 1.5), "1.5 at most"),
         (of_chosen(LOGITS + 8 * (NOISY - LOGITS)), "off"),
     ],
     ids=["hotter", "colder", "renormalised", "drifted", "one token", "noisier"],
@@ -120,4 +143,7 @@ def test_a_fault_is_still_found_in_log_probabilities(judge, target, words):
 @pytest.mark.parametrize(("mask", "verdict"), [("response_mask", "pass"), ("padding_mask", "fail")])
 def test_only_a_mask_of_real_tokens_leaves_the_others_out(judge, mask, verdict):
     is_real = np.arange(64) < np.array([[64], [40], [50], [30]])
-    assert judge("logprobs", of_chosen(NOISY) * is_real, of_chosen(LOGITS), **{mask: is_real}).verdict == verdict
+    assert (
+        judge("logprobs", np.where(is_real, of_chosen(NOISY), -np.inf), of_chosen(LOGITS), **{mask: is_real}).verdict
+        == verdict
+    )

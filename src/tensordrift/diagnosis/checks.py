@@ -7,6 +7,7 @@ import numpy as np
 from tensordrift.diagnosis.arrays import Flags, Numbers, constant
 from tensordrift.diagnosis.facts import Facts
 from tensordrift.diagnosis.tolerance import Tolerance
+from tensordrift.vocabulary import Check
 
 # Margins, as multiples of `rules.margins.gain`.
 ACROSS_GAP = 1.5  # for a gradient, and wherever several steps lie between two dumped tensors
@@ -21,6 +22,8 @@ _ROUNDINGS = 2  # that a weight may have been through
 _DOMINANT = 0.75  # the share of the squared error that makes a scale or an offset its cause
 _BLIND_BIAS, _BLIND_ELEMENT = 0.25, 0.5  # of the bound: they stand in where nothing is known upstream
 _WRONG_WEIGHT = 0.4  # a scale or an offset that no drift in training gives a weight
+_BEST_LOGIT = 4  # standard deviations above the mean
+_FEWEST_NATS = 0.1  # less is left to the other checks
 _RISE = 1.5  # times: a pattern counts only if the error of the whole has grown too
 
 
@@ -144,6 +147,23 @@ def worst_element(run: Facts, tolerance: Tolerance) -> Outcome:
     return Outcome(_shows_pattern(run) & ~rows.is_summed, worst, limit)
 
 
+def distribution(run: Facts, tolerance: Tolerance) -> Outcome:
+    """Return the error of the likely tokens' logits, in nats. An offset that all logits share hides it in the others.
+
+    That error is the root of twice the KL divergence. It is held to the logits' rounding and the error of their spread.
+    """
+    rows, size = run.rows, run.errors.golden_rms
+    if not (applies := rows.has("centred_rms")).any():
+        return Outcome(applies, tolerance.error, tolerance.error)
+    spread, share = rows["centred_rms"], run.rules.margins.gain / 4
+    rounding = run.noise.floor * (size + _BEST_LOGIT * spread)
+    relative = np.where(run.is_blind | ~rows.is_ordered, run.noise.bound, run.rules.margins.gain * tolerance.expected)
+    handed_on = 2 * np.minimum(rows["centred_rmse"], np.maximum(tolerance.upstream, tolerance.explains) * size)
+    limit = np.maximum(share * rounding + np.maximum(relative * spread, handed_on), _FEWEST_NATS)
+    applies = applies & _shows_pattern(run) & ~tolerance.waives(Check.WORST_TOKEN)
+    return Outcome(applies, np.sqrt(2 * rows["softmax_kl"]), limit)
+
+
 def _shows_pattern(run: Facts) -> Flags:
     """Return the rows of real values, less those that are within the margin of the noise run."""
     rows = run.rows
@@ -156,4 +176,4 @@ def _shows_pattern(run: Facts) -> Flags:
 OF_SIZE = (growth, statistics, argument, bound, parameter, replica, samples, exact)
 OF_FORM = (shape, nonfinite)
 OF_OP = (local_error,)  # an op that passes it, with a golden's formula, is cleared of those of size and pattern
-OF_PATTERN = (bias, worst_token, worst_element)  # they need values
+OF_PATTERN = (bias, worst_token, worst_element, distribution)  # they need values

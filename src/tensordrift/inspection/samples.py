@@ -5,29 +5,30 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensordrift.diagnosis.rows import Row
 from tensordrift.diagnosis.verdict.kinds import Named
 from tensordrift.inspection.batching import cause_of
 from tensordrift.inspection.kinds import ranges_in_brief
 from tensordrift.inspection.profile import AxisErrors
+from tensordrift.metrics.distributions import centred
 from tensordrift.pairing.samples.tokens import Tokens
+from tensordrift.tensors import dtypes
 from tensordrift.tensors.boxes import Chunks
-from tensordrift.tensors.gathered import rows_of
 from tensordrift.tensors.transforms import reshape
 from tensordrift.tensors.views import Array, View
 from tensordrift.vocabulary import Kind
 
 _SMALL_TOKEN = 0.1  # of a typical one: a smaller token's error is measured against this
 _ABOVE_THE_BEST = 3  # times the error of the best tenth of the tokens
-_SAMPLE = 64  # tokens
-_MASKED = 1e3  # below a token's best logit
-_EXPLAINS = 3  # times
+_EXPLAINS, _CLEARLY = 3, 1.5  # times
+_UNNOTICED = 0.05  # nats
 
 
 class Located(NamedTuple):
     words: str
     is_local: bool  # at most half of the tokens are off
     rank: int | None  # that has all of those
-    last_axis: int
+    last_axis: int | None  # None if that is the tokens'
 
 
 def token_sums(target: View, golden: View, count: int) -> tuple[Array, Array]:
@@ -61,7 +62,7 @@ def locate(target: View, golden: View, tokens: Tokens, rows: Array, noise: float
     errors = np.sqrt(squares / np.maximum(sizes, _SMALL_TOKEN**2 * sizes.mean() or 1))
     if not errors.any():
         return None
-    off = rows[errors >= min(max(noise, _ABOVE_THE_BEST * float(np.quantile(errors, 0.1))), errors.max() / 2)]
+    off = rows[errors > min(max(noise, _ABOVE_THE_BEST * float(np.quantile(errors, 0.1))), errors.max() / 2)]
     first = int(off[np.lexsort((tokens.sequence[off], tokens.position[off]))[0]])
     noun, whose = ("tokens", "sequence") if tokens.are_texts else ("samples", "sample")
     call = [
@@ -77,28 +78,22 @@ def locate(target: View, golden: View, tokens: Tokens, rows: Array, noise: float
         words += f"; {cause}"
     ranks = np.unique(tokens.rank[off])
     rank = int(ranks[0]) if len(ranks) == 1 and np.ptp(tokens.rank) else None
-    return Located(words, 2 * len(off) <= len(rows), rank, len(target.shape) - 1)
+    last_axis = len(target.shape) - 1 if math.prod(target.shape) > len(rows) else None
+    return Located(words, 2 * len(off) <= len(rows), rank, last_axis)
 
 
-def of_logits(target: View, golden: View, noise: float) -> Named | None:
+def of_logits(target: View, golden: View, row: Row, noise: float) -> Named | None:
     """Return a shift or a temperature, if undoing it leaves only noise."""
-    count = math.prod(target.shape[:-1])
-    ours, theirs = (
-        rows_of(view, count, np.unique(np.linspace(0, count - 1, _SAMPLE).astype(int))) for view in (target, golden)
-    )
-    with np.errstate(all="ignore"):
-        is_seen = (theirs >= theirs.max(1, keepdims=True) - _MASKED) & np.isfinite(ours)
-        counts = is_seen.sum(1, keepdims=True)
-        before = np.linalg.norm(np.where(is_seen, ours - theirs, 0))
-        own, other = (
-            np.where(is_seen, each - each.sum(1, keepdims=True, where=is_seen) / counts, 0).ravel()
-            for each in (ours, theirs)
-        )
-        enough = min(noise * np.linalg.norm(np.where(is_seen, theirs, 0)), before / _EXPLAINS)
-        factor = own @ other / (other @ other)
-        after_shift, after_scale = np.linalg.norm(own - other), np.linalg.norm(own / factor - other)
-    if factor > 0 and after_scale <= enough and _EXPLAINS * after_scale < after_shift:
+    ours, theirs = centred(target, golden)
+    if not (theirs.any() and row["n"] and math.isfinite(row["rel_l2"])):
+        return None
+    factor, root = ours @ theirs / (theirs @ theirs), math.sqrt(len(theirs))
+    after_shift, after_scale = (float(np.linalg.norm(ours / each - theirs)) / root for each in (1, factor or 1))
+    size = row["golden_norm"] / math.sqrt(row["n"])
+    rounding = max(dtypes.round_off(view.dtype) for view in (target, golden)) * size
+    enough = min(noise * size, row["rmse"] / _EXPLAINS, noise * np.linalg.norm(theirs) / root + rounding)
+    if factor > 0 and after_scale <= enough and _CLEARLY * after_scale < after_shift:
         return Kind.SCALED, f"scaled by {factor:#.3g}, as by a temperature of {1 / factor:#.3g} times the golden's"
-    if after_shift <= enough:
+    if after_shift <= enough and after_shift <= max(rounding / 2, _UNNOTICED):
         return Kind.OFFSET, "each token's logits are shifted alike, which changes no probability"
     return None

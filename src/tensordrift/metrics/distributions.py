@@ -1,15 +1,20 @@
 """Logits as distributions: for each token, the KL divergence of the softmax, the top token, and log-probabilities."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from tensordrift.tensors.boxes import CHUNK_ELEMENTS
+from tensordrift.tensors.gathered import rows_of
 from tensordrift.tensors.transforms import reshape
 from tensordrift.tensors.views import Array, View
 
-CLEAR_TREND = 3.5  # standard errors
+CLEAR_TREND, BY_CHANCE = 3.5, 4  # standard errors
+DEVIATION = 1.5  # of the gaps, in their mean size
+_FEWEST, _SAMPLE = 8, 64  # tokens
+_MASKED = 1e3  # below a token's best logit
 _CERTAIN = 1e-4  # of 1 - p: a smaller one is mostly rounding
 _MODERATE = 30  # a larger gap between two logits takes the exact way
 _NORMALISED = 0.05  # in the logarithm of the probabilities' sum
@@ -51,13 +56,35 @@ def of_logits(target: View, golden: View, following: Array) -> ByToken:
     return ByToken(*map(np.concatenate, zip(*blocks, strict=True)))
 
 
-def summed_up(found: ByToken) -> dict[str, float | None]:
-    """Return the columns of `tensors`: means over the tokens."""
+def centred(target: View, golden: View) -> tuple[Array, Array]:
+    """Return both sides' logits of some tokens, less each token's mean. Those that are masked are left out."""
+    count = math.prod(target.shape[:-1])
+    chosen = np.unique(np.linspace(0, count - 1, _SAMPLE).astype(int))
+    ours, theirs = (rows_of(view, count, chosen) for view in (target, golden))
     with np.errstate(all="ignore"):
-        is_known = ~np.isnan(found.golden_logprob)
+        is_seen = (theirs >= theirs.max(1, keepdims=True) - _MASKED) & np.isfinite(ours) & np.isfinite(theirs)
+        counts = is_seen.sum(1, keepdims=True)
+        own, other = ((each - each.sum(1, keepdims=True, where=is_seen) / counts)[is_seen] for each in (ours, theirs))
+    return own, other
+
+
+def of_centred(target: View, golden: View) -> dict[str, float]:
+    """Return the columns of `tensors` that give the size of the centred logits, and of their error."""
+    ours, theirs = centred(target, golden)
+    root = math.sqrt(len(ours) or 1)
+    return {
+        "centred_rms": float(np.linalg.norm(theirs)) / root,
+        "centred_rmse": float(np.linalg.norm(ours - theirs)) / root,
+    }
+
+
+def summed_up(found: ByToken, groups: Sequence[Array]) -> dict[str, float | None]:
+    """Return the columns of `tensors`: means over the tokens. `groups` has each token's sequence, and its position."""
+    with np.errstate(all="ignore"):
+        has_top = len(found.golden_top) and found.golden_top[0] >= 0
+        is_known = ~np.isnan(found.golden_logprob) | (not has_top)
         golden = found.golden_logprob[is_known]
         gap = np.where(found.target_logprob[is_known] == golden, 0, found.target_logprob[is_known] - golden)
-        has_top = len(found.golden_top) and found.golden_top[0] >= 0
         return {
             "softmax_kl": float(found.kl.mean()) if has_top else None,
             "top_agreement": float((found.target_top == found.golden_top).mean()) if has_top else None,
@@ -65,8 +92,17 @@ def summed_up(found: ByToken) -> dict[str, float | None]:
             "importance_ratio": float(np.exp(gap).mean()) if len(gap) else None,
             "logprob_worst": float(np.abs(gap).max()) if len(gap) else None,
             "logprob_trend": None if has_top else _trend(gap[golden != 0], golden[golden != 0]),
+            "logprob_drift": None if has_top else max(_drift(gap, each) for each in groups),
             "logprob_count": len(gap),
         }
+
+
+def _drift(gap: Array, group: Array) -> float:
+    """Return by how much the median gap of some group lies further from 0 than chance explains, in nats."""
+    order = np.lexsort((gap, group))
+    _, starts, counts = np.unique(group[order], return_index=True, return_counts=True)
+    by_chance = BY_CHANCE * DEVIATION * np.abs(gap).sum() / max(len(gap), 1) / np.sqrt(counts)
+    return float((np.abs(gap[order][starts + counts // 2]) - by_chance).max(initial=0, where=counts >= _FEWEST))
 
 
 def _trend(gap: Array, golden: Array) -> float | None:
@@ -74,7 +110,7 @@ def _trend(gap: Array, golden: Array) -> float | None:
 
     It is a rank correlation. Noise has none, once each gap is divided by 1 - p, with which it grows.
     """
-    if len(gap) < 8 or not (np.isfinite(gap).all() and gap.any()):
+    if len(gap) < _FEWEST or not (np.isfinite(gap).all() and gap.any()):
         return None
     middle = golden + gap / 2  # either side alone would line up with its own noise
     weighed = gap / np.maximum(-np.expm1(middle), _CERTAIN)

@@ -73,7 +73,7 @@ TENSORS = {
     # Where some tensors have no partner: a tensor's place in its own side's order, or -1 if that is unknown.
     **_columns(INT, "target_place golden_place"),
     "rank_is_device": BOOL,
-    **_columns(FLOAT, "logprob_worst logprob_trend"),
+    **_columns(FLOAT, "logprob_worst logprob_trend logprob_drift centred_rms centred_rmse"),
     "logprob_count": INT,
     "by_samples": BOOL,
     "hides": BOOL,

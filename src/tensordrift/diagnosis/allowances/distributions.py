@@ -5,7 +5,7 @@ import numpy as np
 from tensordrift.diagnosis.checks import TINY
 from tensordrift.diagnosis.facts import Facts
 from tensordrift.diagnosis.tolerance import Allowed, Tolerance, waived
-from tensordrift.metrics.distributions import CLEAR_TREND
+from tensordrift.metrics.distributions import BY_CHANCE, CLEAR_TREND, DEVIATION
 from tensordrift.tensors import dtypes
 from tensordrift.vocabulary import Check
 
@@ -13,9 +13,8 @@ _NAMED = r"(?i)(log_?prob(abilitie)?s?|logps)([^a-z/][^/]*)?$"
 _BFLOAT16 = dtypes.round_off("bfloat16")
 # In nats. bfloat16 holds a logit of 16 to 32 in steps of 0.125. benchmarks/logprobs.py measures what that gives.
 _MEAN_GAP, _WORST_GAP = 0.125, 1.0
-_DEVIATION = 1.5  # times the mean gap
-_BY_CHANCE = 4  # standard errors
-_WAIVED = waived(Check.GROWTH, Check.BOUND, Check.BIAS, Check.WORST_TOKEN, Check.WORST_ELEMENT)
+_WAIVED = waived(Check.GROWTH, Check.BOUND, Check.BIAS, Check.WORST_TOKEN, Check.WORST_ELEMENT, Check.DISTRIBUTION)
+_WAIVED |= waived(Check.NONFINITE)  # those of the tokens that count would show in the gaps
 
 
 def log_probabilities(run: Facts, _: Tolerance) -> Allowed:
@@ -32,13 +31,15 @@ def log_probabilities(run: Facts, _: Tolerance) -> Allowed:
     is_told = run.upstream.any(telling) | bool(run.rules.precision)
     coarse = np.where(is_told, np.minimum(run.noise.floor / _BFLOAT16, 1), 1)
     gap, root = rows["logprob_gap"], np.sqrt(rows["logprob_count"])
-    deviation = _DEVIATION * gap
+    deviation = DEVIATION * gap
     # A sampler favours the tokens that its own noise made likelier, which gives a drift and a trend of that order.
     of_chosen = (gap > 0) & (gap <= coarse * _MEAN_GAP) & (rows["logprob_worst"] <= coarse * _WORST_GAP)
-    of_chosen &= np.abs(np.log(rows["importance_ratio"])) <= deviation * (_BY_CHANCE / root + deviation)
+    of_chosen &= np.abs(np.log(rows["importance_ratio"])) <= deviation * (BY_CHANCE / root + deviation)
     of_chosen &= ~(np.abs(rows["logprob_trend"]) > np.maximum(CLEAR_TREND, deviation * root))
+    of_chosen &= rows["logprob_drift"] <= deviation
     most = coarse * _MEAN_GAP
     of_all = (rows["softmax_kl"] <= most**2 / 2) & (rows["rmse"] <= 2 * most) & (rows["max_abs_err"] <= 2 * _WORST_GAP)
+    of_all &= rows["n_nonfinite_diff"] == 0
     return Allowed(where & np.where(rows.has("softmax_kl"), of_all, of_chosen), factors=_WAIVED)
 
 

@@ -36,7 +36,9 @@ class OwnErrors:
         peers = np.unique(fingerprints([*kinds, rows.axes[where] == 1, np.frexp(coarsest)[1]]), return_inverse=True)[1]
         rounding = _rounding(rows, own, rules, np.maximum(coarsest, working), peers)
         ratio = np.where(own.error > 0, own.error / rounding, 0)
-        worst = np.fmax(ratio, _worst_slice(own, rounding) / SLICE)
+        # A gradient that was added up over passes has the rounding of each, which may be far larger in one channel.
+        is_added = own.has("by_samples") & rows.is_gradient[where] & (coarsest > dtypes.round_off("float32"))
+        worst = np.fmax(ratio, np.where(is_added, 0, _worst_slice(own, rounding) / SLICE))
         # An own error within the margin of the noise run's is not new.
         worst /= np.fmax(own["noise_local_rel_l2"] / rounding * rules.margins.noise_run / self.limit, 1)
 

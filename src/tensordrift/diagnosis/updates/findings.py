@@ -156,7 +156,7 @@ class Updates:
         copies = (each for each in beside if each["check_kind"] and each["name"] == row["name"])
         if not part_of(row["name"]) and any((each["rel_l2"] or 0) > row["rel_l2"] / 2 for each in copies):
             return _UNREDUCED
-        if (by_rank := clipping.get("target_value") or "").startswith("["):
+        if (by_rank := clipping.get("target_value") or "").startswith("[") and theirs < 1 - _UNCLIPPED:
             factors = json.loads(by_rank)
             how = f"by {min(factors):.3g} to {max(factors):.3g}, where the golden's were {_clipped(theirs, 2, '')}"
             return f"gradients were clipped by rank, each by its own norm: {how}", "clipping by rank"

@@ -44,7 +44,7 @@ def _of_log_probabilities(row: Row) -> Named | None:
             Kind.OFFSET,
             f"nearly every token is likelier in the {side}, by {abs(shift):.2g}, as after top-k or top-p",
         )
-    if abs(row["logprob_trend"]) > CLEAR_TREND:
+    if abs(row["logprob_trend"]) > CLEAR_TREND and not (row["logprob_drift"] or 0) > row["logprob_gap"]:
         moved, how = ("lost", "higher") if row["logprob_trend"] > 0 else ("gained", "lower")
         return (
             Kind.SCALED,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tensordrift.diagnosis.rows import Row
 from tensordrift.diagnosis.verdict import kinds
 from tensordrift.tensors import dtypes
-from tensordrift.vocabulary import Evidence, Kind, Phase, Role
+from tensordrift.vocabulary import Check, Evidence, Kind, Phase, Role
 
 _MOST_NAMES = 4
 _MOST_FUSED = 12
@@ -46,7 +46,8 @@ def describe(row: Row, context: Context) -> Described:
 
 def failed_check(name: str, pattern: tuple[float, float] | None, allowance: str | None) -> str:
     """Return the check in a few words. One of pattern has a value and a limit of its own, which no column holds."""
-    numbers = f", {percent(pattern[0])} against a limit of {percent(pattern[1])}" if pattern else ""
+    shown = "{:.2g} nats".format if name == Check.DISTRIBUTION else percent
+    numbers = f", {shown(pattern[0])} against a limit of {shown(pattern[1])}" if pattern else ""
     return f"check: {name}{numbers}" + (f", despite the allowance {allowance}" if allowance else "")
 
 
@@ -75,6 +76,9 @@ def _evidence(row: Row, context: Context) -> str:
         return f"the checksum of {_slot(row)} differs" + (", and none before it does" if row["ordered"] else "")
     if row["rel_l2"] is None:
         return f"the statistics of {_slot(row)} differ: {_changes(row)}"
+    if row["logprob_gap"] is not None and row["softmax_kl"] is None:
+        gaps = f"{row['logprob_gap']:.2g} nats off on average, and {row['logprob_worst']:.2g} at most"
+        return f"{_slot(row)} {gaps}" + ", in some sequences or positions all one way" * bool(row["logprob_drift"])
     off = _how_far(row, counted=dtypes.is_discrete(row["dtype"]) and not context.limit)
     if row["noise_rel_l2"] is not None:
         off += f" (the noise run is {percent(row['noise_rel_l2'])} off)"

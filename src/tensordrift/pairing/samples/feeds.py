@@ -17,6 +17,8 @@ from tensordrift.tensors.transforms import reshape
 from tensordrift.tensors.views import Array, View
 
 _IDS = ("input_ids", "ids", "tokens", "idx")
+_POSITIONS = ("position_ids", "positions", "cache_position", "input_pos")
+_STARTS = ("start_pos", "start", "offset")  # a plain number: the first token's position
 _NO_SAMPLES = ("mask", "position", "label", "target", "cache", "len")
 _MOST_TOKENS = 1 << 24
 _MOST_SCORES = 1 << 27
@@ -71,7 +73,9 @@ def feed(one: Pass) -> Feed | None:
     tokens = np.atleast_2d(ids.read_all()).astype(np.int64)
     rows, columns = tokens.shape
     masks = (_mask(each, rows, columns) for each in one.inputs.values() if "mask" in (each.slot or each.name))
-    positions = next((views[word] for word in ("position_ids", "positions", "cache_position") if word in views), None)
+    positions = next((views[word] for word in _POSITIONS if word in views), None)
+    for start in (one.inputs[word] for word in _STARTS if word in one.inputs and not positions):
+        positions = held(int(start.scalar) + np.arange(columns)) if start.scalar and start.scalar.isdecimal() else None
     return Feed(
         rows,
         columns,

@@ -8,7 +8,7 @@ import numpy as np
 
 from tensordrift.formats.records import Op, Tensor, Trace
 from tensordrift.pairing.mapping.mapped import NameMapping
-from tensordrift.pairing.samples import matching, sequences, weights
+from tensordrift.pairing.samples import losses, matching, sequences, weights
 from tensordrift.pairing.samples.joining import Joiner, Joint, by_name, choose, joints, skeleton
 from tensordrift.pairing.samples.layouts import Layout, Layouts
 from tensordrift.pairing.samples.passes import Pass
@@ -55,7 +55,8 @@ class Side:
 
 
 class Joined:
-    def __init__(self, sides: tuple[Side, Side], tokens: Tokens, mapping: NameMapping) -> None:
+    def __init__(self, sides: tuple[Side, Side], tokens: Tokens, mapping: NameMapping, are_same: bool) -> None:
+        """`are_same` says whether each side has just the other's samples."""
         self.sides, self.tokens = sides, tokens
         self.is_training = all(side.run.is_training for side in sides)
         self.calls = (len(sides[0].passes) // sides[0].run.replicas, len(sides[1].passes) // sides[1].run.replicas)
@@ -66,11 +67,12 @@ class Joined:
         self._joints: list[list[list[Joint]]] = []  # by side and lane
         self._joiners: list[Joiner] = []
         for side, places in zip(sides, (tokens.target, tokens.golden), strict=True):
-            layouts = Layouts(side.run.feeds, side.ends, places)
+            layouts = Layouts(side.run.feeds, side.ends, places, tokens.is_last)
             self._joints.append([joints(lane.passes, layouts) for lane in side.run.lanes])
             self._joiners.append(Joiner(side.passes, layouts, places, same))
         self._partners = self._partner_names(mapping)
         choices = self._choices()
+        self._losses = self._whole_losses() if are_same and not self.is_training else ({}, {})
         self._ops = [
             [self._lane(at, lane, choices[at]) for lane in range(len(side.run.lanes))] for at, side in enumerate(sides)
         ]
@@ -120,6 +122,16 @@ class Joined:
         }
         return found
 
+    def _whole_losses(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """Return each side's losses by name. In training, the gradients show them better."""
+        found: tuple[dict[str, Tensor], dict[str, Tensor]] = {}, {}
+        ours, theirs = (by_name([each for each in lanes[0] if not each.lead.parent]) for lanes in self._joints)
+        for own, other in ((own, theirs.get(self._partners.get(name, ""))) for name, own in ours.items()):
+            if other and losses.is_loss(own) and losses.is_loss(other):
+                whole = losses.whole_losses((own, other), [side.run for side in self.sides])
+                found[0][own.lead.name], found[1][other.lead.name] = whole
+        return found
+
     def _some(self, has: Array) -> Array | None:
         return None if has.all() else np.flatnonzero(has)
 
@@ -135,7 +147,7 @@ class Joined:
                 layout, chosen = choices.get(series.lead.name, (None, None))
                 if lane and layout:  # its shard may be of another width
                     layout = next((each for each in series.layouts if each.orders == layout.orders), None)
-                tensor = joiner.joined(series, layout, chosen)
+                tensor = self._losses[at].get(series.lead.name) or joiner.joined(series, layout, chosen)
                 if tensor.role is Role.PARAMETER and not tensor.skip and len(firsts) > 1:
                     copies = {rank: own for rank, number in firsts.items() if (own := series.tensors[number])}
                     tensor = weights.whole(tensor, copies, checks) if copies else tensor

@@ -22,6 +22,7 @@ class Order(IntEnum):
     HEADS_FIRST = auto()  # [B, heads, T, width]
     LAST_FEW = auto()  # [B, fewer than T, ...], as `generate` keeps the logits of a prompt
     LAST = auto()  # [sequences, ...]: of the last token, or of the sequence as a whole
+    BUT_LAST = auto()  # [B, T - 1, ...]: of each token that has a next one, as log-probabilities are
     SHARED = auto()  # [1, T, ...] or [T, ...]: the same for every row
 
 
@@ -34,11 +35,12 @@ class Layout(NamedTuple):
 class Layouts:
     """The layouts of one side's tensors."""
 
-    def __init__(self, feeds: Sequence[Feed], ends: Sequence[Sequence[int]], places: Places) -> None:
+    def __init__(self, feeds: Sequence[Feed], ends: Sequence[Sequence[int]], places: Places, is_last: Array) -> None:
+        """`is_last` marks the last token that both sides have of each sequence."""
         self._batches = [
             (feed.rows, feed.columns, len(own), feed.ids is not None) for feed, own in zip(feeds, ends, strict=True)
         ]
-        self._places = places
+        self._places, self._is_last = places, is_last
         sizes = np.array([batch[:2] for batch in self._batches])
         self._rows, self._columns = sizes[places.passes].T
         self._row, self._column = np.divmod(places.slots, self._columns)
@@ -46,6 +48,12 @@ class Layouts:
         self._piece = np.array(
             [pieces.get(key, -1) for key in zip(places.passes.tolist(), places.slots.tolist(), strict=True)], int
         )
+        # A row that ends in pads which no mask tells of is still pooled into one result.
+        rows = places.passes * (sizes[:, 0].max() + 1) + self._row
+        _, row, count = np.unique(rows[is_last], return_inverse=True, return_counts=True)
+        is_whole = np.array([batch[0] == batch[2] and batch[1] > 1 for batch in self._batches])[places.passes[is_last]]
+        pooled = np.flatnonzero(is_last)[is_whole & (count[row] == 1)]
+        self._piece[pooled] = self._row[pooled]
         self.of, self.rows = lru_cache(1024)(self._of), lru_cache(64)(self._rows_of)
 
     def _of(self, shapes: tuple[Shape | None, ...]) -> list[Layout]:
@@ -67,10 +75,12 @@ class Layouts:
         order = np.array([each or 0 for each in orders])[self._places.passes]
         few = np.array(kept)[self._places.passes]
         among_last = self._column - (self._columns - few)
+        has_next = ~self._is_last & (self._column < self._columns - 1)
         rows = {
             Order.TOKENS_FIRST: self._column * self._rows + self._row,
             Order.LAST_FEW: np.where(among_last >= 0, self._row * few + among_last, -1),
             Order.LAST: self._piece,
+            Order.BUT_LAST: np.where(has_next, self._row * (self._columns - 1) + self._column, -1),
             Order.SHARED: self._column,
             0: -1,
         }
@@ -104,9 +114,12 @@ def _of_tokens(shape: Shape, rows: int, columns: int, pieces: int) -> Iterator[t
         yield (shape[1], shape[3]), Order.HEADS_FIRST
     if shape[:2] == (1, columns):
         yield shape[2:], Order.SHARED
-    if len(shape) == 3 and shape[0] == rows and shape[1] < columns:
+    is_shifted = shape[:2] == (rows, columns - 1) and columns > 2
+    if len(shape) == 3 and shape[0] == rows and shape[1] < columns and not is_shifted:
         yield shape[2:], Order.LAST_FEW
     if shape[:1] == (pieces,) and len(shape) <= 2:
         yield shape[1:], Order.LAST
+    if is_shifted and len(shape) <= 3:
+        yield shape[2:], Order.BUT_LAST
     if shape[:1] == (columns,):
         yield shape[1:], Order.SHARED

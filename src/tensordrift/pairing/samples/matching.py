@@ -45,6 +45,14 @@ class Matching:
     earlier: list[Match] = field(default_factory=list)  # as decoding with no cache computes each start again
     repeated: list[Match] = field(default_factory=list)  # the target has them more often than the golden
 
+    @property
+    def are_same(self) -> bool:
+        """Whether each side has just the other's sequences."""
+        others = self.only_target or self.only_golden or self.earlier or self.repeated
+        return not others and not any(
+            pair.parts or pair.rest(pair.target) or pair.rest(pair.golden) for pair in self.pairs
+        )
+
 
 def match(ours: Sequence[Text], theirs: Sequence[Text], is_training: bool = False) -> Matching:
     found, waiting = Matching(), defaultdict(list)
@@ -136,7 +144,7 @@ def _by_start(ours: list[Text], theirs: list[Text], pairs: list[Match]) -> tuple
         for length, other in index.near(text.ids)
         if _is_same(text, other, length)
     ]
-    for length, text, other in sorted(offers, key=lambda offer: -offer[0]):
+    for length, text, other in sorted(offers, key=lambda offer: (-offer[0], -len(offer[1]) - len(offer[2]))):
         if text not in taken and other not in taken:
             pairs.append(Match(text, other, length))
             taken |= {text, other}

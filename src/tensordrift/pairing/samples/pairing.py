@@ -27,6 +27,10 @@ from tensordrift.vocabulary import Side as Which
 _BEAMS = "Several rows decode one prompt. If that is beam search, which reorders them unseen, a fault may be false."
 _ZEROED = "zero_grad() comes between the micro-batches, so the gradients hold only the last of them"
 _OF_GROUP = "Data-parallel ranks were joined first, so a faulty shard has the rank of its place in the first group."
+_UNSEEN = (
+    "The dump has no gradients from after their reduction over the ranks, so a wrong one shows only in the next step's "
+    "weights. Dump two steps, or give capture the optimizer."
+)
 _UNJOINED = "The dumps hold steps of one decoding, and not the inputs of each. Dump again, or set by_samples: false."
 
 
@@ -78,7 +82,7 @@ class SamplePairing:
         tokens = tokens_of(pairs, ours, theirs)
         if not len(tokens):
             return None
-        joined = Joined(sides, tokens, self.mapping)
+        joined = Joined(sides, tokens, self.mapping, found.are_same)
         paired = self._paired(joined)
         if self.mapping.tensors and not is_of_steps and _does_not_fit(paired):  # the mapping does the batching by hand
             return None
@@ -136,9 +140,9 @@ class SamplePairing:
             (at for at, pair in enumerate(paired.ops) if _phase(pair) not in (Phase.FORWARD, None)), len(paired.ops)
         )
         ops = [*first, *paired.ops[:turn], *after_forward, *of_loss, *paired.ops[turn:]]
-        notes += _on_beams(sides)
+        notes += [*_on_beams(sides), *_on_reduction(paired, joined)]
         notes = [*partings.notes, *notes, *on_loss, *paired.notes]
-        problems += [*partings.problems, *_unchecked_results(paired, is_training), *paired.problems]
+        problems += [*partings.problems, *_unchecked_results(paired, joined), *paired.problems]
         found_pairs = SamplePairs(ops, paired.ordered, notes, problems, paired.tables, tokens=tokens, rows=joined.rows)
         return replace(
             found_pairs, dumped=paired.dumped, owners=dict(_owners(paired, joined)), inferred=paired.inferred
@@ -169,18 +173,29 @@ def _on_beams(sides: Sequence[Side]) -> list[str]:
     return [_BEAMS] * any(count > 1 for each in prompts for count in each.values())
 
 
+def _on_reduction(paired: Paired, joined: Joined) -> list[str]:
+    is_unseen = joined.sides[0].run.replicas > 1 and Phase.UPDATE not in map(_phase, paired.ops)
+    return [_UNSEEN] * (joined.is_training and is_unseen)
+
+
 def _does_not_fit(paired: Paired) -> bool:
     has_damage = any(each.damage for op in paired.ops for pair in op.tensors for each in pair if each)
     return has_damage or any("matched nothing" in note for note in paired.notes)
 
 
-def _unchecked_results(paired: Paired, is_training: bool) -> Iterator[str]:
-    """Yield a problem if the model gives nothing with a row for each token. Gradients would show a wrong loss."""
+def _unchecked_results(paired: Paired, joined: Joined) -> Iterator[str]:
+    """Yield a problem if the model gives nothing with a row for each sample. Gradients would show a wrong loss."""
     outermost = [pair for pair in paired.ops if (op := pair.target) and op.phase is Phase.FORWARD and not op.parent]
     results = [
         own for pair in outermost[-1:] for own, _ in pair.tensors if own and own.role is Role.OUTPUT and own.view
     ]
-    if not is_training and results and all(each.skip and not each.is_unwanted for each in results):
+    count, sequences = len(np.unique(joined.tokens.sequence)), joined.tokens.sequence
+
+    def is_checked(tensor: Tensor) -> bool:
+        rows = joined.rows.get(tensor.name)
+        return tensor.is_unwanted if tensor.skip else rows is None or len(np.unique(sequences[rows])) == count
+
+    if not joined.is_training and results and not any(map(is_checked, results)):
         yield (
             f"The model's results were not checked: {results[0].name} has no row for each sample, and the runs were "
             "batched differently. Have the model return its logits, or `ignore` it in a --mapping."

@@ -17,6 +17,8 @@ from tensordrift.vocabulary import Kind
 _SAMPLE, _BEST = 64, 8  # tokens, and logits of each, that show the noise
 _DEVIATIONS = 5
 _SHOWN = 3
+_REMEDY = "Dump the model's logits, and pad a decoder on the left."
+_OF_NORMAL = 1.5  # standard deviations in a median deviation
 
 
 class Logits(NamedTuple):
@@ -39,7 +41,8 @@ def judge_partings(parted: Sequence[tuple[int, Match]], tokens: Tokens, logits: 
         is_last = (tokens.sequence == number) & (tokens.position == length - 1)
         rows = np.flatnonzero(is_last[logits.tokens] if logits else [])[:1]
         if logits is None or not len(rows) or not 0 <= min(ours, theirs) <= max(ours, theirs) < logits.golden.shape[-1]:
-            found.problems.append(f"The runs part, and no logits show why: {agreed}. Dump the model's logits too.")
+            needed = f"only both sides' logits of position {length - 1} could show why"
+            found.problems.append(f"The runs part, and {needed}: {agreed}. {_REMEDY}")
             continue
         noise = _noise(logits) if noise is None else noise
         own, other = (rows_of(view, len(logits.tokens), rows)[0] for view in logits[:2])
@@ -73,4 +76,6 @@ def _noise(logits: Logits) -> float:
     best = np.argsort(-theirs, axis=1)[:, :_BEST]
     with np.errstate(all="ignore"):
         errors = np.nan_to_num(np.take_along_axis(ours - theirs, best, 1), posinf=0, neginf=0)
-    return float(_DEVIATIONS * np.sqrt(2) * np.median(errors.std(1, ddof=min(best.shape[1] - 1, 1))))
+    # Medians, so that a fault in the best logit is not taken for noise.
+    deviations = np.abs(errors - np.median(errors, 1, keepdims=True))
+    return float(_DEVIATIONS * np.sqrt(2) * _OF_NORMAL * np.median(deviations))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -36,6 +37,14 @@ class Tokens:
 
     def __len__(self) -> int:
         return len(self.sequence)
+
+    @cached_property
+    def is_last(self) -> Array:
+        """Whether each is the last of its sequence."""
+        ends = np.zeros(self.sequence.max() + 1, int)
+        np.maximum.at(ends, self.sequence, self.position)
+        found: Array = self.position == ends[self.sequence]
+        return found
 
     def words(self, at: int) -> str:
         if self.are_texts:

@@ -139,7 +139,7 @@ def _place(
     tokens, rows = scratch.load(file) if file else (None, {})
     name = row["name"]
     located = samples.locate(target, golden, tokens, rows[name], noise, name) if tokens and name in rows else None
-    return samples.of_logits(target, golden, noise) if is_logits else None, located
+    return samples.of_logits(target, golden, row, noise) if is_logits else None, located
 
 
 def _name(target: View, golden: View, row: Row, noise: float) -> Named | None:

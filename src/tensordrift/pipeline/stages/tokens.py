@@ -43,7 +43,8 @@ class TokensJob(NamedTuple):
         views = self.target, self.golden
         found = distributions.of_chosen(*views) if is_chosen else distributions.of_logits(*views, token)
         found = distributions.ByToken(*(column[is_real] for column in found))
-        has_top, gap = found.golden_top >= 0, found.target_logprob - found.golden_logprob
+        with np.errstate(all="ignore"):
+            has_top, gap = found.golden_top >= 0, found.target_logprob - found.golden_logprob
         columns = {
             "sequence": sequence[is_real],
             "position": position[is_real],
@@ -52,7 +53,8 @@ class TokensJob(NamedTuple):
         }
         table = {name: _column(values) for name, values in (columns | {"logprob_gap": gap}).items()}
         table["top_agrees"] = pa.array(found.target_top == found.golden_top, mask=~has_top)
-        return {**distributions.summed_up(found), "tokens": table}
+        means = distributions.summed_up(found, (sequence[is_real], position[is_real]))
+        return {**means, **({} if is_chosen else distributions.of_centred(*views)), "tokens": table}
 
     def _tokens(self, lead: tuple[int, ...], is_chosen: bool) -> tuple[Array, Array, Array, Array]:
         count = math.prod(lead)
