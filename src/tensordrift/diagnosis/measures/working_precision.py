@@ -86,8 +86,9 @@ def _saved_wider(rows: Rows, differing: Flags) -> Working:
     for name in NARROW if differing.any() else ():
         for side in "target", "golden":
             low, high = rows[f"{side}_min"], rows[f"{side}_max"]
-            # Whole numbers and their halves fit any dtype, and are what clamps, counts and pixels end at.
-            telling = differing & (low < high) & ~((low % 0.5 == 0) & (high % 0.5 == 0))
+            # Whole numbers and their halves fit any dtype, and clamps, counts and pixels end at them. Logits do not.
+            is_round = (low % 0.5 == 0) & (high % 0.5 == 0) & ~rows.has("softmax_kl")
+            telling = differing & (low < high) & ~is_round
             if np.count_nonzero(fits(rows, side, name, telling)) > _COMMON * np.count_nonzero(telling):
                 return Working(_round_off(name), note=f"The {side}'s float32 tensors hold {name} values, {_REMEDY}")
     return Working()
