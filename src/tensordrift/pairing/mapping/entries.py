@@ -1,9 +1,9 @@
 """Our own mapping file, as the user writes it."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidatorFunctionWrapHandler, WrapValidator, model_validator
+from pydantic import Field, PositiveInt, ValidatorFunctionWrapHandler, WrapValidator, model_validator
 
 from tensordrift import patterns
 from tensordrift.yaml_files import OneOrMore, Strict
@@ -37,12 +37,37 @@ class Slice(Strict):
     stop: int | None = None
 
 
+class Split(Strict):
+    """One of the parts that an axis is cut into. Each of `groups` equal runs holds a piece of every part."""
+
+    axis: int
+    sizes: Annotated[tuple[PositiveInt, ...], Field(min_length=2)]  # exact, or in proportion
+    part: Annotated[int, Field(ge=0)]
+    groups: PositiveInt = 1
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.part >= len(self.sizes):
+            raise ValueError(f"parts count from 0, so {len(self.sizes)} sizes have no part {self.part}")
+        return self
+
+
+class Rotary(Strict):
+    """Reorders each head. RoPE turns the pairs (i, i + width / 2) in halves, and (2i, 2i + 1) interleaved."""
+
+    axis: int
+    head_width: Annotated[int, Field(gt=0, multiple_of=2)]
+    to: Literal["interleaved", "halves"]
+
+
 class Step(Strict):
     """One way of rearranging. `concatenate` and `sum` make several tensors one; the others apply to each."""
 
     transpose: tuple[int, ...] | None = None
     reshape: tuple[int, ...] | None = None
     slice: Slice | None = None
+    split: Split | None = None
+    rotary: Rotary | None = None
     concatenate: int | None = None
     sum: bool | None = None
 
@@ -54,12 +79,17 @@ class Step(Strict):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if sum(value is not None and value is not False for _, value in self) != 1:
-            raise ValueError("a step is exactly one of: transpose, reshape, slice, concatenate, sum")
+            raise ValueError("a step is exactly one of: transpose, reshape, slice, split, rotary, concatenate, sum")
         return self
 
     @property
     def joins(self) -> bool:
         return self.concatenate is not None or bool(self.sum)
+
+    @property
+    def cut(self) -> Slice | Split | None:
+        """The part of a tensor that the step takes, if it does not take all."""
+        return self.slice or self.split
 
 
 class Source(Strict):

@@ -5,14 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from tensordrift import patterns
 from tensordrift.formats.records import Tensor
-from tensordrift.pairing.mapping.entries import Slice, Source, Step, TensorRule
+from tensordrift.pairing.mapping.entries import Slice, Source, Split, TensorRule
+from tensordrift.pairing.mapping.steps import apply_steps
 from tensordrift.pairing.traces import OpPair, TensorPair
-from tensordrift.tensors import transforms
-from tensordrift.tensors.boxes import whole
-from tensordrift.tensors.views import View
 
 _ByName = Mapping[str, Tensor]
-_Made = tuple[tuple[str, ...], tuple[Slice, ...]]  # the names that a side of a rule takes, and its slices
+_Made = tuple[tuple[str, ...], tuple[Slice | Split, ...]]  # the names that a side of a rule takes, and its slices
 
 
 class _Claims:
@@ -36,7 +34,7 @@ class _Claims:
 
 
 def _as_made(names: Sequence[str], source: Source) -> _Made:
-    return tuple(names), tuple(step.slice for step in source.steps if step.slice)
+    return tuple(names), tuple(step.cut for step in source.steps if step.cut)
 
 
 class _Rearranger:
@@ -108,28 +106,7 @@ def _made(tensors: Sequence[Tensor], source: Source) -> Tensor:
         damage = next((tensor.damage for tensor in tensors if tensor.damage), None)
         return bare._replace(damage=damage or f"the mapping rearranges {first.name}, but the dump lacks its values")
     try:
-        for step in source.steps:
-            views = _step(views, step)
+        view = apply_steps(views, source.steps)
     except ValueError as error:
         return bare._replace(damage=f"the mapping's steps do not fit {first.name}: {error}")
-    return bare._replace(view=views[0], dtype=views[0].dtype, shape=views[0].shape)
-
-
-def _step(views: list[View], step: Step) -> list[View]:
-    if step.concatenate is not None:
-        return [transforms.concatenate(views, step.concatenate)]
-    if step.sum:
-        return [transforms.add(views)]
-    return [_rearranged(view, step) for view in views]
-
-
-def _rearranged(view: View, step: Step) -> View:
-    if step.reshape is not None:
-        return transforms.reshape(view, step.reshape)
-    if step.slice is not None:
-        axis, box = transforms.normal_axis(step.slice.axis, view.shape), list(whole(view.shape))
-        size = view.shape[axis]
-        start, stop = step.slice.start or 0, size if step.slice.stop is None else step.slice.stop
-        box[axis] = slice(start + size * (start < 0), stop + size * (stop < 0))
-        return transforms.crop(view, tuple(box))
-    return transforms.permute(view, step.transpose or range(len(view.shape))[::-1])
+    return bare._replace(view=view, dtype=view.dtype, shape=view.shape)
