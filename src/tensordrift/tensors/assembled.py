@@ -19,6 +19,7 @@ Corner = tuple[int, ...]  # where a box begins on each axis
 @dataclass(frozen=True)
 class _Assembled(Combined):
     corners: tuple[Corner, ...]
+    only_moves = True
 
     def read(self, box: Box) -> Array:
         low, high = [side.start for side in box], [side.stop for side in box]

@@ -32,6 +32,7 @@ class Taken(Derived):
     axis: int
     index: Array = field(compare=False)
     fill: float
+    only_moves = True
 
     def read(self, box: Box) -> Array:
         before, after = box[: self.axis], box[self.axis + self.index.ndim :]

@@ -35,6 +35,7 @@ class Combined(View):
 @dataclass(frozen=True)
 class _Permuted(Derived):
     axes: tuple[int, ...]
+    only_moves = True
 
     def read(self, box: Box) -> Array:
         return self.source.read(tuple([box[self.axes.index(axis)] for axis in range(len(box))])).transpose(self.axes)
@@ -46,6 +47,7 @@ class _Permuted(Derived):
 @dataclass(frozen=True)
 class _Cropped(Derived):
     corner: tuple[int, ...]
+    only_moves = True
 
     def read(self, box: Box) -> Array:
         moved = [slice(side.start + at, side.stop + at) for side, at in zip(box, self.corner, strict=True)]
@@ -61,6 +63,7 @@ class _Reshaped(Derived):
     """Reads the smallest box of the source that holds the wanted elements, then picks them out."""
 
     groups: tuple[tuple[slice, slice], ...]  # runs of source axes and of our axes that hold the same elements
+    only_moves = True
 
     def reshaped(self, shape: Shape) -> View:
         return reshape(self.source, shape)
@@ -87,6 +90,7 @@ class _Reshaped(Derived):
 @dataclass(frozen=True)
 class _Joined(Combined):
     axis: int
+    only_moves = True
 
     def read(self, box: Box) -> Array:
         wanted, pieces, at = box[self.axis], [], 0

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +27,7 @@ _SLAB_BYTES = 32 << 20
 class View(ABC):
     dtype: str
     shape: Shape
+    only_moves: ClassVar[bool] = False  # it rearranges the elements of other views, and changes none
 
     @abstractmethod
     def read(self, box: Box) -> Array:

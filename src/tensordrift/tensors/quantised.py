@@ -1,0 +1,146 @@
+"""Quantised weights: views that read as real values, and know the grid that those lie on.
+
+The grid belongs to the view, so it follows the weight through any transpose, reshape, split or join.
+The functions raise ValueError when the shapes do not fit.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from tensordrift.tensors.boxes import Box, Shape, extent, row_major_strides
+from tensordrift.tensors.transforms import Combined, Derived, normal_axis, reshape
+from tensordrift.tensors.views import Array, View
+
+
+class Grid(NamedTuple):
+    """What a dump declares of a quantised weight. The views have the weight's shape."""
+
+    codes: str  # such as "int8", "uint4", "int6" or "float8_e4m3fn"
+    blocks: View  # a number that the elements of one scale share
+    scales: View | None
+    zero_points: View | None  # in codes
+
+
+@dataclass(frozen=True)
+class _Spread(Derived):
+    """A value for each block, repeated for each of the block's elements."""
+
+    block: Shape
+
+    def read(self, box: Box) -> Array:
+        if 0 in extent(box):
+            return np.empty(extent(box), np.float32)
+        sides = list(zip(box, self.block, strict=True))
+        cover = tuple([slice(side.start // size, (side.stop - 1) // size + 1) for side, size in sides])
+        values = self.source.read(cover).astype(np.float32)
+        for axis, (side, size) in enumerate(sides):
+            if size > 1 and values.shape[axis] > 1:
+                values = values.take(np.arange(side.start, side.stop) // size - side.start // size, axis)
+        return np.broadcast_to(values, extent(box))
+
+
+@dataclass(frozen=True)
+class _Numbered(View):
+    block: Shape
+
+    def read(self, box: Box) -> Array:
+        sides = zip(box, self.block, row_major_strides(self.shape), strict=True)
+        along = [np.arange(side.start, side.stop) // size * stride for side, size, stride in sides]
+        return np.asarray(sum(np.ix_(*along)))
+
+    def paths(self) -> Iterator[str]:
+        return iter(())
+
+
+@dataclass(frozen=True)
+class _OnGrid(Derived):
+    """Its source has the codes, or the real values if the grid has no scales."""
+
+    grid: Grid
+
+    def read(self, box: Box) -> Array:
+        values = self.source.read(box)
+        if self.grid.scales is None:
+            return values
+        zero = self.grid.zero_points.read(box) if self.grid.zero_points else np.float32(0)
+        with np.errstate(all="ignore"):  # a scale of Inf gives NaN, which the metrics count
+            return np.asarray((values.astype(np.float32) - zero) * self.grid.scales.read(box))
+
+    def paths(self) -> Iterator[str]:
+        parts = self.source, self.grid.scales, self.grid.zero_points
+        return chain.from_iterable(part.paths() for part in parts if part)
+
+
+def dequantised(
+    codes: View,
+    scales: View,
+    zero_points: View | None = None,
+    *,
+    block: Shape,
+    kind: str | None = None,
+    dtype: str = "float32",
+) -> View:
+    """Return (codes - zero_points) · scales, where each `block` of elements has one scale. It reads as float32.
+
+    `kind` names the codes if their dtype does not, as "int4" does; `decoded.nibbles` unpacks those. `dtype` is what
+    the op computes in. The last block of an axis may be short. One scale or zero point may serve all blocks.
+    """
+    _require_block(block, codes.shape)
+    zeros = zero_points and _spread(zero_points, block, codes.shape)
+    grid = Grid(kind or codes.dtype, _Numbered("int64", codes.shape, block), _spread(scales, block, codes.shape), zeros)
+    return _OnGrid(dtype, codes.shape, codes, grid)
+
+
+def on_grid(values: View, kind: str, block: Shape) -> View:
+    """Return real values that a library has dequantised, declared to have codes of this kind and a scale a block."""
+    _require_block(block, values.shape)
+    return _OnGrid(values.dtype, values.shape, values, Grid(kind, _Numbered("int64", values.shape, block), None, None))
+
+
+def block_along(shape: Shape, scales: Shape, axis: int = 0, group: int = 0) -> Shape:
+    """Return the block of one scale: the whole if there is one, or else a `group` along the axis, or an index of it."""
+    if math.prod(scales) == 1 and not group:
+        return tuple([max(size, 1) for size in shape])
+    axis = normal_axis(axis, shape)
+    return tuple([(group or 1) if at == axis else 1 if group else max(size, 1) for at, size in enumerate(shape)])
+
+
+def grid_of(view: View) -> Grid | None:
+    """Return the declared grid of a view that was made from quantised ones by moving their elements."""
+    if isinstance(view, _OnGrid):
+        return view.grid
+    if isinstance(view, Derived) and view.only_moves and (grid := grid_of(view.source)):
+        return _moved([grid], lambda parts: replace(view, dtype=parts[0].dtype, source=parts[0]))
+    if isinstance(view, Combined) and view.only_moves:
+        grids = [grid for grid in map(grid_of, view.parts) if grid]
+        if len(grids) == len(view.parts) and len({(g.codes, not g.scales, not g.zero_points) for g in grids}) == 1:
+            return _moved(grids, lambda parts: replace(view, dtype=parts[0].dtype, parts=tuple(parts)))
+    return None
+
+
+def _moved(grids: list[Grid], move: Callable[[list[View]], View]) -> Grid:
+    scales, zeros = [g.scales for g in grids if g.scales], [g.zero_points for g in grids if g.zero_points]
+    blocks = move([grid.blocks for grid in grids])
+    return Grid(grids[0].codes, blocks, move(scales) if scales else None, move(zeros) if zeros else None)
+
+
+def _require_block(block: Shape, shape: Shape) -> None:
+    if len(block) != len(shape) or min(block, default=1) < 1:
+        raise ValueError(f"{list(block)} is no block of a weight of shape {list(shape)}")
+
+
+def _spread(values: View, block: Shape, shape: Shape) -> View:
+    if math.prod(values.shape) == 1:
+        block = block_along(shape, ())
+    counts = tuple([-(-size // step) for size, step in zip(shape, block, strict=True)])
+    if math.prod(counts) != math.prod(values.shape):
+        raise ValueError(
+            f"scales or zero points of shape {list(values.shape)} do not fit a weight of shape {list(shape)} "
+            f"in blocks of {list(block)}"
+        )
+    return _Spread("float32", shape, reshape(values, counts), block)
