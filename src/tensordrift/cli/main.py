@@ -13,6 +13,7 @@ from cyclopts import App, Parameter
 
 from tensordrift import startup
 from tensordrift.cli import (
+    capture_onnx,
     check,
     checkpoint,
     compare,
@@ -52,6 +53,7 @@ _COMMANDS: list[App | Callable[..., Exit | None]] = [
     compare.compare,
     check.check,
     checkpoint.checkpoint,
+    capture_onnx.capture_onnx,
     convert.convert,
     merge.merge,
     diagnose.judge,

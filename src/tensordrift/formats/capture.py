@@ -112,7 +112,7 @@ def _op(record: dict[str, Any], files: _Files) -> Op:
     return Op(
         *(name, parsed.signature, tensors, kind, phase, parent, source, forward),
         attributes=attributes,
-        is_function=is_api(kind),
+        is_function=is_api(kind) and parsed.is_api,  # a node of ONNX pairs by its name
         hides=bool(record.get("hides")),
         head_width=width if 0 < width < 1 << 31 else None,
     )

@@ -1,0 +1,117 @@
+"""Running a model node by node, and writing each as an op of a capture, inside one op for the whole graph."""
+
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import NodeProto
+
+from tensordrift.capturing.writer import Op, StepWriter, Stored
+from tensordrift.errors import InputError
+from tensordrift.onnx_capture.feeds import read_feeds
+from tensordrift.onnx_capture.graph import Graph, subgraphs, taken
+from tensordrift.onnx_capture.naming import ROOT, Names, attributes_of, source_of, type_of
+from tensordrift.onnx_capture.sessions import run_optimised
+from tensordrift.onnx_capture.values import Values
+from tensordrift.tensors.views import Array
+from tensordrift.vocabulary import Phase, Role
+
+_SLOTS = {Role.INPUT: "input", Role.PARAMETER: "parameters", Role.OUTPUT: "output"}
+
+
+class Captured(NamedTuple):
+    nodes: int
+    optimised: dict[str, float]  # by output: the relative L2 distance of the optimised session's from the last node's
+    notes: list[str]
+    problems: list[str]
+
+
+def capture_onnx(model: Path, inputs: Path, out: Path) -> Captured:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"--out {out} exists, and is no empty folder. Delete it, or choose another.")
+    onnxruntime.disable_telemetry_events()
+    graph = Graph(model)
+    feeds, notes = read_feeds(inputs, graph)
+    with _writing(out) as writer:
+        values = Values(graph, feeds, writer)
+        ops = list(_nodes(graph, values))
+        if closed := [op["name"] for op in ops if op.get("hides")]:
+            notes.append(f"only the inputs and outputs of nodes with subgraphs were recorded: {', '.join(closed[:3])}")
+        root, distances, problems = _root(graph, feeds, values)
+        environment = {"onnx": onnx.__version__, "onnxruntime": onnxruntime.__version__}
+        manifest = {"world_size": 1, "environment": environment, "notes": notes, "problems": problems}
+        writer.publish({**manifest, "ops": [*ops, root]})
+    return Captured(len(ops), distances, notes, problems)
+
+
+@contextmanager
+def _writing(out: Path) -> Iterator[StepWriter]:
+    """Yield a writer. If the model cannot be run to its end, the folder is left as empty as it was."""
+    try:
+        yield StepWriter(out, 0, 0)
+    except FileExistsError:  # another process has claimed the folder
+        raise
+    except BaseException:
+        shutil.rmtree(out / "step0", ignore_errors=True)
+        raise
+
+
+def _nodes(graph: Graph, values: Values) -> Iterator[Op]:
+    names = Names()
+    for node in graph.nodes:
+        values.run(node)
+        if not values.constants.intersection(node.output):
+            yield _op(graph, node, names.of(node, node.name), values)
+        values.release(node)
+
+
+def _op(graph: Graph, node: NodeProto, name: str, values: Values) -> Op:
+    tensors = []
+    for at, value in enumerate(taken(node)):
+        if value:
+            tensors += _entries(
+                name, Role.PARAMETER if value in values.constants else Role.INPUT, at, values.stored(value)
+            )
+    tensors.sort(key=lambda each: each["role"] != Role.INPUT)
+    for at, value in enumerate(node.output):
+        tensors += _entries(name, Role.OUTPUT, at, values.stored(value)) if value else []
+    attributes = attributes_of(node) | {"opset": graph.opsets.get(node.domain.removeprefix("ai.onnx"))}
+    op = {"name": name, "type": type_of(node), "phase": Phase.FORWARD, "parent": ROOT, "source": source_of(node, name)}
+    return {**op, "attributes": attributes, "tensors": tensors} | ({"hides": True} if subgraphs(node) else {})
+
+
+def _root(graph: Graph, feeds: Mapping[str, Array], values: Values) -> tuple[Op, dict[str, float], list[str]]:
+    """Return the op of the whole graph, whose outputs are the optimised session's, since those are what users ship."""
+    plain, problems = {name: values[name].content for name in graph.outputs}, []
+    try:
+        shipped = {name: each.content for name, each in zip(graph.outputs, run_optimised(graph, feeds), strict=True)}
+    except Exception as error:  # ONNX Runtime's errors have no common class
+        shipped = {}
+        problems.append(f"ONNX Runtime runs each node, and fails on the whole model ({error})")
+    tensors = [entry for name in feeds for entry in _entries(ROOT, Role.INPUT, name, values.stored(name))]
+    distances = {name: found for name in shipped if (found := _distance(shipped[name], plain[name])) is not None}
+    for name in plain:
+        is_same = name not in shipped or distances.get(name) == 0
+        tensors += _entries(ROOT, Role.OUTPUT, name, values.stored(name) if is_same else values.store(shipped[name]))
+    return {"name": ROOT, "type": ROOT, "phase": Phase.FORWARD, "tensors": tensors}, distances, problems
+
+
+def _entries(op: str, role: Role, key: int | str, stored: Mapping[str, Stored]) -> list[Stored]:
+    return [{"name": f"{op}.{_SLOTS[role]}.{key}{end}", "role": role, **fields} for end, fields in stored.items()]
+
+
+@np.errstate(all="ignore")
+def _distance(ours: Any, theirs: Any) -> float | None:
+    """Return the relative L2 distance of two arrays of numbers."""
+    if not isinstance(ours, np.ndarray) or ours.dtype.kind in "OSUc":
+        return None
+    if ours.shape != theirs.shape:
+        return np.inf
+    ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
+    difference = np.where((ours == theirs) | (np.isnan(ours) & np.isnan(theirs)), 0, ours - theirs)
+    return float(np.linalg.norm(difference) / np.linalg.norm(theirs[np.isfinite(theirs)])) if difference.any() else 0.0
