@@ -2,6 +2,7 @@ import json
 import re
 import signal
 import subprocess
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import httpx
@@ -83,7 +84,9 @@ def test_one_command_serves_the_schedule_and_the_ui(site, sql, tmp_path, monkeyp
     monkeypatch.setenv("PREFECT_RUNNER_POLL_FREQUENCY", "1")
     site.dump({SECOND: 2})
     port, log = free_port(), tmp_path / "serve.log"
-    with background([*TENSORDRIFT, "serve", site.suite, "--port", port, "--cron", "0 3 1 1 *"], log) as process:
+    day = datetime.now(UTC) + timedelta(days=3)  # not during the test, and within the 100 days that Prefect plans
+    cron = f"0 3 {day.day} {day.month} *"
+    with background([*TENSORDRIFT, "serve", site.suite, "--port", port, "--cron", cron], log) as process:
         until(lambda: process.poll() is not None or "Prefect's UI" in log.read_text(), 240)
         assert process.poll() is None, log.read_text()
         children = psutil.Process(process.pid).children()
