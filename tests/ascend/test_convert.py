@@ -1,4 +1,3 @@
-import csv
 import json
 import os
 
@@ -13,6 +12,7 @@ from tests.ascend.networks import IMAGE, compiled, framework
 from tests.dumps import BF16, forward, normal, write_msprobe, write_npy, write_safetensors
 from tests.pipeline import troubles
 from tests.servers import command
+from tests.workbooks import read_csv
 
 MATRIX = normal(20, 10)
 
@@ -35,8 +35,7 @@ def dump(tmp_path):
 
 
 def listed(path):
-    with path.open(newline="", encoding="utf-8") as file:
-        return {row["name"]: row for row in csv.DictReader(file)}
+    return {row["name"]: row for row in read_csv(path)}
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,10 @@
-import csv
-
 import numpy as np
 import pytest
 
 from tests.ascend.graphs import TIME, Dumped, Model, laid, overflow_record, pack, write_golden, write_op
 from tests.ascend.networks import IMAGE, compiled, framework
 from tests.dumps import BF16
+from tests.workbooks import read_csv
 
 
 @pytest.fixture
@@ -47,8 +46,7 @@ def one_op(tmp_path, tool):
 
 def table(out, pattern="result_*.csv"):
     [path] = out.glob(pattern)
-    with path.open(newline="") as file:
-        return list(csv.DictReader(file))
+    return read_csv(path)
 
 
 def test_the_result_table(compared, out):

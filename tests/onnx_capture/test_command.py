@@ -1,16 +1,14 @@
 """`capture-onnx` on real models, through ONNX Runtime."""
 
-import csv
-
 import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from tests.dumps import normal
+from tests.workbooks import read_csv
 
-RANDOM = np.random.default_rng(0)
-WEIGHTS = {name: RANDOM.normal(size=(16, 16)).astype(np.float32) / 4 for name in ("first", "second")}
+WEIGHTS = {"first": normal(16, 16, seed=1) / 4, "second": normal(16, 16, seed=2) / 4}
 X = normal(8, 16)
 
 
@@ -55,8 +53,8 @@ def test_writes_what_each_node_computed(tmp_path, capture, cli, in_process, savi
         "Graph.output.y": y,
     }
     assert cli("convert", tmp_path / "dump", "--out", tmp_path / "plain", *in_process).code == 0
-    with (tmp_path / "plain" / "manifest.csv").open(encoding="utf-8-sig") as file:
-        found = {row["name"]: np.load(tmp_path / "plain" / row["file"]) for row in csv.DictReader(file)}
+    rows = read_csv(tmp_path / "plain" / "manifest.csv")
+    found = {row["name"]: np.load(tmp_path / "plain" / row["file"]) for row in rows}
     assert found.keys() == expected.keys()
     for name, array in expected.items():
         np.testing.assert_allclose(found[name], array, atol=1e-5, err_msg=name)
