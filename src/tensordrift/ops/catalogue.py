@@ -1,4 +1,4 @@
-"""The catalogue of ops, by the names that PyTorch, MindSpore and Ascend's compiler give them.
+"""The catalogue of ops, by the names that PyTorch, MindSpore, ONNX and Ascend's compiler give them.
 
 An op that is not here has no traits, and so gets no allowance for its kind.
 """
@@ -11,6 +11,7 @@ from tensordrift.ops import (
     elementwise,
     embeddings,
     norms,
+    onnx,
     pooling,
     products,
     reductions,
@@ -37,6 +38,7 @@ FAMILIES = (
 CATALOGUE = (
     *(spec for family in FAMILIES for spec in family.SPECS),
     *collectives.SPECS,
+    *onnx.SPECS,
     OpSpec("parametrisation", classes="ParametrizationList"),
     OpSpec("recurrent", words="lstm gru rnn"),
     OpSpec("rounding", Trait.CHOOSES, names="round floor ceil sign"),

@@ -105,5 +105,5 @@ def summed_to(terms: View, gradient: View, shape: Sequence[int]) -> Blockwise:
 
 def spelled(number: float) -> str:
     """Return a number as people write it: 1e-5, and not 1e-05 or 0.00001."""
-    mantissa, exponent = f"{number:.2e}".split("e")
-    return f"{float(mantissa):g}e{int(exponent)}" if int(exponent) < -2 else f"{number:.4g}"
+    mantissa, _, exponent = f"{number:.2e}".partition("e")  # Inf has none
+    return f"{float(mantissa):g}e{int(exponent)}" if int(exponent or 0) < -2 else f"{number:.4g}"

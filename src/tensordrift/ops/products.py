@@ -31,7 +31,8 @@ class Product(Formula):
         return "linear" if self.equation in (_LINEAR, _TRANSPOSED) else "matmul"
 
     def __str__(self) -> str:
-        return {_LINEAR: "x @ weight.T", _TRANSPOSED: "x @ weight"}.get(self.equation, self.equation)
+        factors = f" with alpha {self.alpha:g} and beta {self.beta:g}" * ((self.alpha, self.beta) != (1, 1))
+        return {_LINEAR: "x @ weight.T", _TRANSPOSED: "x @ weight"}.get(self.equation, self.equation) + factors
 
     def forward(self, call: Call) -> Sequence[Computation]:
         require(call.output == 0)
@@ -82,7 +83,7 @@ def _baddbmm(call: Call) -> Iterator[Formula]:
     return _matmul(call, "batch1", "batch2", "input")
 
 
-def _einsum(call: Call) -> Iterator[Formula]:
+def einsum(call: Call) -> Iterator[Formula]:
     equation = str(call.setting("equation")).replace(" ", "")
     require("->" in equation and not ("..." in equation and equation != equation.lower()))
     yield Product(equation, "left", "right")
@@ -113,7 +114,7 @@ SPECS = (
     _spec("mm bmm", "input mat2", _mm),
     _spec("addmm", "input mat1 mat2 beta alpha", _addmm),
     _spec("baddbmm", "input batch1 batch2 beta alpha", _baddbmm),
-    _spec("einsum", "equation left right", _einsum),
+    _spec("einsum", "equation left right", einsum),
     OpSpec("product", names="matmulv2 matmulv3 batchmatmul batchmatmulv2 batchmatmulv3", guesses=guesses),
     OpSpec("product", names="bilinear", words="linear matmul batchmatmul groupmatmul", guesses=guesses),
 )

@@ -25,9 +25,10 @@ def is_promised(call: Call) -> bool:
     if spec is None or call.attributes.get("sharded"):
         return False
     if call.is_api:
-        known = {*spec.signature.split(), *_SET_UP}
+        known = {*(spec.signature.split() or call.tensors), *_SET_UP}  # with none, it takes any number of tensors
         # An API's backward record is of its last autograd node, which may be only a part of it.
-        is_plain = call.type.partition(".")[0] in _FRAMEWORKS and call.arriving is None
+        is_known = call.type.partition(".")[0] in _FRAMEWORKS or call.type in spec.names.split()
+        is_plain = is_known and call.arriving is None
         return is_plain and all(name in known for name, value in call.arguments.items() if value is not None)
     defined = call.attributes.get("class", _LIBRARIES[0])
     # A parameter's gradient may hold those of other calls too.
