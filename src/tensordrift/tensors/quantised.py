@@ -5,6 +5,7 @@ The functions raise ValueError when the shapes do not fit.
 """
 
 import math
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -12,9 +13,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensordrift.tensors import dtypes
 from tensordrift.tensors.boxes import Box, Shape, extent, row_major_strides
 from tensordrift.tensors.transforms import Combined, Derived, normal_axis, reshape
 from tensordrift.tensors.views import Array, View
+
+_FLOAT_CODES = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz", dtypes.FLOAT4)
 
 
 class Grid(NamedTuple):
@@ -22,8 +26,10 @@ class Grid(NamedTuple):
 
     codes: str  # such as "int8", "uint4", "int6" or "float8_e4m3fn"
     blocks: View  # a number that the elements of one scale share
+    block_count: int  # those numbers are under this
     scales: View | None
     zero_points: View | None  # in codes
+    inputs: str | None = None  # how an op rounds the activations that meet the weight, such as "int8 by token"
 
 
 @dataclass(frozen=True)
@@ -49,7 +55,7 @@ class _Numbered(View):
     block: Shape
 
     def read(self, box: Box) -> Array:
-        sides = zip(box, self.block, row_major_strides(self.shape), strict=True)
+        sides = zip(box, self.block, row_major_strides(_counts(self.shape, self.block)), strict=True)
         along = [np.arange(side.start, side.stop) // size * stride for side, size, stride in sides]
         return np.asarray(sum(np.ix_(*along)))
 
@@ -84,6 +90,7 @@ def dequantised(
     block: Shape,
     kind: str | None = None,
     dtype: str = "float32",
+    inputs: str | None = None,
 ) -> View:
     """Return (codes - zero_points) · scales, where each `block` of elements has one scale. It reads as float32.
 
@@ -92,14 +99,15 @@ def dequantised(
     """
     _require_block(block, codes.shape)
     zeros = zero_points and _spread(zero_points, block, codes.shape)
-    grid = Grid(kind or codes.dtype, _Numbered("int64", codes.shape, block), _spread(scales, block, codes.shape), zeros)
+    spread = _spread(scales, block, codes.shape)
+    grid = Grid(kind or codes.dtype, *_numbered(codes.shape, block), spread, zeros, inputs)
     return _OnGrid(dtype, codes.shape, codes, grid)
 
 
 def on_grid(values: View, kind: str, block: Shape) -> View:
     """Return real values that a library has dequantised, declared to have codes of this kind and a scale a block."""
     _require_block(block, values.shape)
-    return _OnGrid(values.dtype, values.shape, values, Grid(kind, _Numbered("int64", values.shape, block), None, None))
+    return _OnGrid(values.dtype, values.shape, values, Grid(kind, *_numbered(values.shape, block), None, None))
 
 
 def block_along(shape: Shape, scales: Shape, axis: int = 0, group: int = 0) -> Shape:
@@ -125,8 +133,17 @@ def grid_of(view: View) -> Grid | None:
 
 def _moved(grids: list[Grid], move: Callable[[list[View]], View]) -> Grid:
     scales, zeros = [g.scales for g in grids if g.scales], [g.zero_points for g in grids if g.zero_points]
-    blocks = move([grid.blocks for grid in grids])
-    return Grid(grids[0].codes, blocks, move(scales) if scales else None, move(zeros) if zeros else None)
+    blocks = move([grid.blocks for grid in grids]), max(grid.block_count for grid in grids)
+    moved = move(scales) if scales else None, move(zeros) if zeros else None
+    return Grid(grids[0].codes, *blocks, *moved, grids[0].inputs)
+
+
+def _counts(shape: Shape, block: Shape) -> Shape:
+    return tuple([-(-size // step) for size, step in zip(shape, block, strict=True)])
+
+
+def _numbered(shape: Shape, block: Shape) -> tuple[View, int]:
+    return _Numbered("int64", shape, block), math.prod(_counts(shape, block))
 
 
 def _require_block(block: Shape, shape: Shape) -> None:
@@ -137,10 +154,29 @@ def _require_block(block: Shape, shape: Shape) -> None:
 def _spread(values: View, block: Shape, shape: Shape) -> View:
     if math.prod(values.shape) == 1:
         block = block_along(shape, ())
-    counts = tuple([-(-size // step) for size, step in zip(shape, block, strict=True)])
+    counts = _counts(shape, block)
     if math.prod(counts) != math.prod(values.shape):
         raise ValueError(
             f"scales or zero points of shape {list(values.shape)} do not fit a weight of shape {list(shape)} "
             f"in blocks of {list(block)}"
         )
     return _Spread("float32", shape, reshape(values, counts), block)
+
+
+class Codes(NamedTuple):
+    """The numbers that a kind of codes can be, before they are scaled."""
+
+    largest: float  # of a symmetric grid
+    bits: int = 0  # of integers
+    fraction: int = 0  # of floats: their bits of fraction
+    least_normal: float = 0
+
+    @staticmethod
+    def of(kind: str) -> "Codes | None":
+        """Return what a name such as "uint4" or "float8_e4m3fn" stands for, if anything."""
+        if (found := re.fullmatch(r"u?int(\d\d?)", kind)) and 2 <= (bits := int(found[1])) <= 32:
+            return Codes(2 ** (bits - 1) - 1, bits)
+        if kind not in _FLOAT_CODES:
+            return None
+        limits = dtypes.limits(kind)
+        return Codes(limits["max"], 0, round(-math.log2(limits["eps"])), limits["tiny"])
