@@ -80,6 +80,8 @@ rules:
 checkpoint:
   # A key passes with a relative L2 error up to this. 0: it must be equal, after rounding where the dtypes differ.
   tolerance: 0
+  # false: it is a fault to round the few keys that the golden keeps wider than the rest, such as float32 norms.
+  allow_narrowing: true
 
 # The scales of a compiled graph's quantised tensors. With one, codes are compared as (code - offset) * scale.
 #   - match: conv2_quant_layer    # a pattern over the op that makes the codes, its tensor, or the quantising layer in it

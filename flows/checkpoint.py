@@ -22,10 +22,11 @@ def checkpoint(
     config: str | dict[str, Any] | None = None,
     name: str | None = None,
     labels: dict[str, str] | None = None,
+    mapping: list[str] | None = None,
 ) -> Summary:
     """Check one checkpoint against another into a store. Paths must be absolute, as for the compare flow."""
-    require_absolute(target=target, golden=golden, store=store, aoa=aoa, config=config)
-    shared = {"store": store, "config": config, "name": name, "labels": labels}
+    require_absolute(target=target, golden=golden, store=store, aoa=aoa, config=config, mapping=mapping)
+    shared = {"store": store, "config": config, "name": name, "labels": labels, "mapping": mapping}
     request = CheckpointRequest.checked(target, golden, aoa=aoa, aoa_reverse=aoa_reverse, keys_only=keys_only, **shared)
     with open_flow_run(request) as run:
         checkpoints = discover(run)

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any
 from tensordrift.errors import InputError
 
 if TYPE_CHECKING:
-    from tensordrift.api import Result, compare
+    from tensordrift.api import Result, checkpoint, compare
     from tensordrift.asserting import assert_close
     from tensordrift.capturing import capture, record
 
-__all__ = ["InputError", "Result", "assert_close", "capture", "compare", "record"]
+__all__ = ["InputError", "Result", "assert_close", "capture", "checkpoint", "compare", "record"]
 
-_HOMES = {"Result": "api", "assert_close": "asserting", "capture": "capturing", "compare": "api", "record": "capturing"}
+_HOMES = {"Result": "api", "checkpoint": "api", "compare": "api"}
+_HOMES |= {"assert_close": "asserting", "capture": "capturing", "record": "capturing"}
 
 
 def __getattr__(name: str) -> Any:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from tensordrift.files import StrPath
 from tensordrift.pipeline import compare as pipeline
+from tensordrift.pipeline.checkpoint import CheckpointRequest, check
 from tensordrift.pipeline.request import Request
 from tensordrift.reports.progress import no_progress
 from tensordrift.reports.summary import Summary
@@ -32,7 +33,7 @@ class FirstFault:
 
 
 class Result:
-    """A stored run, as `compare` gives it. `verdict` is "pass", "fail" or "incomplete"; only a pass is true."""
+    """A stored run of `compare` or `checkpoint`. `verdict` is "pass", "fail" or "incomplete"; only a pass is true."""
 
     def __init__(self, summary: Summary) -> None:
         self.run_id: str = summary.run_id
@@ -40,6 +41,7 @@ class Result:
         self.counts: dict[str, int] = summary.counts
         self.first_fault: FirstFault | None = None
         self.problems: list[str] = summary.problems
+        self.notes: list[str] = summary.notes
         self._store = summary.store
         if fault := summary.first_fault:
             self.first_fault = FirstFault(**{field.name: getattr(fault, field.name) for field in fields(FirstFault)})
@@ -99,3 +101,23 @@ def compare(
     given: dict[str, Any] = locals() | {"config": with_flags(config, recompute=recompute)}
     del given["recompute"]
     return Result(pipeline.compare(Request.of(**given), no_progress))
+
+
+def checkpoint(
+    target: StrPath,
+    golden: StrPath,
+    *,
+    mapping: StrPath | Iterable[StrPath] | None = None,
+    aoa: StrPath | None = None,
+    aoa_reverse: bool = False,
+    keys_only: bool = False,
+    config: StrPath | Mapping[str, Any] | None = None,
+    name: str | None = None,
+    labels: Mapping[str, str] | None = None,
+    store: StrPath | None = None,
+) -> Result:
+    """Return the stored run of checking two checkpoints, as `tensordrift checkpoint --direct` does.
+
+    The keywords are that command's flags. Raises InputError if it cannot run.
+    """
+    return Result(check(CheckpointRequest.checked(**locals()), no_progress))

@@ -104,6 +104,7 @@ class Rules(Strict):
 
 class CheckpointRules(Strict):
     tolerance: NotNegative
+    allow_narrowing: bool
 
 
 class Quantisation(Strict):

@@ -20,9 +20,9 @@ class Checked:
 
 @pytest.fixture
 def check(cli, in_process, store, tmp_path):
-    """Runs `tensordrift checkpoint` on paths, or on dicts of arrays. `aoa` is the text of a file."""
+    """Runs `tensordrift checkpoint` on paths, or on dicts of arrays. `aoa` and `mapping` are the texts of files."""
 
-    def call(target, golden, *flags, aoa=None, config=in_process[-1]):
+    def call(target, golden, *flags, aoa=None, mapping=None, config=in_process[-1]):
         sides = [
             write_safetensors(tmp_path / f"{name}.safetensors", side) if isinstance(side, dict) else side
             for name, side in (("target", target), ("golden", golden))
@@ -30,6 +30,9 @@ def check(cli, in_process, store, tmp_path):
         if aoa is not None:
             (tmp_path / "m.aoa").write_bytes(aoa.encode() if isinstance(aoa, str) else aoa)
             flags += ("--aoa", tmp_path / "m.aoa")
+        if mapping is not None:
+            (tmp_path / "m.yaml").write_text(mapping)
+            flags += ("--mapping", tmp_path / "m.yaml")
         before = set(store.glob("runs/*"))
         output = cli("checkpoint", *sides, *flags, "--direct", "--config", config)
         assert output.code != 4, output.err

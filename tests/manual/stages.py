@@ -54,3 +54,8 @@ def shards(here):
             weight = cut(normal(16, 8), [("tp", Shard(0))], {"tp": size}, {"tp": rank})
             op = forward([], normal(3, 8) @ weight.T, weight=weight)
             write_msprobe(here / f"tp{size}/rank{rank}", {"Module.attention.linear_qkv.Linear.forward.0": op})
+
+
+def gguf(here):
+    (here / "model.gguf").symlink_to(SAMPLES / "gguf/mixtral.gguf")
+    (here / "hf_folder").symlink_to(SAMPLES / "gguf/mixtral")

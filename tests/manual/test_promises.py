@@ -67,6 +67,7 @@ def flows():
 def python(result):
     yield "python", tensordrift.__all__
     yield "python compare", inspect.signature(tensordrift.compare).parameters
+    yield "python checkpoint", inspect.signature(tensordrift.checkpoint).parameters
     yield "python Result", [name for name in dir(result) if not name.startswith("_")]
     yield "python Result.first_fault", [field.name for field in fields(result.first_fault)]
 

@@ -13,6 +13,7 @@ def checkpoint(
     golden: str,
     /,
     *,
+    mapping: list[Path] | None = None,
     aoa: Path | None = None,
     aoa_reverse: bool = False,
     keys_only: bool = False,
@@ -29,9 +30,11 @@ def checkpoint(
     Parameters
     ----------
     target
-        The checkpoint under test, a folder or a file: Paddle's, PyTorch's or safetensors.
+        The checkpoint under test, a folder or a file: Paddle's, PyTorch's, safetensors or GGUF.
     golden
         The trusted checkpoint, in any of those formats.
+    mapping
+        A YAML file that says which keys go together, as for compare. May be repeated.
     aoa
         A file of AOA statements that say how the target's tensors become the golden's.
     aoa_reverse
@@ -44,6 +47,8 @@ def checkpoint(
     from tensordrift.settings import with_flags
 
     shared = {"store": store, "config": with_flags(config, dask), "name": name, "labels": options.parse_labels(labels)}
-    request = CheckpointRequest.checked(target, golden, aoa=aoa, aoa_reverse=aoa_reverse, keys_only=keys_only, **shared)
+    request = CheckpointRequest.checked(
+        target, golden, mapping=mapping, aoa=aoa, aoa_reverse=aoa_reverse, keys_only=keys_only, **shared
+    )
     with running("checkpoint", check, request, direct=direct) as summary:
         return present(summary, as_json, print_keys)

@@ -12,8 +12,10 @@ from numpy.typing import NDArray
 
 from tensordrift.columns import among, flags, numbers, text
 from tensordrift.diagnosis.faults import Fault, Judgement
+from tensordrift.diagnosis.wide_keys import NARROWED, is_narrower, wide_dtypes
 from tensordrift.pairing.key_checks import CheckKind
 from tensordrift.pairing.keys import KeyClass
+from tensordrift.settings import CheckpointRules
 from tensordrift.vocabulary import Check, Evidence, Kind, Status
 
 _SHOWN = 3
@@ -21,9 +23,10 @@ _CHECKS: dict[str | None, Check] = {
     Kind.SHAPE: Check.SHAPE,
     Kind.NONFINITE: Check.NONFINITE,
     Kind.UNEXPLAINED: Check.EXACT,
+    Kind.PRECISION: Check.EXACT,
     Kind.REPLICA_DRIFT: Check.REPLICA,
 }
-_NOT_COMPARED = (KeyClass.INITIALISED, KeyClass.REMOVED, KeyClass.STATE)
+_NOT_COMPARED = (KeyClass.INITIALISED, KeyClass.REMOVED, KeyClass.STATE, KeyClass.PART)
 
 
 class _Row(NamedTuple):
@@ -57,13 +60,14 @@ class _Finding(NamedTuple):
     status: str
     reason: str | None = None
     kind: str | None = None  # of its fault
+    allowance: str | None = None
 
 
 _IDENTICAL = _Finding(Status.IDENTICAL)
 _SHAPES_AGREE = _Finding(Status.OK, "the shapes agree; no values were read")
 
 
-def judge_keys(tensors: pa.Table, key_checks: pa.Table | None, tolerance: float) -> Judgement:
+def judge_keys(tensors: pa.Table, key_checks: pa.Table | None, rules: CheckpointRules) -> Judgement:
     """Return the faults, and a status for each key. Wrong values come first, as wrong names are plain to see."""
     checks = defaultdict(list)
     for check in map(_Check._make, _values(key_checks, _Check._fields) if key_checks else ()):
@@ -71,14 +75,14 @@ def judge_keys(tensors: pa.Table, key_checks: pa.Table | None, tolerance: float)
     sound = _plainly_sound(tensors)
     sound[np.isin(numbers(tensors["seq"]), list(checks))] = False
     findings = [_IDENTICAL if read else _SHAPES_AGREE for read in flags(pc.is_valid(tensors["n_diff"])).tolist()]
-    faults, damage = [], []
+    faults, damage, wide = [], [], wide_dtypes(tensors)
     others = np.flatnonzero(~sound)
     for at, values in zip(
         others.tolist(), _values(tensors.select(_Row._fields).take(others), _Row._fields), strict=True
     ):
         row = _Row._make(values)
         own = checks.get(row.seq, ())
-        found = [_of_key(row, own, tolerance), *_of_checks(own)]
+        found = [_unless_narrowed(_of_key(row, own, rules.tolerance), row, wide, rules), *_of_checks(own)]
         faults += [Fault(0, row.rank, row.name, row.name, f.kind, f.reason or "", seq=row.seq) for f in found if f.kind]
         damage += [f.reason or "" for f in found if f.status == Status.UNREADABLE]
         findings[at] = min(found, key=_mildness)
@@ -86,9 +90,10 @@ def judge_keys(tensors: pa.Table, key_checks: pa.Table | None, tolerance: float)
     statuses, reasons = ([finding[at] for finding in findings] for at in (0, 1))
     problems = _problems(list(dict.fromkeys(damage)), set(statuses))
     texts = {"status": statuses, "reason": reasons, "failed_check": [_CHECKS.get(each.kind) for each in findings]}
+    texts["allowance"] = [each.allowance for each in findings]
     columns = {name: pa.array(words, pa.string()) for name, words in texts.items()}
-    columns["limit_rel_l2"] = pa.repeat(pa.scalar(tolerance or None, pa.float64()), len(tensors))
-    return Judgement(columns, faults, problems, [])
+    columns["limit_rel_l2"] = pa.repeat(pa.scalar(rules.tolerance or None, pa.float64()), len(tensors))
+    return Judgement(columns, faults, problems, _narrowing_note(sum(each.allowance == NARROWED for each in findings)))
 
 
 def _plainly_sound(tensors: pa.Table) -> NDArray[np.bool_]:
@@ -141,6 +146,23 @@ def _of_values(row: _Row, checks: Sequence[_Check], tolerance: float) -> _Findin
     after = f" after {rounding}" if rounding else ""
     detail = f"{left:,} {elements} differ{after}; the largest error is {row.max_abs_err:.3g}, rel_l2 {row.rel_l2:.3g}"
     return _Finding(Status.FAULT, detail, Kind.UNEXPLAINED)
+
+
+def _unless_narrowed(found: _Finding, row: _Row, wide: set[str], rules: CheckpointRules) -> _Finding:
+    """Return the finding, or that of a key which passes only as it lost digits that the golden keeps on purpose."""
+    if found.status != Status.OK or row.golden_dtype not in wide or not is_narrower(row.dtype, row.golden_dtype):
+        return found
+    reason = f"narrowed to {row.dtype}, though the golden keeps it in {row.golden_dtype}, wider than most of its keys"
+    if rules.allow_narrowing:
+        return _Finding(Status.OK, reason, allowance=NARROWED)
+    return _Finding(Status.FAULT, reason, Kind.PRECISION)
+
+
+def _narrowing_note(count: int) -> list[str]:
+    advice = "That can harm the model. `checkpoint: {allow_narrowing: false}` in --config makes it a fault."
+    return [f"The target narrows {count:,} of the keys that the golden keeps wider than the rest. {advice}"] * bool(
+        count
+    )
 
 
 def _of_checks(checks: Sequence[_Check]) -> Iterator[_Finding]:

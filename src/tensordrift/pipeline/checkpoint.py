@@ -17,6 +17,7 @@ from tensordrift.files import StrPath
 from tensordrift.formats.checkpoints.finding import find, is_sharded
 from tensordrift.pairing.aoa import syntax
 from tensordrift.pairing.keys import KeyPairing
+from tensordrift.pairing.mapping.loading import load_mapping
 from tensordrift.pairing.parts import RankStep
 from tensordrift.paths import existing
 from tensordrift.pipeline.compare import measure_rank_steps
@@ -25,6 +26,7 @@ from tensordrift.pipeline.run import Run, open_run, retried
 from tensordrift.pipeline.stages.discover import note_same_path
 from tensordrift.pipeline.stages.publish import publish
 from tensordrift.pipeline.stages.second_look import with_kinds
+from tensordrift.reports.progress import Progress, terminal_progress
 from tensordrift.reports.summary import Summary
 from tensordrift.runtime import scratch
 from tensordrift.runtime.plans import Plan
@@ -52,22 +54,25 @@ class CheckpointRequest(Request):
         keys_only: bool = False,
         **shared: Any,
     ) -> "CheckpointRequest":
-        """Return the request. `shared` is the store, the config, the name and the labels."""
+        """Return the request. `shared` is the mapping, the store, the config, the name and the labels."""
         if aoa_reverse and aoa is None:
             raise InputError("--aoa-reverse turns an AOA file around. Give that file with --aoa.")
         for path, side in ((target, Side.TARGET), (golden, Side.GOLDEN)):
             existing(path, side, "a checkpoint's folder or file")
-        mapping = None if aoa is None else existing(aoa, "AOA file", "a text file with a statement a line")
+        statements = None if aoa is None else existing(aoa, "AOA file", "a text file with a statement a line")
         request = cls.of(target, golden, **shared)
-        return replace(request, aoa=mapping, aoa_reverse=aoa_reverse, keys_only=keys_only)
+        if statements and request.mapping:
+            raise InputError("--aoa and --mapping both say how the keys pair. Give one of them.")
+        return replace(request, aoa=statements, aoa_reverse=aoa_reverse, keys_only=keys_only)
 
     def arguments(self) -> dict[str, Any]:
-        return {"aoa": self.aoa, "aoa_reverse": self.aoa_reverse, "keys_only": self.keys_only}
+        own = {"aoa": self.aoa, "aoa_reverse": self.aoa_reverse, "keys_only": self.keys_only}
+        return own | {"mapping": list(self.mapping)}
 
 
-def check(request: CheckpointRequest) -> Summary:
+def check(request: CheckpointRequest, progress: Progress = terminal_progress) -> Summary:
     """Return the summary of a check with no orchestrator. It takes the steps of flows/checkpoint.py."""
-    with open_run(request) as run:
+    with open_run(request, progress=progress) as run:
         plans, tables = measure_rank_steps(run, retried(discover)(run))
         return publish(run, *judge(run, plans, tables))
 
@@ -76,7 +81,9 @@ def discover(run: Run) -> list[RankStep]:
     """Return one rank-step, however many ranks saved the checkpoints."""
     request = run.request
     assert isinstance(request, CheckpointRequest)
-    pairing = KeyPairing(syntax.load(request.aoa) if request.aoa else (), request.aoa_reverse, request.keys_only)
+    statements = syntax.load(request.aoa) if request.aoa else ()
+    mapping = load_mapping(request.mapping) if request.mapping else None
+    pairing = KeyPairing(statements, request.aoa_reverse, request.keys_only, mapping)
     note_same_path(run)
     target, golden = find(request.target, Side.TARGET), find(request.golden, Side.GOLDEN)
     rank = None if is_sharded(target.path) else 0
@@ -87,7 +94,7 @@ def judge(run: Run, plans: Sequence[Plan], collected: Path) -> tuple[Path, Path]
     """Return the files of the tables, now with one row of `tensors` a key, and of the judgement."""
     tables = scratch.load(collected)
     tables |= _checks_apart(tables["tensors"])
-    judgement = judge_keys(tables["tensors"], tables.get("key_checks"), run.settings.checkpoint.tolerance)
+    judgement = judge_keys(tables["tensors"], tables.get("key_checks"), run.settings.checkpoint)
     judgement = _explained(run, plans, tables["tensors"], judgement)
     paths = run.scratch / "keys", run.scratch / "judgement"
     scratch.save(paths[0], tables)

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tensordrift.columns import among, flags
+from tensordrift.diagnosis.wide_keys import NARROWED
 from tensordrift.pairing.keys import KeyClass
 from tensordrift.reports import text
 from tensordrift.reports.console import counted, printable, show
@@ -35,12 +36,14 @@ class _Key(NamedTuple):
     status: str
     dtype: str | None
     golden_dtype: str | None
+    allowance: str | None
 
 
 class _Fault(NamedTuple):
     tensor: str
     kind: str
     detail: str
+    seq: int
 
 
 def print_keys(summary: Summary) -> None:
@@ -64,9 +67,9 @@ def _report(summary: Summary) -> _Report:
     tensors, faults = (parquet.read(summary.store, summary.run_id, name) for name in ("tensors", "faults"))
     plain = flags(among(tensors["status"], *JUDGED)) & flags(pc.equal(tensors["dtype"], tensors["golden_dtype"]))
     keys = list(map(_Key, *(tensors[name].filter(~plain).to_pylist() for name in _Key._fields)))
-    kinds = defaultdict(list)
+    kinds, names = defaultdict(list), _names(tensors.filter(pc.is_in(tensors["seq"], faults["seq"].combine_chunks())))
     for fault in map(_Fault, *(faults[name].to_pylist() for name in _Fault._fields)):
-        kinds[fault.kind if fault.kind in _LISTED_APART else ""].append(fault)
+        kinds[fault.kind if fault.kind in _LISTED_APART else ""].append(fault._replace(tensor=names[fault.seq]))
     sections = [section for section in _sections(keys, kinds) if section[1]]
     lines = [line for title, count, body in sections for line in ("", f"{title} ({count:,})", *indented(body))]
     if mapping := _mapping(summary, tensors):
@@ -83,6 +86,12 @@ def _report(summary: Summary) -> _Report:
     return _Report(_headline(summary), facts, lines)
 
 
+def _names(rows: pa.Table) -> dict[int, str]:
+    """Return each row's name, and its partner's where that is another."""
+    named = zip(*(rows[column].to_pylist() for column in ("seq", "name", "golden_name")), strict=True)
+    return {seq: name if other in (None, name) else f"{name} (against {other})" for seq, name, other in named}
+
+
 _Section = tuple[str, int, list[str]]  # its title, how many keys it is about, and its lines
 
 
@@ -92,6 +101,8 @@ def _sections(keys: Sequence[_Key], kinds: Mapping[str, Sequence[_Fault]]) -> It
         yield title, len(kinds[kind]), _detailed(kinds[kind], lambda fault: f"{fault.tensor}: {fault.detail}")
     for title, kind in (("Missing", Kind.MISSING), ("Unexpected", Kind.UNEXPECTED)):
         yield title, len(kinds[kind]), grouped([fault.tensor for fault in kinds[kind]])
+    narrowed = [f"{key.name}: {key.golden_dtype} to {key.dtype}" for key in keys if key.allowance == NARROWED]
+    yield "Narrowed", len(narrowed), _first(narrowed)
     unreadable = [key.name for key in keys if key.status == Status.UNREADABLE]
     yield "Unreadable", len(unreadable), grouped(unreadable)
     dtypes = defaultdict(list)
@@ -123,11 +134,15 @@ def _mapping(summary: Summary, tensors: pa.Table) -> list[str]:
 def _headline(summary: Summary) -> str:
     if summary.verdict is not Verdict.PASS:
         return counted(summary.fault_count, "fault") if summary.fault_count else "not everything could be checked"
-    return "the target agrees with the golden" if Evidence.VALUES in summary.evidence else "the keys and shapes agree"
+    agrees = "the target agrees with the golden" if Evidence.VALUES in summary.evidence else "the keys and shapes agree"
+    narrowed = summary.excused.get(NARROWED)
+    return f"{agrees}, but it narrows {counted(narrowed, 'key')} that the golden keeps wide" if narrowed else agrees
 
 
 def _key_counts(tensors: pa.Table, sections: Sequence[_Section]) -> str:
-    total = len(tensors) - tensors["golden_name"].null_count
+    total = pc.count_distinct(
+        tensors["golden_name"].filter(~flags(among(tensors["op_type"], KeyClass.REMOVED)))
+    ).as_py()
     matched = total - flags(among(tensors["op_type"], KeyClass.MISSING)).sum()
     listed = [f"{title.lower()} {count:,}" for title, count, _ in sections if not title.startswith("Differing")]
     return "; ".join([f"{matched:,} of the golden's {total:,} matched", *listed])

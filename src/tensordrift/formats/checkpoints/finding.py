@@ -4,10 +4,11 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from tensordrift.errors import InputError, UnreadableError
-from tensordrift.formats.checkpoints import paddle_flex, single, torch_dcp
+from tensordrift.formats.checkpoints import gguf_files, paddle_flex, single, torch_dcp
 from tensordrift.formats.checkpoints.keys import Checkpoint
 from tensordrift.formats.folders import natural
 from tensordrift.formats.records import Part
@@ -43,7 +44,7 @@ def _read(reader: _Reader, path: str, side: Side) -> Checkpoint:
         raise InputError(f"The {side} cannot be read: {error}") from error
     if not checkpoint.keys:
         raise InputError(" ".join([f"The {side} {path} holds no tensors. Give a saved state dict.", *checkpoint.notes]))
-    return checkpoint
+    return replace(checkpoint, folder=path if os.path.isdir(path) else os.path.dirname(path))
 
 
 def _of_file(path: str) -> _Reader:
@@ -80,7 +81,8 @@ def _of_folder(folder: str, side: Side) -> _Reader:
     if shards := _all_there(ending(".safetensors"), folder, side):
         return partial(single.read_files, [f"{folder}/{name}" for name in shards])
     indexes = ending(*(f"{suffix}.index.json" for suffix in _PICKLED))
-    return _of_file(_only(indexes or _all_there(ending(*_PICKLED), folder, side), folder, side, names))
+    ggufs = list(dict.fromkeys(gguf_files.parts(name)[0] for name in ending(".gguf")))
+    return _of_file(_only(indexes or _all_there(ending(*_PICKLED), folder, side) or ggufs, folder, side, names))
 
 
 def _all_there(names: list[str], folder: str, side: Side) -> list[str]:
@@ -99,7 +101,8 @@ def _only(candidates: Sequence[str], folder: str, side: Side, names: Sequence[st
     inner = [name for name in names if os.path.isdir(f"{folder}/{name}") and not name.startswith(".")]
     raise InputError(
         f"The {side} {folder} holds no checkpoint. Expected .metadata, <version>.metadata, an index, or a file ending "
-        f"in .safetensors, {', '.join(_PICKLED)}." + (f" Try a folder inside it: {_some(inner)}." if inner else "")
+        f"in .safetensors, .gguf, {', '.join(_PICKLED)}."
+        + (f" Try a folder inside it: {_some(inner)}." if inner else "")
     )
 
 

@@ -37,6 +37,7 @@ class Key(NamedTuple):
     degree: int = 1  # how many boxes it was saved in
     replicas: Sequence[Replica] = ()
     untyped: bool = False  # its writer stores a narrow float as this integer dtype too
+    origin: str | None = None  # its name in its file, if it is paired under another
 
     @classmethod
     def of(cls, view: View) -> "Key":
@@ -46,6 +47,11 @@ class Key(NamedTuple):
     def damaged(cls, cause: str) -> "Key":
         return cls(None, None, None, cause)
 
+    def with_view(self, view: View) -> "Key":
+        """Return the key with other values. A quantised one keeps the name of its type while they are only moved."""
+        dtype = self.dtype if self.view and self.view.dtype == view.dtype else view.dtype
+        return self._replace(dtype=dtype, shape=view.shape, view=view)
+
 
 @dataclass(frozen=True)
 class Checkpoint(Trace):
@@ -54,6 +60,7 @@ class Checkpoint(Trace):
     keys: Mapping[str, Key] = field(default_factory=dict)
     values: Mapping[str, Value] = field(default_factory=dict)  # what it keeps beside its keys
     source: str = ""  # the file that lists those
+    folder: str = ""  # where a model's config.json would lie
 
     @classmethod
     def of(cls, keys: Mapping[str, Key], notes: Sequence[str] = ()) -> "Checkpoint":

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 
 from tensordrift.errors import UnreadableError
 from tensordrift.files import inside, open_binary, read_json
-from tensordrift.formats import archives, safetensors, torch_save
-from tensordrift.formats.checkpoints import paddle_save
+from tensordrift.formats import archives, gguf, safetensors, torch_save
+from tensordrift.formats.checkpoints import gguf_files, paddle_save
 from tensordrift.formats.checkpoints.keys import Checkpoint, Key, Replica, from_entries
 
 _OLD_TORCH_MAGIC = pickle.dumps(torch_save.LEGACY_MAGIC, 2)[2:-1]
@@ -15,18 +15,21 @@ _THROUGH_NUMPY = ("np", "pd", "paddle")  # these writers of safetensors may stor
 
 
 def read_file(path: str) -> Checkpoint:
-    """The format is told from the first bytes, as all three go by several suffixes."""
+    """The format is told from the first bytes, as most go by several suffixes."""
     with open_binary(path) as file:
         start = file.read(32)
     if start.startswith(b"version https://git-lfs"):
         raise UnreadableError(f"{path}: it is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+    if start.startswith(gguf.MAGIC):
+        return gguf_files.read(path)
     if path.lower().endswith(".safetensors") or start[4:10] == b'\0\0\0\0{"':
         return _read_safetensors(path)
     if start.startswith(archives.MAGIC) or _OLD_TORCH_MAGIC in start:
         return from_entries(path, torch_save.load(path).entries(numpy_scalars=False))
     if start.startswith(pickle.PROTO):
         return paddle_save.read(path)
-    cause = "safetensors, torch.save or paddle.save did not write this file" if start else "the file is empty"
+    unknown = "safetensors, torch.save or paddle.save did not write this file, and it is no GGUF"
+    cause = unknown if start else "the file is empty"
     raise UnreadableError(f"{path}: {cause}. Give a checkpoint's folder, or a file of its tensors.")
 
 
