@@ -102,12 +102,15 @@ class Side(StrEnum):
     GOLDEN = "golden"
 
 
+AUTO = "auto"  # in place of a file of --mapping or --shards
+
 # The statuses that judging gives, and may change. The others are facts about the dumps.
 JUDGED = (Status.IDENTICAL, Status.OK, Status.FAULT, Status.INHERITED)
 
 # The words of `reason` that the judge knows, in stored runs too: never reword them.
 UNREAD = "paired, but not read: --pairs-only"
 IGNORED = "ignored by the mapping: "  # and then the pattern
+NOTHING_LIKE = "the other side has no tensor like it"  # of two runs that are dumped at different grain
 NO_COMMON_DATA = "the two dumps have no values, statistics or checksums of it in common"
 NO_OWN_DATA = "the dump has no values or statistics of it"
 NO_DATA = (NO_COMMON_DATA, NO_OWN_DATA)

@@ -29,7 +29,7 @@ def compare(
     *,
     steps: options.Steps = None,
     ranks: options.Ranks = None,
-    mapping: list[Path] | None = None,
+    mapping: list[str] | None = None,
     noise_run: Path | None = None,
     shards: str | None = None,
     fusion_rules: Path | None = None,
@@ -58,7 +58,8 @@ def compare(
     golden
         The trusted run.
     mapping
-        A YAML file that says which names go together: ours, or one of msprobe's. May be repeated.
+        A YAML file that says which names go together: ours, or one of msprobe's. Or auto, to pair
+        by values. May be repeated.
     noise_run
         A dump of the golden's code in the target's precision, which measures the noise.
     shards

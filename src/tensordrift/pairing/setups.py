@@ -1,7 +1,7 @@
 """What follows from the two runs' own accounts of themselves: how their ranks go together, and where they differ."""
 
 from tensordrift.formats.records import Dump, Setup
-from tensordrift.pairing.shards.declarations import AUTO
+from tensordrift.vocabulary import AUTO
 
 _DATA_PARALLEL = {"DDP", "FSDP2", "replicated"}
 _MEGATRON = "Megatron tensor"

@@ -43,6 +43,8 @@ class Paired:
     # Of tensors that were joined, by name: the boxes that each rank held.
     owners: Mapping[str, Sequence[tuple[int, Box]]] = field(default_factory=dict, kw_only=True)
     inferred: Any = field(default=None, kw_only=True)  # the placements of shards, to be pinned
+    learnt: Any = field(default=None, kw_only=True)  # the mapping that the values gave, to be pinned
+    absence: str = field(default="no partner of this name", kw_only=True)  # why a tensor may have no partner
 
 
 Pairing = Callable[[Trace, Trace], Paired]  # of target and golden; it runs in a worker, so it must pickle

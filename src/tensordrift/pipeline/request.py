@@ -13,6 +13,7 @@ from tensordrift.pairing.shards.declarations import is_word
 from tensordrift.paths import absolute, existing
 from tensordrift.settings import Config, Settings, load_settings
 from tensordrift.store import folders
+from tensordrift.vocabulary import AUTO
 
 _RULES = "a JSON file, or a folder of them"
 _SHARDS = "a YAML file, auto or megatron"
@@ -86,7 +87,7 @@ class Request:
             labels={str(key): str(value) for key, value in (labels or {}).items()},
             steps=tuple(map(operator.index, _listed(steps))),
             ranks=tuple(map(operator.index, _listed(ranks))),
-            mapping=tuple(existing(path, "mapping", "a YAML file") for path in _listed(mapping)),
+            mapping=mappings(mapping),
             noise_run=_if_given(noise_run, "noise run", "a dump of the golden's code in the target's precision"),
             shards=str(shards) if is_word(shards) else _if_given(shards, "file of --shards", _SHARDS),
             fusion_rules=_if_given(fusion_rules, "file of fusion rules", _RULES),
@@ -121,11 +122,20 @@ class Request:
         return {key: list(value) if isinstance(value, tuple) else value for key, value in values.items()}
 
 
+def mappings(given: StrPath | Iterable[StrPath] | None) -> tuple[str, ...]:
+    """Return the absolute paths of --mapping, and the word auto as it is."""
+    return tuple(AUTO if path == AUTO else existing(path, "mapping", "a YAML file, or auto") for path in _listed(given))
+
+
 def require_absolute(**paths: object) -> None:
     """Raise if a flow was given a relative path. A Prefect worker runs it in a folder that it then deletes."""
     for name, given in paths.items():
         for path in given if isinstance(given, list) else [given]:
-            if isinstance(path, str) and not os.path.isabs(os.path.expanduser(path)):
+            if (
+                isinstance(path, str)
+                and (name, path) != ("mapping", AUTO)
+                and not os.path.isabs(os.path.expanduser(path))
+            ):
                 raise InputError(f"The flow's {name} is {path!r}. Give an absolute path.")
 
 

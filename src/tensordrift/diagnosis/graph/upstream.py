@@ -6,6 +6,7 @@ from tensordrift.diagnosis.arrays import Flags, Indices, Numbers, gathered, look
 from tensordrift.diagnosis.graph.calls import Calls
 from tensordrift.diagnosis.graph.exchanges import Exchanges
 from tensordrift.diagnosis.rows import Rows
+from tensordrift.vocabulary import NOTHING_LIKE
 
 _RECENT = 64  # ops: code that was not dumped works on recent tensors, and an old error must not excuse it for ever
 _NESTING = 3  # modules with unknown inputs, inside each other, through which an error is handed down
@@ -36,7 +37,8 @@ class Upstream:
         self._parent: Indices = np.where(calls.any(rows.by_statistics), -1, calls.parent)
         chain = calls.rank_step + np.cumsum(~rows.is_ordered[calls.first_row])  # an op of unknown place begins one
         scope = np.where(self._parent >= 0, self._parent, -1 - chain).astype(np.int32)
-        if (made_alone := rows.has("maker_detail")).any():  # functions with no partner must not crowd out the rest
+        # Functions with no partner, and the inner ops of the finer dump, must not crowd out the rest.
+        if (made_alone := rows.has("maker_detail") | rows.among("reason", NOTHING_LIKE)).any():
             is_skipped = ~calls.any(rows.compared | rows.misshapen) & calls.any(calls.in_rank_step_of(made_alone))
             scope[is_skipped] = np.iinfo(np.int32).min
         starts, ends = calls.spans()

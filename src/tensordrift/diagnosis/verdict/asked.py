@@ -21,7 +21,7 @@ class Asked(NamedTuple):
     def how_to_pair(self) -> str:
         if self.has_fusion_rules:
             return "check that the rules are this model's, or choose ops with --op"
-        return "add rules for them to the mapping" if self.has_mapping else "give a --mapping"
+        return "add rules for them to the mapping" if self.has_mapping else "give --mapping auto, which pairs by values"
 
     @property
     def how_to_leave_out(self) -> str:

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from tensordrift import columns
-from tensordrift.diagnosis.arrays import Flags, changes, looked_up
+from tensordrift.diagnosis.arrays import Flags, Indices, changes, looked_up
 from tensordrift.diagnosis.faults import Remarks
 from tensordrift.diagnosis.graph.calls import Calls
 from tensordrift.diagnosis.rows import Rows
@@ -16,7 +16,7 @@ from tensordrift.diagnosis.verdict.results import Results
 from tensordrift.ops import lookup
 from tensordrift.ops.spec import Trait
 from tensordrift.settings import Rules
-from tensordrift.vocabulary import IGNORED, NO_DATA, UNREAD, Role, Side, Status
+from tensordrift.vocabulary import IGNORED, NO_DATA, NOTHING_LIKE, UNREAD, Role, Side, Status
 
 NOTHING = "Nothing was compared: neither side holds a tensor. Check the paths."
 
@@ -91,8 +91,11 @@ class _Run:
             self._outputs & ~self._fused_away(),
             np.flatnonzero(changes(rows["step"], rows.codes("rank")[0])),
         )
+        is_inner = rows.among("reason", NOTHING_LIKE)
+        if is_inner.any() and most < 1:
+            yield from self._coarser_side_uncovered(outputs, is_inner, starts)
         for side, status in _ALONE.items():
-            is_alone = outputs & rows.among("status", status)
+            is_alone = outputs & rows.among("status", status) & ~is_inner
             alone, total = (
                 np.add.reduceat(each, starts, dtype=int) for each in (is_alone, is_alone | outputs & self._judged)
             )
@@ -108,6 +111,18 @@ class _Run:
                     f"such as {name} (rules.max_unpaired is {most:g}). If the other side stopped early, dump it again; "
                     f"if not, {self._asked.how_to_pair}."
                 )
+
+    def _coarser_side_uncovered(self, outputs: Flags, is_inner: Flags, starts: Indices) -> Iterator[str]:
+        """Yield a problem if, in runs of different code, most outputs of both sides have no partner."""
+        rows = self._rows
+        alone = [outputs & is_inner & rows.among("status", status) for status in _ALONE.values()]
+        paired, *counts = (np.add.reduceat(each, starts, dtype=int) for each in (outputs & self._judged, *alone))
+        for at in np.flatnonzero(np.minimum(*counts) > paired)[:1]:
+            yield (
+                f"Too little was paired in {self._place(starts[at])}: {paired[at]:,} outputs have partners, and "
+                f"{counts[0][at]:,} of the target's and {counts[1][at]:,} of the golden's have none. "
+                "Check that both runs are of one model and had the same inputs, and dump the same places of it."
+            )
 
     def lacks_data(self) -> Iterator[str]:
         """Yield a problem if most outputs were skipped for lack of data."""

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, PositiveInt, ValidatorFunctionWrapHandler, WrapValidator, model_validator
 
 from tensordrift import patterns
+from tensordrift.pairing.mapping import numbers
 from tensordrift.yaml_files import OneOrMore, Strict
 
 Names = Annotated[tuple[str, ...], OneOrMore]
@@ -116,7 +117,8 @@ class TensorRule(Strict):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        _require_captured(self.target.name[0], [*self.target.name[1:], *self.golden.name])
+        first, *others = map(numbers.plain, (*self.target.name, *self.golden.name))
+        _require_captured(first, others)
         return self
 
 
@@ -143,6 +145,7 @@ def _pattern_or_sides(entry: Any, handler: ValidatorFunctionWrapHandler) -> Any:
 
 
 class MappingFile(Strict):
+    by_name: bool = True
     rename: Annotated[tuple[Rename, ...], OneOrMore] = ()
     tensors: Annotated[tuple[TensorRule, ...], OneOrMore] = ()
     padding: Annotated[tuple[Padding, ...], OneOrMore] = ()

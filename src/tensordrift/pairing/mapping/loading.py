@@ -43,6 +43,7 @@ def _is_ours(document: dict[Any, Any]) -> bool:
 def _add_ours(mapping: NameMapping, rules: MappingFile, folder: str) -> None:
     mapping.renamings += [ByPatterns(rules.rename)] if rules.rename else []
     mapping.tensors += rules.tensors
+    mapping.by_name &= rules.by_name
     for entry in rules.ignore:
         if isinstance(entry, str):
             mapping.ignore.append(entry)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from tensordrift.formats.records import Trace
+from tensordrift.pairing.mapping.across import pair_across
 from tensordrift.pairing.mapping.entries import Padding, TensorRule
 from tensordrift.pairing.mapping.ignoring import Ignoring
 from tensordrift.pairing.mapping.padding import without_padding
@@ -11,7 +12,7 @@ from tensordrift.pairing.mapping.rearranging import rearrange
 from tensordrift.pairing.mapping.renaming import Renaming
 from tensordrift.pairing.mapping.suggestions import suggest
 from tensordrift.pairing.traces import Paired, pair_traces
-from tensordrift.vocabulary import Side
+from tensordrift.vocabulary import NOTHING_LIKE, Side
 
 _SHOWN = 3
 
@@ -26,6 +27,7 @@ class NameMapping:
     ignore: list[str] = field(default_factory=list)
     ignore_target: list[str] = field(default_factory=list)
     ignore_golden: list[str] = field(default_factory=list)
+    by_name: bool = True
 
     def __call__(self, target: Trace, golden: Trace) -> Paired:
         idle, problems = list[str](), list[str]()
@@ -34,14 +36,21 @@ class NameMapping:
             idle += renaming.idle(target.ops, renamed)
             target = replace(target, ops=renamed)
         ours, theirs, both = map(Ignoring, (self.ignore_target, self.ignore_golden, self.ignore))
-        paired = pair_traces(ours.of_side(target, Side.TARGET), theirs.of_side(golden, Side.GOLDEN))
-        ops = rearrange(paired.ops, self.tensors, idle) if self.tensors else paired.ops
+        paired = self._paired(ours.of_side(target, Side.TARGET), theirs.of_side(golden, Side.GOLDEN), idle)
+        ops = paired.ops
         for rule in self.padding:
             ops = without_padding(ops, rule, problems)
         ops = both.of_rows(ops)
         idle += [f"ignore {pattern!r}" for each in (ours, theirs, both) for pattern in each.idle]
-        notes = [*_idle_note(idle), *suggest(ops, has_mapping=self != NameMapping())]
-        return replace(paired, ops=ops, notes=notes, problems=problems)
+        suggested = suggest(ops, has_mapping=self != NameMapping()) if paired.absence != NOTHING_LIKE else []
+        notes = [*paired.notes, *_idle_note(idle), *suggested]
+        return replace(paired, ops=ops, notes=notes, problems=[*paired.problems, *problems])
+
+    def _paired(self, target: Trace, golden: Trace, idle: list[str]) -> Paired:
+        if not self.by_name:
+            return pair_across(target, golden, self.tensors, idle)
+        paired = pair_traces(target, golden)
+        return replace(paired, ops=rearrange(paired.ops, self.tensors, idle)) if self.tensors else paired
 
 
 def _idle_note(idle: Sequence[str]) -> list[str]:

@@ -2,15 +2,30 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 
 from tensordrift import patterns
 from tensordrift.formats.records import Tensor
+from tensordrift.pairing.mapping import numbers
 from tensordrift.pairing.mapping.entries import Slice, Source, Split, TensorRule
 from tensordrift.pairing.mapping.steps import apply_steps
 from tensordrift.pairing.traces import OpPair, TensorPair
 
-_ByName = Mapping[str, Tensor]
 _Made = tuple[tuple[str, ...], tuple[Slice | Split, ...]]  # the names that a side of a rule takes, and its slices
+
+
+class _ByName(dict[str, Tensor]):
+    def named(self, source: Source, words: Mapping[str, str]) -> list[str]:
+        """Return the source's names for these words. A number may have other leading zeros here."""
+        names = [numbers.filled(name, words) for name in source.name]
+        return [
+            name if name in self or not words else self._by_numbers.get(numbers.without_zeros(name), name)
+            for name in names
+        ]
+
+    @cached_property
+    def _by_numbers(self) -> dict[str, str]:
+        return {numbers.without_zeros(name): name for name in self}
 
 
 class _Claims:
@@ -39,17 +54,17 @@ def _as_made(names: Sequence[str], source: Source) -> _Made:
 
 class _Rearranger:
     def __init__(self, ops: Sequence[OpPair]) -> None:
-        self._targets = {t.name: t for op in ops for t, _ in op.tensors if t and not t.is_unwanted}
-        self._goldens = {g.name: g for op in ops for _, g in op.tensors if g and not g.is_unwanted}
+        self._targets = _ByName({t.name: t for op in ops for t, _ in op.tensors if t and not t.is_unwanted})
+        self._goldens = _ByName({g.name: g for op in ops for _, g in op.tensors if g and not g.is_unwanted})
         self._ours, self._theirs = _Claims(), _Claims()
         self._pairs: dict[str, list[TensorPair]] = defaultdict(list)  # by the target's name
 
     def apply(self, rule: TensorRule) -> bool:
         """Make the rule's pairs, of tensors that no earlier rule has claimed. Return whether it made any."""
-        is_shared = all(map(patterns.is_literal, rule.golden.name))  # named in full, as for tied weights
+        is_shared = all(map(_is_literal, rule.golden.name))  # named in full, as for tied weights
         fitting = []
         for found in _matches(rule.target.name[0], self._targets):
-            ours, theirs = ([patterns.fill(name, found) for name in side.name] for side in (rule.target, rule.golden))
+            ours, theirs = self._targets.named(rule.target, found), self._goldens.named(rule.golden, found)
             is_there = all(name in self._targets for name in ours) and all(name in self._goldens for name in theirs)
             is_taken = self._ours.holds(ours, rule.target) or (
                 not is_shared and self._theirs.holds(theirs, rule.golden)
@@ -87,9 +102,14 @@ def rearrange(ops: Sequence[OpPair], rules: Sequence[TensorRule], idle: list[str
 
 
 def _matches(pattern: str, names: _ByName) -> Iterator[dict[str, str]]:
-    if patterns.is_literal(pattern):  # a data mapping has a rule a tensor
+    if _is_literal(pattern):  # a data mapping has a rule a tensor
         return iter([{}] * (pattern in names))
-    return (found.groupdict() for found in map(patterns.whole_name(pattern).fullmatch, names) if found)
+    matched = filter(None, map(patterns.whole_name(numbers.plain(pattern)).fullmatch, names))
+    return (words for found in matched if (words := numbers.solved(pattern, found.groupdict())) is not None)
+
+
+def _is_literal(pattern: str) -> bool:
+    return patterns.is_literal(numbers.plain(pattern))
 
 
 def _part_of(tensor: Tensor, row: str | None) -> Tensor:

@@ -144,9 +144,8 @@ class SamplePairing:
         notes = [*partings.notes, *notes, *on_loss, *paired.notes]
         problems += [*partings.problems, *_unchecked_results(paired, joined), *paired.problems]
         found_pairs = SamplePairs(ops, paired.ordered, notes, problems, paired.tables, tokens=tokens, rows=joined.rows)
-        return replace(
-            found_pairs, dumped=paired.dumped, owners=dict(_owners(paired, joined)), inferred=paired.inferred
-        )
+        kept = {name: getattr(paired, name) for name in ("dumped", "inferred", "learnt", "absence")}
+        return replace(found_pairs, owners=dict(_owners(paired, joined)), **kept)
 
     def _logits(self, paired: Paired, joined: Joined) -> Logits | None:
         for _, ours, theirs in self.logits.among(paired.ops):

@@ -12,9 +12,9 @@ from pydantic import Field
 from tensordrift import patterns
 from tensordrift.errors import InputError
 from tensordrift.tensors.placements import Layout, Mesh, Placement, parse_placement
+from tensordrift.vocabulary import AUTO
 from tensordrift.yaml_files import Strict, read_yaml, validate
 
-AUTO = "auto"
 PRESETS = ("megatron",)
 STAGES = "pp"  # the mesh axis whose ranks hold different layers
 MOST_RANKS = 1 << 20

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tensordrift.pairing.shards.declarations import AUTO
 from tensordrift.tensors.placements import Layout, Mesh, spell_layout
+from tensordrift.vocabulary import AUTO
 
 _COUNTER = re.compile(r"(?<=\.)\d+(?=\.)")
 _HEADER = """\

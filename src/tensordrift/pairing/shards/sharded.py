@@ -55,7 +55,9 @@ class ShardPairing:
             case for _, cases in placed for case in cases if case.fitted and case.target.lead.role is Role.OUTPUT
         )
         owners = {case.target.lead.name: boxes for case in outputs if (boxes := case.target.boxes(case.layout))}
-        return Paired(*found, dumped=dumped, owners=owners, inferred=inferred)
+        return Paired(
+            *found, dumped=dumped, owners=owners, inferred=inferred, learnt=paired.learnt, absence=paired.absence
+        )
 
     def _matched(self, target: Ranks, golden: Trace) -> tuple[Matched, Mesh, Mesh]:
         given, alone = self.declared.mesh, not isinstance(golden, Ranks)

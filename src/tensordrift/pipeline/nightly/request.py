@@ -14,7 +14,7 @@ from tensordrift.pipeline.run import Run
 from tensordrift.runtime import scratch
 from tensordrift.settings import Settings, load_settings, with_flags
 from tensordrift.store import arrow, baselines, listings, schema, sql
-from tensordrift.vocabulary import Side
+from tensordrift.vocabulary import AUTO, Side
 
 
 @dataclass(frozen=True)
@@ -97,4 +97,6 @@ def _both_as_target(settings: Settings) -> Settings:
 def _resolved(suite: Suite, key: str, value: Any) -> Any:
     if key == "shards" and is_word(value):
         return value
-    return [suite.resolve(path) for path in value] if isinstance(value, tuple) else suite.resolve(value)
+    if isinstance(value, tuple):
+        return [path if path == AUTO else suite.resolve(path) for path in value]
+    return suite.resolve(value)

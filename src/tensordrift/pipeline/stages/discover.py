@@ -11,22 +11,22 @@ from tensordrift.formats.records import Dump
 from tensordrift.pairing import setups
 from tensordrift.pairing.fusion.rank_steps import graph_rank_steps, is_of_graph, needs_rules
 from tensordrift.pairing.logits import Recogniser
-from tensordrift.pairing.mapping.loading import load_mapping
 from tensordrift.pairing.mapping.mapped import NameMapping
 from tensordrift.pairing.narrowing import narrowed
 from tensordrift.pairing.parts import RankStep, left_out_by_paths, number_ranges, pair_parts
 from tensordrift.pairing.samples.pairing import SamplePairing
 from tensordrift.pairing.samples.rank_steps import Starts, over_steps
-from tensordrift.pairing.shards.declarations import AUTO, is_word
+from tensordrift.pairing.shards.declarations import is_word
 from tensordrift.pairing.shards.rank_steps import sharded_rank_steps
+from tensordrift.pairing.values import pairing as by_values
 from tensordrift.pipeline.run import Run
 from tensordrift.pipeline.stages.noise import noise_rank_steps
-from tensordrift.vocabulary import Side
+from tensordrift.vocabulary import AUTO, Side
 
 
 def discover(run: Run) -> list[RankStep]:
     """Return the steps and ranks of both dumps, paired by number."""
-    request, mapping = run.request, load_mapping(run.request.mapping)
+    request, mapping = run.request, by_values.load(run.request.mapping)
     target, golden = find_dump(run, request.target, Side.TARGET), find_dump(run, request.golden, Side.GOLDEN)
     note_same_path(run)
     run.notes += setups.differences(target, golden)

@@ -18,8 +18,9 @@ from tensordrift.pairing.logits import Recogniser
 from tensordrift.pairing.loose import settled
 from tensordrift.pairing.parts import RankStep
 from tensordrift.pairing.samples.pairing import SamplePairs
-from tensordrift.pairing.shards.pinning import as_yaml
+from tensordrift.pairing.shards import pinning
 from tensordrift.pairing.traces import Paired, pair_ops, pair_traces, with_checks
+from tensordrift.pairing.values import pairing as by_values
 from tensordrift.pipeline.run import Run
 from tensordrift.pipeline.stages.further import plan_further
 from tensordrift.pipeline.stages.rank_errors import rank_jobs
@@ -34,7 +35,10 @@ from tensordrift.store import arrow, folders, parquet, schema
 from tensordrift.tensors.boxes import Chunks
 from tensordrift.vocabulary import Side
 
-_PINNED = "shards.yaml"
+_PINNED = (
+    ("inferred", "shards", pinning.as_yaml, "Placements were inferred"),
+    ("learnt", "mapping", by_values.as_yaml, "Rules for pairing were learnt from the values"),
+)
 
 
 class Planned(NamedTuple):
@@ -118,10 +122,11 @@ def _looks_sharded(paired: Paired) -> bool:
 
 
 def _pin(run: Run, plans: Sequence[Plan]) -> None:
-    if found := [scratch.load(path) for plan in plans if (path := plan.file("inferred")).exists()]:
-        (parquet.staged(run.scratch) / _PINNED).write_text(as_yaml(found), "utf-8")
-        path = folders.run_folder(run.request.store, run.id) / _PINNED
-        run.notes.append(f"Placements were inferred. To pin them, copy {path} and give it to --shards.")
+    for kind, flag, as_yaml, words in _PINNED:
+        if found := [scratch.load(path) for plan in plans if (path := plan.file(kind)).exists()]:
+            (parquet.staged(run.scratch) / f"{flag}.yaml").write_text(as_yaml(found), "utf-8")
+            path = folders.run_folder(run.request.store, run.id) / f"{flag}.yaml"
+            run.notes.append(f"{words}. To pin them, copy {path} and give it to --{flag}.")
 
 
 def _save(
@@ -131,7 +136,7 @@ def _save(
     absence: str | None = None,
     places: Mapping[str, pa.Array] | None = None,
 ) -> None:
-    columns, jobs = tabulate(rank_step, paired.ops, paired.ordered, absence or "no partner of this name")
+    columns, jobs = tabulate(rank_step, paired.ops, paired.ordered, absence or paired.absence)
     columns |= places or {}
     if isinstance(paired, SamplePairs):
         columns["by_samples"] = pa.repeat(True, len(columns["seq"]))
@@ -142,6 +147,8 @@ def _save(
         tables[name] = arrow.from_records(schema.TABLES[name], [{**place, **record} for record in records])
     if paired.inferred:
         scratch.save(plan.file("inferred"), paired.inferred)
+    if paired.learnt:
+        scratch.save(plan.file("learnt"), paired.learnt)
     if isinstance(paired, SamplePairs):
         scratch.save(plan.file("samples"), (paired.tokens, paired.rows))
     sizes = [(row, target.nbytes + golden.nbytes, Chunks.of(target.shape).count) for row, target, golden in jobs]

@@ -1,0 +1,1 @@
+"""Ports of a Llama, with bugs to plant: as an inference engine has it, and as plain arrays."""

@@ -1,0 +1,43 @@
+"""Learning a mapping from the values. docs/ports.md gives the method in words."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from tensordrift.formats.records import Trace
+from tensordrift.pairing.mapping.entries import MappingFile
+from tensordrift.pairing.mapping.sightings import Sightings
+from tensordrift.pairing.values import leftovers, names
+from tensordrift.pairing.values.choosing import Choice
+from tensordrift.pairing.values.nearest import find_matches
+from tensordrift.pairing.values.sketches import Sketches
+
+
+class Learnt(NamedTuple):
+    rules: Sequence[dict[str, Any]]  # as a mapping file has them under `tensors`
+    notes: Sequence[str]
+
+    @property
+    def mapping(self) -> MappingFile:
+        return MappingFile.model_validate({"by_name": False, "tensors": list(self.rules)})
+
+
+def learn(target: Trace, golden: Trace) -> Learnt:
+    """Return the rules that pair two traces."""
+    ours, theirs = Sketches(Sightings(target)), Sketches(Sightings(golden))
+    matches = find_matches(ours, theirs)
+    choice = Choice(ours, theirs, matches)
+    choice.choose(matches if choice.has_activations else names.without_crossed(ours, theirs, matches))
+    for evidence in leftovers.by_parts, leftovers.by_weights, leftovers.by_outputs, leftovers.by_names:
+        choice.choose(list(evidence(choice)))
+    for match in leftovers.results(choice):
+        choice.add(match)
+    choice.choose(list((leftovers.frontier if choice.has_activations else names.by_likeness)(choice)))
+    return Learnt(choice.entries(), list(_on_refuted(choice)))
+
+
+def _on_refuted(choice: Choice) -> Iterator[str]:
+    for match in choice.refuted[:1]:
+        yield (
+            f"{match.ours.name} resembles the golden's {match.theirs.name}, but is {match.distance:.0%} off where what "
+            "follows agrees. So they were taken for different tensors. If they are the same, pair them in a --mapping."
+        )
