@@ -12,6 +12,8 @@ from tensordrift.pairing.values.nearest import Match
 from tensordrift.pairing.values.rules import Rule, Rules
 from tensordrift.pairing.values.sketches import End, Sketches, distance
 
+CLOSE = 0.25  # a distance that no chance gives
+
 
 class Claims:
     """What the chosen rules have taken of one side."""
@@ -63,7 +65,7 @@ class Choice:
     def match(self, ours: End, theirs: End, is_certain: bool = False) -> Match:
         return Match(ours, theirs, distance(self.ours.of(ours), self.theirs.of(theirs)), is_certain)
 
-    def choose(self, matches: Sequence[Match]) -> None:
+    def choose(self, matches: Sequence[Match], within: float = math.inf) -> None:
         """Add the rules that these matches bear out. Those with the nearest matches are the surest, and come first."""
 
         def strength(item: tuple[Rule, list[Match]]) -> tuple[bool, float]:
@@ -74,6 +76,8 @@ class Choice:
                 continue
             first = min(votes, key=lambda match: self.ours.sightings[match.ours.name].time)
             nearest = min(match.distance for match in votes)
+            if nearest > within:
+                continue
             if not first.is_certain and self.course.is_stray(first.ours.name, nearest):
                 self.refuted.append(first)
                 self._dropped |= {match.ends for match in votes}
@@ -100,6 +104,8 @@ class Choice:
                 against += 1
             elif match := voted.get((ours, theirs)):
                 pairs.append(match)
+            elif not (pairs or rule.is_forced) and min(each.distance for each in votes) > CLOSE:
+                return None  # what resembles another after a fault says nothing of the layers before
             elif not self.fit(ours, theirs):
                 against, is_whole = against + 1, False
             else:

@@ -7,7 +7,7 @@ from tensordrift.formats.records import Trace
 from tensordrift.pairing.mapping.entries import MappingFile
 from tensordrift.pairing.mapping.sightings import Sightings
 from tensordrift.pairing.values import leftovers, names
-from tensordrift.pairing.values.choosing import Choice
+from tensordrift.pairing.values.choosing import CLOSE, Choice
 from tensordrift.pairing.values.nearest import find_matches
 from tensordrift.pairing.values.sketches import Sketches
 
@@ -26,8 +26,14 @@ def learn(target: Trace, golden: Trace) -> Learnt:
     ours, theirs = Sketches(Sightings(target)), Sketches(Sightings(golden))
     matches = find_matches(ours, theirs)
     choice = Choice(ours, theirs, matches)
-    choice.choose(matches if choice.has_activations else names.without_crossed(ours, theirs, matches))
-    for evidence in leftovers.by_parts, leftovers.by_weights, leftovers.by_outputs, leftovers.by_names:
+    if not choice.has_activations:
+        matches = names.without_crossed(ours, theirs, matches)
+    # From the surest evidence to the least sure.
+    choice.choose(matches, within=CLOSE)
+    for evidence in leftovers.by_parts, leftovers.by_weights:
+        choice.choose(list(evidence(choice)))
+    choice.choose(matches)
+    for evidence in leftovers.by_outputs, leftovers.by_names:
         choice.choose(list(evidence(choice)))
     for match in leftovers.results(choice):
         choice.add(match)

@@ -18,6 +18,7 @@ from tensordrift.tensors.views import Array
 EXACT = 1e-6  # a distance that is as good as none
 _PROBES = 8  # of tensors that are named and shaped alike, so many are tried in all forms
 _CHANCE = 5.5  # standard deviations of the correlation of unrelated sketches
+_NEAR_BY_STEPS = np.array([0, 0.5, 0.85])  # the least correlation: among many forms, one fits a little by chance
 _A_STEP = 0.5  # what a step adds to a match's distance, as a share of it
 _BLOCK, _TABLES = 1024, 3
 
@@ -147,8 +148,10 @@ def _nearest(ours: _Rows, theirs: _Rows, samples: int) -> Iterator[Match]:
     for rows, columns in _blocks(ours.values, theirs.values):
         apart, correlation = _apart(ours.values[rows], theirs.values[columns])
         is_exact = ours.is_discrete[rows, None] | theirs.is_discrete[columns]
-        is_near = np.where(is_exact, apart < EXACT, correlation > min(_CHANCE / math.sqrt(samples), 0.999))
-        costs = (apart + EXACT) * (1 + _A_STEP * (ours.steps[rows, None] + theirs.steps[columns]))
+        steps = ours.steps[rows, None] + theirs.steps[columns]
+        least_near = np.minimum(np.maximum(_CHANCE / math.sqrt(samples), _NEAR_BY_STEPS[np.minimum(steps, 2)]), 0.999)
+        is_near = np.where(is_exact, apart < EXACT, correlation > least_near)
+        costs = (apart + EXACT) * (1 + _A_STEP * steps)
         costs[~(is_near & fit[np.ix_(codes[0][rows], codes[1][columns])])] = np.inf
         for side, (own, other, table) in enumerate(((rows, columns, costs), (columns, rows, costs.T))):
             is_better = table.min(1) < least[side][own]
