@@ -18,9 +18,10 @@ from tensordrift.tensors.views import Array, View
 # The coarsest first, as their values lie on finer grids too.
 KINDS = (*(f"int{bits}" for bits in range(2, 9)), "float8_e5m2", "float8_e4m3fn", "float8_e4m3fnuz")
 _GROUPS, _TILE = (256, 128, 64, 32, 16), 128
-_BLOCKS, _VALUES = 12, 64  # that are sampled; and of each block
+_BLOCKS, _VALUES = 12, 64  # that are sampled; and distinct ones of each block
+_SEEN = 1 << 14  # elements of a block that those are chosen from
 _MOST = 0.7  # of the sampled blocks must fit
-_PROOF = 30  # nats: values that lie on no grid fit so well once in 1e13
+_PROOF = 20  # nats: values that lie on no grid fit so well once in 5e8
 _EXACT = 1e-3  # steps
 
 
@@ -33,7 +34,7 @@ class _Sample(NamedTuple):
     """Arrays with a row a block."""
 
     values: Array  # sorted
-    low: Array  # of all of the block
+    low: Array
     high: Array
 
 
@@ -56,7 +57,7 @@ def recognised(weight: View) -> Recognised | None:
 
 def held_in(weight: View) -> str:
     """Return the narrowest of its own dtype and the 16-bit ones that holds a weight's values. It may be widened."""
-    values = weight.read(middle(weight.shape, tile_shape(weight.shape, _BLOCKS * _VALUES))).astype(np.float32)
+    values = weight.read(middle(weight.shape, tile_shape(weight.shape, _SEEN))).astype(np.float32)
     with np.errstate(all="ignore"):
         holding = (name for name in ("bfloat16", "float16") if (values.astype(dtypes.to_numpy(name)) == values).all())
         return next(holding, "float32")
@@ -80,12 +81,13 @@ def _sample(view: View, block: Shape) -> _Sample:
     for number in np.unique((np.arange(_BLOCKS) * 0.618034 % 1 * total).astype(int)):
         corner = zip(np.unravel_index(number, counts), block, view.shape, strict=True)
         box: Box = tuple(slice(int(at) * step, min(int(at + 1) * step, size)) for at, step, size in corner)
-        part, low, high = crop(view, box), np.inf, -np.inf
+        part, seen = crop(view, box), []
         for piece, _ in Chunks.of(part.shape):
-            values = part.read(piece).astype(np.float32)
-            low, high = min(low, values.min()), max(high, values.max())
-        few = part.read(middle(part.shape, tile_shape(part.shape, _VALUES * _BLOCKS // min(total, _BLOCKS))))
-        rows.append((np.sort(few.astype(float).ravel()), [low], [high]))
+            values = part.read(piece).astype(np.float32).ravel()
+            seen += [values[:: math.prod(block) // _SEEN | 1], [values.min(), values.max()]]
+        distinct = np.unique(np.concatenate(seen))
+        few = distinct[np.linspace(0, len(distinct) - 1, _VALUES * _BLOCKS // min(total, _BLOCKS)).astype(int)]
+        rows.append((few, few[:1], few[-1:]))
     return _Sample(*(np.array(each, float) for each in zip(*rows, strict=True)))
 
 
