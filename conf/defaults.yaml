@@ -41,6 +41,9 @@ rules:
   # What the target computes in, where that is coarser than its dumped dtypes: bfloat16, float16, tfloat32 and so on.
   # null: estimated from the run.
   precision: null
+  # The codes that a weight may be rounded to, where the dump does not declare them: int2 to int8, and 8-bit floats.
+  # A scale that is twice too large makes int7 of int8, so list only what you use. []: no weight may be quantised so.
+  grids: [int8, int4, float8_e4m3fn, float8_e4m3fnuz, float8_e5m2]
 
   # Fixed limits, in place of all the checks. The first entry that matches a tensor's name counts.
   #   - match: "*.lm_head.*.output.0"

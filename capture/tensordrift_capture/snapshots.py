@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from . import quantised
 from .writer import CODES, Snapshot, StepWriter, Stored
 
 _LARGE = 1 << 14  # bytes
@@ -18,6 +19,9 @@ def put(writer: StepWriter, value: object, placed_as: torch.Tensor | None = None
     """Return the fields by which a manifest's entry finds a value, as it is now. It may be the part of a DTensor."""
     if not isinstance(value, torch.Tensor):
         return {"value": value}
+    if quantised.is_quantised(value) and (parts := quantised.parts(value)):
+        held = {name: put(writer, each) for name, each in parts[0].items()}
+        return {**held.pop("codes"), "grid": {**parts[1], **held}} if all(held.values()) else {}
     mark = _mark(value)
     known, key = writer.weights.get(value.data_ptr(), (None, "")) if mark else (None, "")
     if mark and mark == known and (stored := writer.again(key)):
@@ -58,7 +62,7 @@ def snapshot(tensor: torch.Tensor) -> Snapshot:
     """Return a dense copy on the CPU. Of a DTensor, it is this rank's part."""
     if tensor.is_meta or tensor.is_nested or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         raise TypeError("meta and nested tensors, and those inside a torch.func transform, have no values to store")
-    tensor = local(tensor)
+    tensor = local(quantised.values(tensor) if quantised.is_quantised(tensor) else tensor)
     if tensor.is_quantized:
         tensor = tensor.dequantize()
     if tensor.layout != torch.strided:

@@ -100,6 +100,7 @@ class Rules(Strict):
     overrides: tuple[Override, ...]
     margins: Margins
     ops: OpTypes
+    grids: tuple[str, ...]
 
 
 class CheckpointRules(Strict):

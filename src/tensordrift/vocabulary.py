@@ -42,6 +42,8 @@ class Check(StrEnum):
     UPDATE = "update"
     SETTINGS = "settings"
     FINAL_GRADIENT = "final_gradient"
+    GRID = "grid"
+    PASSED_ON = "passed_on"
 
 
 class Kind(StrEnum):

@@ -24,6 +24,7 @@ _BLIND_BIAS, _BLIND_ELEMENT = 0.25, 0.5  # of the bound: they stand in where not
 _WRONG_WEIGHT = 0.4  # a scale or an offset that no drift in training gives a weight
 _BEST_LOGIT = 4  # standard deviations above the mean
 _FEWEST_NATS = 0.1  # less is left to the other checks
+_REQUANTISED = 0.01  # of a norm: rounding a result to 8 bits changes it less
 _RISE = 1.5  # times: a pattern counts only if the error of the whole has grown too
 
 
@@ -108,6 +109,11 @@ def nonfinite(run: Facts, tolerance: Tolerance) -> Outcome:
     return Outcome(np.isinf(tolerance.error) & ~run.rows.is_scalar, tolerance.error, limit)
 
 
+def grid(run: Facts, tolerance: Tolerance) -> Outcome:
+    """Return each quantised weight's error over the most that its grid explains, against 1."""
+    return Outcome(run.grids.is_on_grid, run.grids.ratio, constant(1, len(run.rows)))
+
+
 def bias(run: Facts, tolerance: Tolerance) -> Outcome:
     """Return the part of the error that is a scale or an offset, against what bias upstream and chance give.
 
@@ -164,6 +170,21 @@ def distribution(run: Facts, tolerance: Tolerance) -> Outcome:
     return Outcome(applies, np.sqrt(2 * rows["softmax_kl"]), limit)
 
 
+def passed_on(run: Facts, tolerance: Tolerance) -> Outcome:
+    """Return how much a module changes the norm of a result that the golden's module only passes on from inside it.
+
+    In a quantised model, the error upstream is so large that a factor there would pass every other check.
+    """
+    rows, calls = run.rows, run.calls
+    results = np.flatnonzero(run.grids.is_quantised & _shows_pattern(run) & rows.is_output & ~rows.is_backward)
+    changes, ops = np.full(len(rows), np.nan), calls.of_row[results]
+    marks = rows["golden_norm"][results].tolist(), rows["golden_mean"][results].tolist()
+    norms = rows["target_norm"][results]
+    inner = dict(zip(zip(calls.parent[ops].tolist(), *marks, strict=True), norms.tolist(), strict=True))
+    changes[results] = np.abs(norms / [inner.get(key, np.nan) for key in zip(ops.tolist(), *marks, strict=True)] - 1)
+    return Outcome(np.isfinite(changes), changes, np.maximum(run.rules.margins.gain * run.noise.floor, _REQUANTISED))
+
+
 def _shows_pattern(run: Facts) -> Flags:
     """Return the rows of real values, less those that are within the margin of the noise run."""
     rows = run.rows
@@ -174,6 +195,6 @@ def _shows_pattern(run: Facts) -> Flags:
 
 # A row answers to one check of size: the last of these that applies to it, or else to `noise_run`.
 OF_SIZE = (growth, statistics, argument, bound, parameter, replica, samples, exact)
-OF_FORM = (shape, nonfinite)
+OF_FORM = (shape, nonfinite, grid)
 OF_OP = (local_error,)  # an op that passes it, with a golden's formula, is cleared of those of size and pattern
-OF_PATTERN = (bias, worst_token, worst_element, distribution)  # they need values
+OF_PATTERN = (bias, worst_token, worst_element, distribution, passed_on)  # they need values

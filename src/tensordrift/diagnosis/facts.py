@@ -9,6 +9,7 @@ from tensordrift.diagnosis.graph.calls import Calls
 from tensordrift.diagnosis.graph.exchanges import Exchanges
 from tensordrift.diagnosis.graph.upstream import Upstream
 from tensordrift.diagnosis.measures.errors import Errors
+from tensordrift.diagnosis.measures.grids import Grids
 from tensordrift.diagnosis.measures.noise import noise
 from tensordrift.diagnosis.measures.own_errors import OwnErrors
 from tensordrift.diagnosis.measures.peers import Peers
@@ -34,6 +35,7 @@ class Facts:
         recomputed = Recomputed(rows, rules)
         self.noise = noise(rows, self.calls, self.errors, rules, recomputed, reduced)
         self.own = OwnErrors(rows, self.calls, recomputed, rules, self.noise.of_any_op)
+        self.grids = Grids(rows, self.calls, rules)
         self.attends = self.calls.any(rows.is_listed(Trait.ATTENDS, rules.ops.attending))  # an item an op
 
     @cached_property

@@ -18,8 +18,9 @@ from tensordrift.formats.order import tracing
 from tensordrift.formats.records import Dump, Op, Setup, Tensor, Trace
 from tensordrift.ops.lookup import is_api
 from tensordrift.settings import Settings
-from tensordrift.tensors.dtypes import canonical
+from tensordrift.tensors.dtypes import canonical, round_off
 from tensordrift.tensors.placements import Cut, parse_placement
+from tensordrift.tensors.quantised import dequantised
 from tensordrift.tensors.views import is_shape
 from tensordrift.vocabulary import Phase, Role, Side
 
@@ -125,7 +126,7 @@ def _text(value: object) -> str | None:
 def _tensor(op: str, fields: dict[str, Any], files: _Files) -> Tensor:
     name = fields["name"]
     if "file" in fields:
-        entry = files.entry(fields)
+        entry = _dequantised(fields, files) if "grid" in fields else files.entry(fields)
     else:
         entry = Entry(name, scalar=fields.get("value"), skip=str(fields["skip"]) if "skip" in fields else None)
     tensor = entry.as_tensor(name, sys.intern(name.removeprefix(f"{op}.")), _ROLES[fields["role"]])
@@ -137,6 +138,22 @@ def _tensor(op: str, fields: dict[str, Any], files: _Files) -> Tensor:
             raise ValueError(f"{name} lies outside its mesh")
         tensor = tensor._replace(cuts=tuple(cuts))
     return tensor._replace(identity=int(fields["id"])) if "id" in fields else tensor
+
+
+def _dequantised(fields: dict[str, Any], files: _Files) -> Entry:
+    """Return the real values of an entry that holds codes."""
+    grid = fields["grid"]
+    parts = [files.entry(each) for each in (fields, grid["scales"], grid.get("zero_points")) if each]
+    if damaged := next((part for part in parts if not part.view), None):
+        return damaged
+    codes, scales, *zeros = (part.view for part in parts if part.view)
+    kind, dtype, inputs = str(grid["kind"]), canonical(grid["dtype"]), _text(grid.get("inputs"))
+    if not round_off(dtype):
+        raise ValueError(f"a quantised weight cannot be of the type {dtype}")
+    block = tuple(map(int, grid["block"]))
+    return parts[0]._replace(
+        view=dequantised(codes, scales, *zeros, block=block, kind=kind, dtype=dtype, inputs=inputs)
+    )
 
 
 def _with_producers(ops: list[Op]) -> list[Op]:

@@ -57,6 +57,7 @@ class Contraction:
     sizes: Mapping[str, int]
     partials: int = 1  # parts of each sum that may be rounded and added up: by ranks, or by the taps of a kernel
     is_transformed: bool = False  # a device may compute it through Winograd's or Fourier's transform
+    steps: View | None = None  # of the grid that it rounds each element of `left` to
 
     @property
     def groups(self) -> tuple[str, str, str, str]:

@@ -75,6 +75,7 @@ class _Panel:
 
         products = reduce(lambda a, b: list(map(np.add, a, b)), map(self._products, parts))
         seen, steps, *squares = self._of_result(work.observed, counted, precision.steps, *[np.square] * self._is_plain)
+        of_steps = self._of_steps(parts) if self._is_plain and precision.dtype != TFLOAT32 else None
         added = self._of_bias(work.bias) if work.bias else None
         slices, sizes = [], []
         for side, axes in enumerate(self._sides):
@@ -85,6 +86,7 @@ class _Panel:
                 is_cut = len(parts) > 1 and precision.dtype != TFLOAT32
                 terms = work.alpha**2 * np.maximum(products[2 + side], products[4 + side] * is_cut)
                 plain = self._plain(squares[0][side], steps[side], terms, of_bias).ravel()
+                plain += of_steps[side].ravel() if of_steps else 0
             if work.is_transformed and not precision.arithmetic.is_narrow:
                 once *= _TRANSFORMED**2
             index = partial(_index, work, self._spans, self._batch + axes)
@@ -114,6 +116,16 @@ class _Panel:
             probed = times(work.right, spans, self._terms, columns, probes)
             right = right + work.alpha * times(work.left, spans, rows, self._terms, probed)
         return times(work.observed, self._spans, rows, columns, probes), right
+
+    def _of_steps(self, parts: Sequence[Spans]) -> list[Array] | None:
+        """Return the variance that rounding the left factor to a grid adds, by row and by column: Σ step² w² / 12."""
+        if not (work := self._work).steps:
+            return None
+        panel = _Panel(replace(work, left=work.left._replace(view=work.steps)), self._spans, self._precision, True)
+        return [
+            work.alpha**2 / 12 * reduce(np.add, each)
+            for each in zip(*(panel._products(p)[2:4] for p in parts), strict=True)
+        ]
 
     def _plain(self, squares: Array, steps: Array, terms: Array, bias: Array | float) -> Array:
         """Return the variance of a plain product's error, from the sums of its squared results, terms and biases."""
@@ -222,9 +234,9 @@ def sample_of_contraction(work: Contraction, elements: int) -> Contraction:
         return each._replace(view=crop(each.view, tuple(spans[axis] for axis in each.axes)))
 
     sizes, bias = dict(zip(axes, extent(box), strict=True)), work.bias and cut(work.bias)
-    return replace(
-        work, left=cut(work.left), right=cut(work.right), observed=cut(work.observed), bias=bias, sizes=sizes
-    )
+    left, right, observed = map(cut, (work.left, work.right, work.observed))
+    steps = work.steps and cut(work.left._replace(view=work.steps)).view
+    return replace(work, left=left, right=right, observed=observed, bias=bias, sizes=sizes, steps=steps)
 
 
 def as_matrices(work: Contraction) -> tuple[Array, Array, Array, Array]:

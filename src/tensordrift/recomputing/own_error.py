@@ -16,6 +16,7 @@ from tensordrift.recomputing.precision import TFLOAT32, Precision
 from tensordrift.recomputing.tally import Tally
 from tensordrift.tensors.deferred import Deferred
 from tensordrift.tensors.gathered import Gathered
+from tensordrift.tensors.quantised import grid_of
 from tensordrift.tensors.taken import Held
 from tensordrift.tensors.views import View
 from tensordrift.vocabulary import Basis
@@ -191,6 +192,8 @@ def _settings(call: Call) -> dict[str, object]:
 
 def _loaded(call: Call) -> Call:
     def loaded(view: View) -> View:
+        if grid_of(view):  # which its values alone would not tell
+            return view
         if math.prod(view.shape) <= (_SCATTERED if isinstance(view, Gathered) else _SMALL):
             return Held(view.dtype, view.shape, view.read_all())
         return view.opened if isinstance(view, Deferred) else view

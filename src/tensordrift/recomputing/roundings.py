@@ -11,8 +11,9 @@ import numpy as np
 from tensordrift.ops.calls import Call
 from tensordrift.recomputing.measuring import Bound
 from tensordrift.recomputing.precision import TFLOAT32, TRUNCATED, Precision
+from tensordrift.recomputing.steps import largest
 from tensordrift.tensors import dtypes
-from tensordrift.tensors.boxes import Box, Chunks
+from tensordrift.tensors.boxes import Box
 from tensordrift.tensors.transforms import Derived
 from tensordrift.tensors.views import Array, View
 
@@ -61,9 +62,9 @@ def of_operands(bound: Bound, error: float) -> Iterator[tuple[Call, str, str]]:
     views |= {name: view for name, view in call.tensors.items() if "float" in view.dtype and len(view.shape) > 1}
     choices = {"factors" if multiplies else "operands": list(views)} if len(views) > 1 else {}
     choices |= {name: [name] for name in list(views)[: 3 if multiplies else 2]}
-    largest = cache(lambda name: _largest(views[name]))
+    reach = cache(lambda name: largest(views[name]))
     for (to, truncates, scaling), (whom, chosen) in itertools.product(_ways(bound.precision, error), choices.items()):
-        scales = {id(views[name]): None if scaling is None else largest(name)[scaling] for name in chosen}
+        scales = {id(views[name]): None if scaling is None else reach(name)[scaling] for name in chosen}
         how = "" if scaling is None else (", scaled as a whole", ", scaled row by row")[scaling]
         rounded = call.with_views(partial(_rounded, scales, to, truncates))
         words = f"{'truncates' if truncates else 'rounds'} its {whom} to {to}{how}"
@@ -81,15 +82,6 @@ def _ways(own: Precision, error: float) -> Iterator[tuple[str, bool, int | None]
             yield from ((to, truncates, None) for truncates in (False, True)[: 1 + (to == TFLOAT32)])
     if error > _FINEST_CODES:
         yield from itertools.product(_QUANTISED, [False], (0, 1))
-
-
-def _largest(view: View) -> tuple[Array, Array]:
-    """Return the largest absolute value of the view, and that of each of its rows."""
-    rows = np.zeros((*view.shape[:-1], 1), np.float32)
-    for box, _ in Chunks.of(view.shape) if view.shape else ():
-        own = (*box[:-1], slice(None))
-        rows[own] = np.maximum(rows[own], np.abs(view.read(box).astype(np.float32)).max(-1, keepdims=True))
-    return rows.max(keepdims=True), rows
 
 
 def of_result(observed: Array, expected: Array, precision: Precision) -> Iterator[tuple[Array, str]]:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from tensordrift.reports import distributions, order
+from tensordrift.reports import distributions, grids, order
 from tensordrift.reports.coverage import COLUMNS
 from tensordrift.reports.summary import Summary, summarise
 from tensordrift.store import arrow, parquet, schema, sql
@@ -13,7 +13,7 @@ from tensordrift.vocabulary import Status
 
 # Only what a summary looks at: a large run has most of a gigabyte in its other columns.
 _SHOWN = "name, status, reason, allowance, evidence, rel_l2, cosine, max_abs_err"
-_TENSORS = f"SELECT {_SHOWN}, {', '.join((*COLUMNS, *distributions.COLUMNS))} FROM tensors"
+_TENSORS = f"SELECT {_SHOWN}, {', '.join((*COLUMNS, *distributions.COLUMNS, *grids.COLUMNS))} FROM tensors"
 _COUNTS = "SELECT status, count(*) FROM tensors GROUP BY status"
 _ORDER = f"""SELECT {", ".join(order.COLUMNS)} FROM tensors
     WHERE step IN (SELECT step FROM tensors WHERE NOT ordered OR may_precede IS NOT NULL)"""

@@ -12,6 +12,7 @@ from tensordrift.columns import among
 from tensordrift.diagnosis.faults import Fault
 from tensordrift.reports.coverage import Coverage, coverage
 from tensordrift.reports.distributions import distributions
+from tensordrift.reports.grids import grids
 from tensordrift.reports.left_out import LeftOut, left_out
 from tensordrift.reports.order import rival
 from tensordrift.vocabulary import Evidence, Status, Verdict
@@ -41,6 +42,7 @@ class Summary:
     rival: str | None = None  # a tensor that is off too, and may have been computed before the first fault
     left_out: LeftOut | None = None
     distributions: str | None = None
+    grids: list[tuple[str, str]] = field(default_factory=list)
 
     def as_json(self) -> dict[str, Any]:
         keys = ("step", "rank", "op", "tensor", "kind", "detail")
@@ -68,6 +70,7 @@ def summarise(store: Path, tables: Mapping[str, pa.Table]) -> Summary:
         rival=rival(tables.get("order", tensors), first) if first else None,
         left_out=left_out(tensors),
         distributions=distributions(tensors),
+        grids=grids(tensors),
     )
 
 

@@ -51,7 +51,7 @@ def run_facts(summary: Summary) -> list[tuple[str, str]]:
     recomputed = [("Recomputed", str(summary.coverage))] if summary.coverage else []
     left_out = [("Left out", str(summary.left_out))] if summary.left_out else []
     logits = [("Logits", summary.distributions)] if summary.distributions else []
-    return [*logits, ("Tensors", _tally(summary.counts)), *compared, *left_out, *recomputed, *excused]
+    return [*logits, ("Tensors", _tally(summary.counts)), *compared, *left_out, *recomputed, *summary.grids, *excused]
 
 
 def paths(summary: Summary) -> list[tuple[str, str]]:

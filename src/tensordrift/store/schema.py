@@ -83,6 +83,9 @@ TENSORS = {
     "update_from": INT,  # the step in which a weight was last seen, where no optimizer was recorded
     **_columns(TEXT, "update_kind update_cause"),
     "update_noise": FLOAT,
+    **_columns(TEXT, "grid grid_cause"),
+    "grid_declared": BOOL,
+    **_columns(FLOAT, "grid_rel_l2 grid_ratio sqnr_db"),
 }
 
 FAULTS = {

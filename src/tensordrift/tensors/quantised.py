@@ -171,6 +171,13 @@ class Codes(NamedTuple):
     fraction: int = 0  # of floats: their bits of fraction
     least_normal: float = 0
 
+    def step(self, reach: Array, values: Array) -> Array:
+        """Return the most that codes lie apart near each value, if the largest code stands for `reach`."""
+        scale = reach / np.float32(self.largest)
+        if self.bits:
+            return scale
+        return np.asarray(np.maximum(np.abs(values, dtype=np.float32), scale * self.least_normal) / 2**self.fraction)
+
     @staticmethod
     def of(kind: str) -> "Codes | None":
         """Return what a name such as "uint4" or "float8_e4m3fn" stands for, if anything."""

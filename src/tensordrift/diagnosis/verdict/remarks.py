@@ -69,12 +69,17 @@ def _crept(run: Facts, tolerance: Tolerance, tipped: Flags) -> Flags:
     results = rows.by_values & rows.is_real & rows.is_output & (rows.size >= TINY) & ~tolerance.rows(negligible)
     coarsest = np.maximum.reduceat(run.noise.bound, starts)[calls.rank_step_of_row]
     ceiling = np.minimum(_CEILING * coarsest * (1 + rows["step"]) ** 2, _HOPELESS)
+    ceiling[run.grids.is_quantised] = _HOPELESS
     # A noise run shows that so much error is no fault. It cannot show that no fault hides in it.
     noise = np.minimum(run.rules.margins.noise_run * rows["noise_rel_l2"], _HOPELESS)
     expected = np.fmax(run.rules.margins.noise_run * tolerance.explains, noise)
     # Single gradients may be mostly rounding. Those of a whole pass may not.
     backward = results & rows.is_backward
     typical = medians(error, calls.rank_step_of_row, backward)[calls.rank_step_of_row]
+    # So may single results of a quantised model, whose layers answer for their own errors.
+    if (is_checked := run.grids.is_quantised & calls.in_rank_step_of(run.own.is_product) & ~backward).any():
+        of_pass = medians(error, calls.rank_step_of_row, results & first_pass)[calls.rank_step_of_row]
+        ceiling[is_checked & (of_pass <= _HOPELESS)] = np.inf
     high = np.where(
         backward, np.minimum(typical, error) > _HOPELESS, first_pass & (error > np.maximum(ceiling, expected))
     )

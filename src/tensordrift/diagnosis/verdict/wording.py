@@ -11,6 +11,7 @@ from tensordrift.vocabulary import Check, Evidence, Kind, Phase, Role
 
 _MOST_NAMES = 4
 _MOST_FUSED = 12
+_UNLISTED = "its scales may be too large. If such codes are meant, add them to rules.grids"
 
 Described = tuple[Kind, str, str | None]
 
@@ -36,6 +37,8 @@ def describe(row: Row, context: Context) -> Described:
     if context.arguments and (row["role"] == Role.OUTPUT or row["evidence"] == Evidence.SCALAR):
         listed = "; ".join(_value(each) for each in context.arguments[:_MOST_NAMES])
         return Kind.ARGUMENT, listed if row["role"] == Role.INPUT else f"{listed}: {_evidence(row, context)}", None
+    if row["grid"] and (row["grid_cause"] or context.error > context.limit):
+        return Kind.PARAMETER, _off_grid(row), row["grid_cause"] or _UNLISTED
     evidence = _evidence(row, context) + _underflow(row) + _fused(row)
     if named := kinds.from_metrics(row, context.limit, context.ranks):
         return named[0], evidence, named[1]
@@ -92,6 +95,11 @@ def _evidence(row: Row, context: Context) -> str:
     return f"{before}, {'gradient' if row['phase'] == Phase.BACKWARD else 'output'} {off}" + f", and {maker}" * bool(
         maker
     )
+
+
+def _off_grid(row: Row) -> str:
+    off = f"{_slot(row)} {percent(row['rel_l2'])} off"
+    return f"{off}, where {row['grid']} gives about {percent(row['grid_rel_l2'])}"
 
 
 def _how_far(row: Row, *, counted: bool) -> str:

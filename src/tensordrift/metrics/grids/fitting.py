@@ -107,10 +107,8 @@ def _tiles(
     finest = max(_FINEST * float(np.median(blocks.reach[blocks.low <= blocks.high])), 1e-30)
     for _, (block, ours, theirs, *scales) in _read(grid, target, golden, *filter(None, [grid.scales])):
         reach, size = np.maximum(blocks.reach[block], finest), np.abs(theirs)
-        widest = step = reach / np.float32(codes.largest)
-        if not codes.bits:
-            widest = step = np.maximum(size, step * codes.least_normal) * 2.0**-codes.fraction
-        elif scales:  # with zero points, the step is finer
+        widest = step = codes.step(reach, theirs)
+        if codes.bits and scales:  # with zero points, the step is finer
             step = np.abs(scales[0]) if codes.bits > _OF_SUMS else np.minimum(step, np.abs(scales[0]))
         is_clipped = ours == np.where(theirs > ours, blocks.high[block], blocks.low[block])
         of_clipped = step * (_CLIPPED if codes.bits else _CLIPPED_FLOAT)

@@ -81,10 +81,10 @@ def _sample(view: View, block: Shape) -> _Sample:
     for number in np.unique((np.arange(_BLOCKS) * 0.618034 % 1 * total).astype(int)):
         corner = zip(np.unravel_index(number, counts), block, view.shape, strict=True)
         box: Box = tuple(slice(int(at) * step, min(int(at + 1) * step, size)) for at, step, size in corner)
-        part, seen = crop(view, box), []
+        part, seen = crop(view, box), list[Array]()
         for piece, _ in Chunks.of(part.shape):
             values = part.read(piece).astype(np.float32).ravel()
-            seen += [values[:: math.prod(block) // _SEEN | 1], [values.min(), values.max()]]
+            seen += [values[:: math.prod(block) // _SEEN | 1], np.array([values.min(), values.max()])]
         distinct = np.unique(np.concatenate(seen))
         few = distinct[np.linspace(0, len(distinct) - 1, _VALUES * _BLOCKS // min(total, _BLOCKS)).astype(int)]
         rows.append((few, few[:1], few[-1:]))

@@ -9,6 +9,7 @@ from tensordrift.diagnosis import judge as judging
 from tensordrift.diagnosis.verdict.asked import Asked
 from tensordrift.pipeline.run import Run
 from tensordrift.pipeline.stages import second_look
+from tensordrift.pipeline.stages.grids import with_grids
 from tensordrift.runtime import scratch
 from tensordrift.runtime.plans import Plan
 
@@ -19,7 +20,7 @@ def judge(run: Run, plans: Sequence[Plan], collected: Path) -> Path:
     """Return the file of the judgement: the faults, and each row's status."""
     pa.default_memory_pool().release_unused()  # or what collecting freed would lie beside the table
     tables = scratch.load(collected)
-    tensors = second_look.with_excess(run, plans, tables["tensors"])
+    tensors = second_look.with_excess(run, plans, with_grids(run, plans, tables["tensors"]))
     if tensors is not tables["tensors"]:
         scratch.save(collected, tables | {"tensors": tensors})
     judgement = judging.judge(tensors, run.settings.rules, asked=Asked.of(run.request.arguments()))

@@ -34,7 +34,7 @@ def plan_ops(rank_step: RankStep, plan: Plan, paired: Paired, target: Trace, gol
     """Save a rank-step's jobs for recomputing, and its shares in sums over ranks."""
     dumped = paired.dumped or (Dumped(target.ops), Dumped(golden.ops))
     if jobs := list(op_jobs(plan.number, paired.ops, *dumped)):
-        _save(_of_ops(plan), jobs)
+        _save(of_ops(plan), jobs)
     if rank_step.is_noise:
         return
     traces = target.traces if isinstance(target, Ranks) else {rank_step.rank or 0: target}
@@ -49,10 +49,10 @@ def op_plans(run: Run, plans: Sequence[Plan]) -> list[Plan]:
         own, more = scratch.load(path)
         ranks, found = ranks | {*own}, found + more
     is_all = not run.request.ranks and ranks == {*range(len(ranks))}
-    of_sums = _of_ops(Plan(run.scratch, len(plans)))
+    of_sums = of_ops(Plan(run.scratch, len(plans)))
     if jobs := list(collective_jobs(found, sorted(ranks) if is_all else None)):
         _save(of_sums, jobs)
-    return [plan for plan in (*map(_of_ops, plans), of_sums) if plan.is_saved]
+    return [plan for plan in (*map(of_ops, plans), of_sums) if plan.is_saved]
 
 
 def split_ops(run: Run, plans: Sequence[Plan]) -> list[Batch]:
@@ -105,7 +105,8 @@ def _recompute_in_worker(batch: Batch, last_attempt: bool, keep_in: Path | None)
     return done._replace(extras=found).save(batch)
 
 
-def _of_ops(plan: Plan) -> Plan:
+def of_ops(plan: Plan) -> Plan:
+    """Return the plan for recomputing a rank-step's ops."""
     return Plan(plan.folder / _FOLDER, plan.number, plan.place)
 
 
