@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tensordrift.errors import UnreadableError
 from tensordrift.formats.checkpoints.single import read_file
 from tests.checkpoints.writers import write_safetensors
-from tests.dumps import SAMPLES
+from tests.dumps import SAMPLES, normal
 
 gguf = pytest.importorskip("gguf")
 
@@ -33,7 +33,7 @@ def changed(tmp_path):
         writer = gguf.GGUFWriter(tmp_path / "changed.gguf", values.pop("general.architecture"))
         for key, value in values.items():
             if value is not None and not key.startswith("GGUF."):
-                writer.add_key_value(key, value, *reader.fields[key].types[:1])
+                writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
         for key, array in arrays.items():
             writer.add_tensor(key, array, raw_dtype=types[key] if array.dtype == np.uint8 else None)
         return written(writer)
@@ -200,3 +200,65 @@ def test_the_extra_is_named(check, monkeypatch):
     monkeypatch.setitem(sys.modules, "gguf", None)
     found = check(FOLDER / "mixtral.gguf", FOLDER / "mixtral")
     assert (found.code, "pip install '.[gguf]'" in found.text) == (2, True)
+
+
+def test_what_the_quantiser_wrote_passes(check):
+    found = check(QUANTISED, LLAMA)
+    assert found.text.startswith("PASS: the target agrees with the golden as far as its quantisation allows")
+    assert (found.rows[Q0]["allowance"], found.rows[Q0]["grid"]) == ("grid", "uint4 in groups of 32")
+    assert "what config.json gives" in found.rows["rope_freqs.weight"]["reason"]
+    assert "give the quantised side as the target" in check(LLAMA, QUANTISED).text
+
+
+def rescaled(name, factor, at=0, rows=3):
+    """Changes the float16 scale that lies `at` bytes into the first block of a row."""
+
+    def change(arrays):
+        arrays[name][rows, at : at + 2].view("f2")[:] *= factor
+
+    return change
+
+
+UP, DOWN = "blk.1.ffn_up.weight", "blk.0.ffn_down.weight"
+
+
+@pytest.mark.parametrize(
+    ("bug", "faults"),
+    [
+        (each("0.attn_q.weight", lambda rows: permuted(rows, 4, back=True)), {Q0: "reordered"}),
+        (rescaled(UP, 1.1), {UP: "unexplained"}),  # Q4_K
+        (rescaled(DOWN, 1.1), {DOWN: "unexplained"}),  # Q5_0
+        (rescaled("output.weight", 0.9, at=208), {"output.weight": "unexplained"}),  # Q6_K
+        (swap(UP, "blk.1.ffn_gate.weight"), {"blk.1.ffn_gate.weight": "unexplained", UP: "unexplained"}),
+        (each("rope_freqs.weight", np.ones_like), {"rope_freqs.weight": "constant"}),
+    ],
+)
+def test_a_bug_in_a_quantised_file_is_named(check, changed, bug, faults):
+    assert check(changed("llama-Q4_K_M", bug), LLAMA).faults == faults
+
+
+def test_with_an_importance_matrix_only_a_whole_key_can_be_wrong(check, changed):
+    weighed = {"quantize.imatrix.file": "imatrix.gguf"}
+    found = check(changed("llama-Q4_K_M", rescaled(UP, 1.1), weighed), LLAMA)
+    assert (found.code, found.rows[UP]["allowance"], "could hide" in found.text) == (0, "searched_scales", True)
+    assert [*check(changed("llama-Q4_K_M", rescaled(UP, 1.1, rows=slice(None)), weighed), LLAMA).faults] == [UP]
+
+
+def test_codes_of_one_type_must_be_equal(check, changed):
+    assert check(changed("llama-Q4_K_M"), QUANTISED).code == 0
+    assert [*check(changed("llama-Q4_K_M", rescaled(UP, 1.01)), QUANTISED).faults] == [UP]
+
+
+def test_a_type_with_no_known_grid_needs_a_tolerance(check, cli, tmp_path):
+    weight, writer = normal(8, 64), gguf.GGUFWriter(tmp_path / "m.gguf", "qwen2")
+    writer.add_tensor("token_embd.weight", gguf.quantize(weight, Type.MXFP4), raw_dtype=Type.MXFP4)
+    found = check(written(writer), {"model.embed_tokens.weight": weight})
+    assert (found.code, "Give checkpoint.tolerance" in found.text) == (3, True)
+    for tolerance, code in (0.2, 0), (0.05, 1):
+        (tmp_path / "c.yaml").write_text(f"checkpoint: {{tolerance: {tolerance}}}")
+        assert cli("judge", "--config", tmp_path / "c.yaml").code == code
+    assert check(tmp_path / "m.gguf", {"model.embed_tokens.weight": weight[::-1]}).code == 1
+
+
+def test_no_layout_is_learnt_for_it(check):
+    assert "Leave out --mapping auto" in check(QUANTISED, LLAMA, "--mapping", "auto").text

@@ -57,5 +57,5 @@ def shards(here):
 
 
 def gguf(here):
-    (here / "model.gguf").symlink_to(SAMPLES / "gguf/mixtral.gguf")
-    (here / "hf_folder").symlink_to(SAMPLES / "gguf/mixtral")
+    (here / "model.gguf").symlink_to(SAMPLES / "gguf/llama-Q4_K_M.gguf")
+    (here / "hf_folder").symlink_to(SAMPLES / "gguf/llama")

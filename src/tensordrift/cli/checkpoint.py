@@ -13,7 +13,7 @@ def checkpoint(
     golden: str,
     /,
     *,
-    mapping: list[Path] | None = None,
+    mapping: list[str] | None = None,
     aoa: Path | None = None,
     aoa_reverse: bool = False,
     keys_only: bool = False,
@@ -34,7 +34,7 @@ def checkpoint(
     golden
         The trusted checkpoint, in any of those formats.
     mapping
-        A YAML file that says which keys go together, as for compare. May be repeated.
+        A YAML file that says which keys go together, or auto to learn that from the values. May be repeated.
     aoa
         A file of AOA statements that say how the target's tensors become the golden's.
     aoa_reverse

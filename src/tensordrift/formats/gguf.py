@@ -19,6 +19,7 @@ from tensordrift.tensors.transforms import Derived
 from tensordrift.tensors.views import MAX_AXES, Array, View, stored
 
 MAGIC = b"GGUF"
+IMATRIX = "+imatrix"  # ends the dtype of a tensor whose scales an importance matrix chose
 Setting = bool | int | float | str
 
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
@@ -30,6 +31,8 @@ _GRIDS = {
     **{"Q8_0": ("int8", 32), "Q5_0": ("int5", 32), "Q4_0": ("int4", 32), "Q5_1": ("uint5", 32), "Q4_1": ("uint4", 32)},
     **{"Q6_K": ("int6", 16), "Q5_K": ("uint5", 32), "Q4_K": ("uint4", 32), "Q3_K": ("int3", 16), "Q2_K": ("uint2", 16)},
 }
+# Code books, whose error as a whole is no larger than that of such a grid.
+_GRIDS |= {"IQ4_NL": ("int4", 32), "IQ4_XS": ("int4", 32), "IQ3_S": ("int3", 32), "IQ3_XXS": ("int3", 32)}
 
 
 class Listed(NamedTuple):

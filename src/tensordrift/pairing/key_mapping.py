@@ -4,12 +4,13 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tensordrift import patterns
 from tensordrift.formats.checkpoints.keys import Checkpoint, Key
 from tensordrift.formats.records import Op, Tensor, Trace
-from tensordrift.pairing.mapping.entries import Source
+from tensordrift.pairing.mapping import numbers
+from tensordrift.pairing.mapping.entries import Source, TensorRule
 from tensordrift.pairing.mapping.mapped import NameMapping
 from tensordrift.vocabulary import Role, Side
 
@@ -35,9 +36,14 @@ def as_trace(checkpoint: Checkpoint) -> Trace:
     return Trace([Op(tensor.name, tensor.name, [tensor]) for tensor in tensors], ordered=False)
 
 
-def mapped_rows(mapping: NameMapping, target: Checkpoint, golden: Checkpoint) -> tuple[list[Row], list[str]]:
+def mapped_rows(
+    mapping: NameMapping, target: Checkpoint, golden: Checkpoint, learnt: Sequence[TensorRule] = ()
+) -> tuple[list[Row], list[str]]:
     """Return the rows in the golden's order, and notes. What the splits leave of a key is a row with no partner."""
-    paired, places = mapping(as_trace(target), as_trace(golden)), {name: at for at, name in enumerate(golden.keys)}
+    # Always by name too: with `by_name: false`, a weight that was reshaped by mistake would be reshaped back.
+    own: dict[str, Any] = vars(mapping) | {"tensors": [*mapping.tensors, *learnt], "by_name": True}
+    paired = NameMapping(**own)(as_trace(target), as_trace(golden))
+    places = {name: at for at, name in enumerate(golden.keys)}
     rows = [(_taken(t, target.keys), _taken(g, golden.keys)) for op in paired.ops for t, g in op.tensors]
     rows.sort(key=lambda row: places[row[1].name] if row[1] else len(places))
     notes = [note.replace("In some step or rank, this", "This") for note in paired.notes]
@@ -62,6 +68,10 @@ def without_ignored(mapping: NameMapping, target: Checkpoint, golden: Checkpoint
     return [kept(target, mapping.ignore + mapping.ignore_target), kept(golden, mapping.ignore + mapping.ignore_golden)]
 
 
+def takes(source: Source, name: str) -> bool:
+    return _matches([numbers.plain(pattern) for pattern in source.name], name)
+
+
 def _taken(tensor: Tensor | None, keys: Mapping[str, Key]) -> Taken | None:
     if tensor is None:
         return None
@@ -83,7 +93,7 @@ def _left_over(taken: Sequence[Taken | None], keys: Mapping[str, Key]) -> Iterat
 
 
 def _is_sliced(name: str, sources: Sequence[Source]) -> bool:
-    return any(_matches(source.name, name) for source in sources if any(step.slice for step in source.steps))
+    return any(takes(source, name) for source in sources if any(step.slice for step in source.steps))
 
 
 def _matches(some: Sequence[str], name: str) -> bool:

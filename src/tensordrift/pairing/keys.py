@@ -7,19 +7,23 @@ from enum import StrEnum
 from functools import lru_cache
 from typing import Any
 
+from tensordrift.errors import InputError
 from tensordrift.formats.checkpoints.gguf_files import Gguf
 from tensordrift.formats.checkpoints.keys import Checkpoint, Key, disguises
+from tensordrift.formats.checkpoints.scaled import has_scales, with_scales_applied
 from tensordrift.formats.records import Op, Tensor, Trace
 from tensordrift.pairing.aoa.mapping import KeyMap, Mapped
 from tensordrift.pairing.aoa.recipes import Portion, Recipe, outline
 from tensordrift.pairing.aoa.statements import Statement
 from tensordrift.pairing.key_checks import replica_checks, rounding_checks
 from tensordrift.pairing.key_hints import mapping_hint
+from tensordrift.pairing.key_learning import Learning, learnt_rows
 from tensordrift.pairing.key_mapping import Row, mapped_rows, without_ignored
 from tensordrift.pairing.key_values import Values, compare_values
 from tensordrift.pairing.llama_cpp.converting import made_alike, unknown_architecture
 from tensordrift.pairing.mapping.mapped import NameMapping
 from tensordrift.pairing.traces import OpPair, Paired, TensorPair
+from tensordrift.pairing.values.pairing import AutoMapping
 from tensordrift.tensors import dtypes
 from tensordrift.tensors.casts import reinterpret
 from tensordrift.vocabulary import Role, Side
@@ -55,6 +59,8 @@ class KeyPairing:
     def __call__(self, target: Trace, golden: Trace) -> Paired:
         assert isinstance(target, Checkpoint)
         assert isinstance(golden, Checkpoint)
+        if has_scales(target) != has_scales(golden) and not self.statements:
+            target, golden = with_scales_applied(target), with_scales_applied(golden)
         ours, theirs, notes = made_alike(target, golden)
         problems = list[str]()
         if name := unknown_architecture(target, golden):
@@ -68,11 +74,18 @@ class KeyPairing:
 
     def _by_mapping(self, target: Checkpoint, golden: Checkpoint) -> Paired:
         assert self.mapping
-        rows, notes = mapped_rows(self.mapping, target, golden)
-        is_renamed = bool(self.mapping.renamings or self.mapping.tensors)
+        if not isinstance(self.mapping, AutoMapping):
+            rows, notes, problems, learnt = Learning(*mapped_rows(self.mapping, target, golden), [], None)
+        elif isinstance(target, Gguf) or isinstance(golden, Gguf):
+            raise InputError(
+                "A GGUF file has one right layout, and auto would accept others. Leave out --mapping auto."
+            )
+        else:
+            rows, notes, problems, learnt = learnt_rows(self.mapping, target, golden)
+        is_renamed = bool(self.mapping.renamings or self.mapping.tensors or learnt)
         values = self._values(*without_ignored(self.mapping, target, golden), is_mapped=is_renamed)
         ops = [*map(self._of_row, rows), *(self._of_value(name, *pair) for name, pair in values.pairs.items())]
-        return Paired(ops, False, [*notes, *values.notes])
+        return Paired(ops, False, [*notes, *values.notes], problems, learnt=learnt)
 
     def _by_statements(self, target: Checkpoint, golden: Checkpoint) -> Paired:
         key_map = KeyMap(self.statements, self.reverse, target.keys, golden.keys)
@@ -133,7 +146,8 @@ class KeyPairing:
             target, golden = _typed(target, golden), _typed(golden, target)
         measured = not self.keys_only and target.shape == golden.shape
         tensors: list[TensorPair] = [(_tensor(name, target, measured), _tensor(golden_name, golden, measured))]
-        if measured and target.view and golden.view and target.dtype != golden.dtype:
+        is_cast = target.dtype != golden.dtype and not dtypes.is_quantised(target.dtype)
+        if measured and target.view and golden.view and is_cast:
             tensors += rounding_checks(name, target.view, golden.view)
         return tensors
 

@@ -17,13 +17,14 @@ from tensordrift.files import StrPath
 from tensordrift.formats.checkpoints.finding import find, is_sharded
 from tensordrift.pairing.aoa import syntax
 from tensordrift.pairing.keys import KeyPairing
-from tensordrift.pairing.mapping.loading import load_mapping
 from tensordrift.pairing.parts import RankStep
+from tensordrift.pairing.values import pairing as by_values
 from tensordrift.paths import existing
 from tensordrift.pipeline.compare import measure_rank_steps
 from tensordrift.pipeline.request import Request
 from tensordrift.pipeline.run import Run, open_run, retried
 from tensordrift.pipeline.stages.discover import note_same_path
+from tensordrift.pipeline.stages.grids import with_grids
 from tensordrift.pipeline.stages.publish import publish
 from tensordrift.pipeline.stages.second_look import with_kinds
 from tensordrift.reports.progress import Progress, terminal_progress
@@ -31,7 +32,8 @@ from tensordrift.reports.summary import Summary
 from tensordrift.runtime import scratch
 from tensordrift.runtime.plans import Plan
 from tensordrift.store import arrow, schema
-from tensordrift.vocabulary import Evidence, Kind, Side, Status
+from tensordrift.tensors.dtypes import is_quantised
+from tensordrift.vocabulary import AUTO, Evidence, Kind, Side, Status
 
 _MOST_EXPLAINED, _MOST_ELEMENTS = 1000, 1 << 27
 
@@ -63,6 +65,8 @@ class CheckpointRequest(Request):
         request = cls.of(target, golden, **shared)
         if statements and request.mapping:
             raise InputError("--aoa and --mapping both say how the keys pair. Give one of them.")
+        if keys_only and AUTO in request.mapping:
+            raise InputError("--mapping auto reads values. Leave out --keys-only, or give a mapping file.")
         return replace(request, aoa=statements, aoa_reverse=aoa_reverse, keys_only=keys_only)
 
     def arguments(self) -> dict[str, Any]:
@@ -82,7 +86,7 @@ def discover(run: Run) -> list[RankStep]:
     request = run.request
     assert isinstance(request, CheckpointRequest)
     statements = syntax.load(request.aoa) if request.aoa else ()
-    mapping = load_mapping(request.mapping) if request.mapping else None
+    mapping = by_values.load(request.mapping) if request.mapping else None
     pairing = KeyPairing(statements, request.aoa_reverse, request.keys_only, mapping)
     note_same_path(run)
     target, golden = find(request.target, Side.TARGET), find(request.golden, Side.GOLDEN)
@@ -94,12 +98,21 @@ def judge(run: Run, plans: Sequence[Plan], collected: Path) -> tuple[Path, Path]
     """Return the files of the tables, now with one row of `tensors` a key, and of the judgement."""
     tables = scratch.load(collected)
     tables |= _checks_apart(tables["tensors"])
-    judgement = judge_keys(tables["tensors"], tables.get("key_checks"), run.settings.checkpoint)
+    tables["tensors"] = _with_grids(run, plans, tables["tensors"])
+    judgement = judge_keys(tables["tensors"], tables.get("key_checks"), run.settings)
     judgement = _explained(run, plans, tables["tensors"], judgement)
     paths = run.scratch / "keys", run.scratch / "judgement"
     scratch.save(paths[0], tables)
     scratch.save(paths[1], judgement)
     return paths
+
+
+def _with_grids(run: Run, plans: Sequence[Plan], tensors: pa.Table) -> pa.Table:
+    """Return the table with each key's grid. A quantised key needs one, however near the golden it is."""
+    quantised = [dtype for dtype in tensors["dtype"].unique().to_pylist() if is_quantised(dtype)]
+    unrounded = pc.if_else(among(tensors["dtype"], *quantised), tensors["dtype"], tensors["golden_dtype"])
+    found = with_grids(run, plans, arrow.with_columns(tensors, {"golden_dtype": unrounded}))
+    return arrow.with_columns(found, {"golden_dtype": tensors["golden_dtype"]})
 
 
 def _explained(run: Run, plans: Sequence[Plan], tensors: pa.Table, judgement: Judgement) -> Judgement:

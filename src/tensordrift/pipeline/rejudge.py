@@ -65,7 +65,7 @@ def is_of_checkpoints(record: Mapping[str, Any]) -> bool:
 
 def _judge(record: Mapping[str, Any], tables: Mapping[str, pa.Table], settings: Settings) -> Judgement:
     if is_of_checkpoints(record):
-        return judge_keys(tables["tensors"], tables.get("key_checks"), settings.checkpoint)
+        return judge_keys(tables["tensors"], tables.get("key_checks"), settings)
     asked = Asked.of(json.loads(record["arguments"] or "null"))
     return (judge if record["golden"] else judge_alone)(tables["tensors"], settings.rules, asked=asked)
 

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tensordrift.columns import among, flags
+from tensordrift.diagnosis.quantised_keys import GRID, SEARCHED
 from tensordrift.diagnosis.wide_keys import NARROWED
 from tensordrift.pairing.keys import KeyClass
 from tensordrift.reports import text
@@ -80,6 +81,7 @@ def _report(summary: Summary) -> _Report:
         *text.paths(summary),
         ("Keys", _key_counts(tensors, sections)),
         ("Values", _value_counts(summary, len(kinds[""]))),
+        *summary.grids,
         *(("Incomplete", problem) for problem in summary.problems),
         *(("Note", note) for note in capped(summary.notes[:_MOST_DETAILED], len(summary.notes))),
     ]
@@ -107,7 +109,7 @@ def _sections(keys: Sequence[_Key], kinds: Mapping[str, Sequence[_Fault]]) -> It
     yield "Unreadable", len(unreadable), grouped(unreadable)
     dtypes = defaultdict(list)
     for key in keys:
-        if key.dtype and key.golden_dtype and key.dtype != key.golden_dtype:
+        if key.dtype and key.golden_dtype and key.dtype != key.golden_dtype and key.allowance not in (GRID, SEARCHED):
             dtypes[f"{key.dtype} against {key.golden_dtype}"].append(key.name)
     lines = [line for pair, names in sorted(dtypes.items()) for line in (pair, *indented(_first(names)))]
     yield "Dtype mismatches", sum(map(len, dtypes.values())), lines
@@ -135,8 +137,13 @@ def _headline(summary: Summary) -> str:
     if summary.verdict is not Verdict.PASS:
         return counted(summary.fault_count, "fault") if summary.fault_count else "not everything could be checked"
     agrees = "the target agrees with the golden" if Evidence.VALUES in summary.evidence else "the keys and shapes agree"
+    agrees += " as far as its quantisation allows" * bool(_on_grids(summary))
     narrowed = summary.excused.get(NARROWED)
     return f"{agrees}, but it narrows {counted(narrowed, 'key')} that the golden keeps wide" if narrowed else agrees
+
+
+def _on_grids(summary: Summary) -> int:
+    return summary.excused.get(GRID, 0) + summary.excused.get(SEARCHED, 0)
 
 
 def _key_counts(tensors: pa.Table, sections: Sequence[_Section]) -> str:
@@ -154,7 +161,8 @@ def _value_counts(summary: Summary, differing: int) -> str:
     identical, close, faulty = (summary.counts.get(s, 0) for s in (Status.IDENTICAL, Status.OK, Status.FAULT))
     counts = {
         "identical": identical,
-        "equal after rounding or within the tolerance": close,
+        "equal after rounding or within the tolerance": close - _on_grids(summary),
+        "as their grids explain": _on_grids(summary),
         "differing": differing,
         "with replicas that differ": faulty - differing,
     }

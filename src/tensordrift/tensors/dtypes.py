@@ -69,6 +69,11 @@ def lowest(dtype: str | None) -> float:
     return number if number < 0 else float("nan")
 
 
+def is_quantised(dtype: str | None) -> bool:
+    """Return whether a checkpoint's key has a type of codes with scales, such as "q4_k", and no type of elements."""
+    return dtype is not None and dtype not in _NUMPY and not round_off(dtype)
+
+
 def is_discrete(dtype: str | None) -> bool:
     return dtype is not None and ("int" in dtype or dtype == "bool")
 

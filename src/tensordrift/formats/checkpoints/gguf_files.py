@@ -9,6 +9,7 @@ from tensordrift.formats import gguf
 from tensordrift.formats.checkpoints.keys import Checkpoint, Key
 
 _PART = re.compile(r"(.*)-[0-9]{5}-of-(?!0{5})([0-9]{5})\.gguf", re.DOTALL)
+_WEIGHED = ("q2", "q3", "q4", "q5", "q6")  # Q8_0 takes no importance matrix
 
 
 @dataclass(frozen=True)
@@ -38,5 +39,7 @@ def read(path: str) -> Gguf:
         raise UnreadableError(f"{path}: its model has {count} files. Keep the names that they were written under.")
     for tensor in (tensor for _, tensors in files for tensor in tensors):
         twice = tensor.name in keys and Key.damaged(f"{path}: two tensors are named {tensor.name!r}")
-        keys[tensor.name] = twice or Key(tensor.dtype, tensor.shape, tensor.view, tensor.damage)
+        is_weighed = "quantize.imatrix.file" in settings and (tensor.dtype or "").startswith(_WEIGHED)
+        dtype = f"{tensor.dtype}{gguf.IMATRIX}" if is_weighed else tensor.dtype
+        keys[tensor.name] = twice or Key(dtype, tensor.shape, tensor.view, tensor.damage)
     return Gguf((), ordered=False, keys=keys, source=path, settings=settings)
