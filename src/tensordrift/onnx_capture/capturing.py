@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,14 +14,16 @@ from onnx import NodeProto
 from tensordrift.capturing.writer import Op, StepWriter, Stored
 from tensordrift.errors import InputError
 from tensordrift.onnx_capture.feeds import read_feeds
+from tensordrift.onnx_capture.folding import Do
 from tensordrift.onnx_capture.graph import Graph, subgraphs, taken
-from tensordrift.onnx_capture.naming import ROOT, Names, attributes_of, source_of, type_of
+from tensordrift.onnx_capture.naming import ROOT, attributes_of, names_of, source_of, type_of
 from tensordrift.onnx_capture.sessions import run_optimised
 from tensordrift.onnx_capture.values import Values
 from tensordrift.tensors.views import Array
 from tensordrift.vocabulary import Phase, Role
 
 _SLOTS = {Role.INPUT: "input", Role.PARAMETER: "parameters", Role.OUTPUT: "output"}
+_FAR_OFF = 0.25  # a fused product that rounds its input gives up to 0.03
 
 
 class Captured(NamedTuple):
@@ -40,9 +42,11 @@ def capture_onnx(model: Path, inputs: Path, out: Path) -> Captured:
     with _writing(out) as writer:
         values = Values(graph, feeds, writer)
         ops = list(_nodes(graph, values))
+        values.narrow_grids()
         if closed := [op["name"] for op in ops if op.get("hides")]:
             notes.append(f"only the inputs and outputs of nodes with subgraphs were recorded: {', '.join(closed[:3])}")
         root, distances, problems = _root(graph, feeds, values)
+        notes += _overflows(graph, feeds) if values.has_int8 else []
         environment = {"onnx": onnx.__version__, "onnxruntime": onnxruntime.__version__}
         manifest = {"world_size": 1, "environment": environment, "notes": notes, "problems": problems}
         writer.publish({**manifest, "ops": [*ops, root]})
@@ -62,12 +66,15 @@ def _writing(out: Path) -> Iterator[StepWriter]:
 
 
 def _nodes(graph: Graph, values: Values) -> Iterator[Op]:
-    names = Names()
-    for node in graph.nodes:
-        values.run(node)
-        if not values.constants.intersection(node.output):
-            yield _op(graph, node, names.of(node, node.name), values)
-        values.release(node)
+    names = iter(names_of([step.node for step in values.steps if step.do is Do.RECORD]))
+    for step in values.steps:
+        if step.do is Do.RECORD:
+            op = _op(graph, step.node, next(names), values)
+            op["attributes"] |= {"codes": values[step.codes].content.dtype.name} if step.codes else {}
+            yield op
+        else:
+            (values.run if step.do is Do.RUN else values.declare)(step.node)
+        values.release(step)
 
 
 def _op(graph: Graph, node: NodeProto, name: str, values: Values) -> Op:
@@ -95,10 +102,27 @@ def _root(graph: Graph, feeds: Mapping[str, Array], values: Values) -> tuple[Op,
         problems.append(f"ONNX Runtime runs each node, and fails on the whole model ({error})")
     tensors = [entry for name in feeds for entry in _entries(ROOT, Role.INPUT, name, values.stored(name))]
     distances = {name: found for name in shipped if (found := _distance(shipped[name], plain[name])) is not None}
+    problems += [
+        f"the optimised session's {name} is {distance:.0%} off the last node's, so the nodes tell little of it"
+        for name, distance in distances.items()
+        if distance > _FAR_OFF and "float" in plain[name].dtype.name
+    ]
     for name in plain:
         is_same = name not in shipped or distances.get(name) == 0
         tensors += _entries(ROOT, Role.OUTPUT, name, values.stored(name) if is_same else values.store(shipped[name]))
     return {"name": ROOT, "type": ROOT, "phase": Phase.FORWARD, "tensors": tensors}, distances, problems
+
+
+def _overflows(graph: Graph, feeds: Mapping[str, Array]) -> list[str]:
+    """Return a note if ONNX Runtime's quick int8 products give other results than its exact ones."""
+    with suppress(Exception):  # a model that fails is reported already
+        quick, exact = (run_optimised(graph, feeds, is_exact) for is_exact in (False, True))
+        if distance := max(_distance(a.content, b.content) or 0 for a, b in zip(quick, exact, strict=True)):
+            return [
+                f"ONNX Runtime's int8 products overflow on this CPU, which moves the results by {distance:.2g}. "
+                "Quantise with reduce_range, or to uint8 weights"
+            ]
+    return []
 
 
 def _entries(op: str, role: Role, key: int | str, stored: Mapping[str, Stored]) -> list[Stored]:

@@ -3,7 +3,7 @@
 import heapq
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +13,8 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, inliner, numpy_
 
 from tensordrift.errors import InputError
 from tensordrift.tensors.views import Array
+
+_RANDOM = ("Random", "Bernoulli", "Multinomial")
 
 
 class Graph:
@@ -41,6 +43,17 @@ class Graph:
         array = np.zeros(tuple(sparse.dims), values.dtype)
         array[tuple(index.T) if index.ndim == 2 else np.unravel_index(index, array.shape)] = values
         return array
+
+    def holds_bytes(self, name: str) -> bool:
+        return name in self._dense and self._dense[name].data_type == TensorProto.UINT8
+
+    def constants(self, fed: Iterable[str]) -> set[str]:
+        """Return the weights that are not fed, and what is computed from them alone."""
+        found = self.weights - {*fed}
+        for node in self.nodes:
+            if not (node.op_type.startswith(_RANDOM) or subgraphs(node)) and {*node.input} - {""} <= found:
+                found |= {*node.output} - {""}
+        return found
 
     def _read(self, tensor: TensorProto) -> Array:
         if tensor.data_location == TensorProto.EXTERNAL:  # onnx would keep the bytes in the message

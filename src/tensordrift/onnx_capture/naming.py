@@ -3,6 +3,7 @@
 import json
 import re
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -15,22 +16,30 @@ _COUNTER = re.compile(r"(node_.*|n\d+|[A-Za-z]+_\d+|)")
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*\n *(.*)')
 
 
-class Names:
-    """Gives each node a name of its own, which is the same in every layer but for the layer's number."""
+def names_of(nodes: Sequence[NodeProto]) -> list[str]:
+    """Return a name of its own for each node, which is the same in every layer but for the layer's number."""
+    counts, names = Counter([ROOT]), [""] * len(nodes)
+    # Like nodes of one scope are numbered as their counters are, since a quantiser lists them in another order.
+    for at in sorted(range(len(nodes)), key=lambda at: _counted(nodes[at].name)):
+        stem = name = _name(nodes[at])
+        while counts[name]:
+            name = f"{stem}_{counts[stem]}"
+            counts[stem] += bool(counts[name])
+        counts[name] += 1
+        names[at] = name
+    return names
 
-    def __init__(self) -> None:
-        self._counts: Counter[str] = Counter([ROOT])
 
-    def of(self, node: NodeProto, name: str) -> str:
-        """Return `name`; but the node's scope for a mere counter, and its first output's name for none."""
-        if _COUNTER.fullmatch(name) and (scope := _scope(node)) is not None:
-            name = f"{scope}/{node.op_type}"
-        stem = name = name or next(filter(None, node.output), node.op_type)
-        while self._counts[name]:
-            name = f"{stem}_{self._counts[stem]}"
-            self._counts[stem] += bool(self._counts[name])
-        self._counts[name] += 1
-        return name
+def _counted(name: str) -> tuple[str, int]:
+    stem = name.rstrip("0123456789")
+    return stem.rstrip("_"), int(name[len(stem) :] or 0)
+
+
+def _name(node: NodeProto) -> str:
+    """Return the node's name; but its scope for a mere counter, and its first output's name for none."""
+    if _COUNTER.fullmatch(node.name) and (scope := _scope(node)) is not None:
+        return f"{scope}/{node.op_type}"
+    return str(node.name or next(filter(None, node.output), node.op_type))
 
 
 def _metadata(node: NodeProto, key: str) -> str:

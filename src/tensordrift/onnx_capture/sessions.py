@@ -69,10 +69,12 @@ def run_node(
     return [next(results) if name else None for name in node.output]
 
 
-def run_optimised(graph: Graph, feeds: Mapping[str, Array]) -> list[Value]:
+def run_optimised(graph: Graph, feeds: Mapping[str, Array], is_exact: bool = False) -> list[Value]:
     """Return the model's outputs as a session with the default settings gives them. It may raise any error."""
     options = ort.SessionOptions()
     options.log_severity_level = _FATAL
+    if is_exact:  # x86 CPUs with no VNNI add two int8 products in 16 bits
+        options.add_session_config_entry("session.x64quantprecision", "1")
     return _run(ort.InferenceSession(os.fspath(graph.path), options, ["CPUExecutionProvider"]), feeds)
 
 

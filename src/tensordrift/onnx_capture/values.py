@@ -1,6 +1,6 @@
 """The values of a running graph: each is kept until its last reader has run, and is stored once."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,31 +9,29 @@ from onnx import NodeProto, numpy_helper
 
 from tensordrift.capturing.writer import CODES, Snapshot, StepWriter, Stored
 from tensordrift.errors import InputError
-from tensordrift.onnx_capture.graph import Graph, subgraphs, taken
+from tensordrift.onnx_capture.codes import coded
+from tensordrift.onnx_capture.folding import Step, steps_of
+from tensordrift.onnx_capture.graph import Graph, taken
 from tensordrift.onnx_capture.sessions import Value, run_node
 from tensordrift.tensors.views import Array
 
-_RANDOM = ("Random", "Bernoulli", "Multinomial")
+_HALF = {"int8": (-64, 64), "uint8": (0, 127)}
 
 
 class Values:
     def __init__(self, graph: Graph, feeds: Mapping[str, Array], writer: StepWriter) -> None:
-        self._graph, self._writer = graph, writer
+        self._graph, self._writer, self.constants = graph, writer, graph.constants(feeds)
+        self.steps = steps_of(graph, self.constants)
         self._live = {
             each.name: Value(None, each.type) for each in graph.model.graph.input if each.name not in graph.weights
         }
         for name, array in feeds.items():
             is_optional = name in self._live and self._live[name].type.HasField("optional_type")
             self._live[name] = self._live[name]._replace(content=array) if is_optional else Value.of(array)
-        self._readers = Counter([*(name for node in graph.nodes for name in taken(node)), *graph.outputs, *feeds])
+        self._readers = Counter([*(name for step in self.steps for name in step.reads), *graph.outputs, *feeds])
         self._stored: dict[str, dict[str, Stored]] = {}
+        self._eight_bits = defaultdict[str, list[tuple[Stored, bool]]](list)
         self._count = 0
-        self.constants = graph.weights - {*feeds}  # and what is computed from them alone
-        for node in graph.nodes:
-            if not (node.op_type.startswith(_RANDOM) or subgraphs(node)) and all(
-                name in self.constants for name in node.input if name
-            ):
-                self.constants |= {*node.output} - {""}
 
     def __getitem__(self, name: str) -> Value:
         if name not in self._live:
@@ -49,10 +47,31 @@ class Values:
         results = run_node(self._graph, node, {name: self[name] for name in taken(node) if name}, self.constants)
         self._live.update({name: value for name, value in zip(node.output, results, strict=True) if value})
 
-    def release(self, node: NodeProto) -> None:
-        """Forget the values that no later node reads."""
-        self._readers.subtract(taken(node))
-        for name in (*taken(node), *node.output):
+    def declare(self, node: NodeProto) -> None:
+        """Store the weight that a node dequantises, as its codes and their grid."""
+        self.constants.add(name := node.output[0])
+        codes, scales, zero_points, kind, block = coded(node, *(self[each].content for each in node.input if each))
+        grid = {"kind": kind, "block": block, "dtype": scales.dtype.name, "scales": self._put(scales)}
+        grid |= {} if zero_points is None else {"zero_points": self._put(zero_points)}
+        if kind in _HALF:
+            self._eight_bits[kind].append((grid, _HALF[kind][0] <= codes.min() and codes.max() <= _HALF[kind][1]))
+        self._stored[name] = {"": {**self._put(codes), "grid": grid}}
+
+    def narrow_grids(self) -> None:
+        """Declare 7 bits where most 8-bit weights use no more, as under `reduce_range`. In a few, that is a fault."""
+        for kind, weights in self._eight_bits.items():
+            if 2 * len(narrow := [grid for grid, fits in weights if fits]) > len(weights):
+                for grid in narrow:
+                    grid["kind"] = kind.replace("8", "7")
+
+    @property
+    def has_int8(self) -> bool:
+        return any(grid["kind"] == "int8" for grid, _ in self._eight_bits["int8"])
+
+    def release(self, step: Step) -> None:
+        """Forget the values that no later step reads."""
+        self._readers.subtract(step.reads)
+        for name in step.reads:
             if self._readers[name] <= 0:
                 self._live.pop(name, None)
 

@@ -37,6 +37,14 @@ def reshaped(call: Call, _: tuple[int, ...]) -> View:
     return reshape(call.real("input"), call.result.shape)
 
 
+def expanded(call: Call, _: tuple[int, ...]) -> View:
+    x, shape = call.real("input"), call.result.shape
+    x = reshape(x, (1,) * (len(shape) - len(x.shape)) + x.shape)
+    for axis, size in enumerate(shape):
+        x = take(x, axis, np.zeros(size, int)) if x.shape[axis] == 1 < size else x
+    return x
+
+
 def transposed(call: Call, axes: tuple[int, ...]) -> View:
     x = call.real("input")
     return permute(x, axes or range(len(x.shape))[::-1])

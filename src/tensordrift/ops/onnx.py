@@ -24,6 +24,8 @@ from tensordrift.ops.softmax import Softmax
 from tensordrift.ops.spec import OpSpec, Trait
 from tensordrift.tensors.transforms import normal_axis, reshape
 
+QUANTISER = "quantiser"  # a family, and its formula's name
+
 _Ints = tuple[int, ...]
 
 
@@ -267,10 +269,13 @@ SPECS = (
     _reduction("ReduceMin", _KINKED, "minimum", reductions.least),
     _reduction("ReduceLogSumExp", Trait.AMPLIFIES, "logsumexp", reductions.logsumexp),
     _move("Reshape Flatten Squeeze Unsqueeze Identity", "view", "reshape", moves.reshaped, "input shape"),
+    _move("Expand", "selection", "broadcast", moves.expanded, "input shape"),
     _move("Transpose", "bookkeeping", "transpose", moves.transposed, axes="perm"),
     _move("Gather", "embedding", "lookup", moves.gathered, "weight input", "axis"),
     _move("Slice", "selection", "slice", moves.sliced, "input starts ends axes steps"),
     _move("Concat", "selection", "concatenation", moves.joined, "", "axis"),
+    # capture-onnx makes it of a quantise and a dequantise. It is measured in a way of its own.
+    _node("Quantiser", QUANTISER, _NONE, lambda _: (), "input scale zero_point"),
     # Their bare names are those of PyTorch's reductions.
     OpSpec("arithmetic", Trait.CANCELS, "Onnx.Sum Onnx.Mean"),
 )

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tensordrift.formats.records import Op, Tensor, Trace
+from tensordrift.ops.lookup import is_a
+from tensordrift.ops.onnx import QUANTISER
 from tensordrift.pairing.shards.gathering import Ranks
 from tensordrift.pairing.traces import OpPair, Paired, TensorPair
 from tensordrift.pairing.weights import part_of, weight_of
@@ -30,6 +32,8 @@ def settled(paired: Paired, target: Trace, golden: Trace) -> Paired:
     ops = paired.ops
     if target.left_out or golden.left_out:
         ops = [_less_left_out(pair, target, golden) for pair in ops]
+    if any(is_a(kind, QUANTISER) for kind in {op.type for op in target.ops}):
+        ops = list(map(_less_lone_quantiser, ops))
     if any(op.phase is Phase.UPDATE for trace in (target, golden) for op in trace.ops):
         recorded = {side: {_word(op) for op in trace.ops} for side, trace in zip(Side, (target, golden), strict=True)}
         ops = [_less_one_sided(pair, recorded) for pair in ops]
@@ -100,6 +104,11 @@ def _less_left_out(pair: OpPair, target: Trace, golden: Trace) -> OpPair:
     if not hides:
         return pair
     return pair._replace(**{"target" if pair.target else "golden": (pair.target or pair.golden)._replace(hides=True)})  # type: ignore[union-attr, arg-type]
+
+
+def _less_lone_quantiser(pair: OpPair) -> OpPair:
+    is_quantiser = pair.target and is_a(pair.target.type, QUANTISER)
+    return _skipped(pair, "a quantiser is held to its scale", lambda both: not both[1]) if is_quantiser else pair
 
 
 def _word(op: Op) -> str:

@@ -6,12 +6,14 @@ from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
+from tensordrift.ops import lookup
 from tensordrift.ops.calls import Call
 from tensordrift.ops.formula import Formula
-from tensordrift.recomputing import causes, ranks
+from tensordrift.ops.onnx import QUANTISER
+from tensordrift.recomputing import causes, quantisers, ranks
 from tensordrift.recomputing.candidates import by_name, candidates, is_promised
 from tensordrift.recomputing.jobs import OpJob
-from tensordrift.recomputing.measuring import Bound, bind
+from tensordrift.recomputing.measuring import Bound, bind, unless_unfit
 from tensordrift.recomputing.precision import TFLOAT32, Precision
 from tensordrift.recomputing.tally import Tally
 from tensordrift.tensors.deferred import Deferred
@@ -58,6 +60,8 @@ class Measured(NamedTuple):
 
 def own_error(job: OpJob) -> OwnError | None:
     """Return the measurements of the job's result, or None where no formula is known to be its op's."""
+    if lookup.is_a((call := next(iter(job.calls.values()))).type, QUANTISER):
+        return _of_quantiser(call)
     if not (found := worst_rank(job)):
         return None
     bound, tally, basis, rank = found
@@ -72,6 +76,13 @@ def own_error(job: OpJob) -> OwnError | None:
     sizes = tally.rel_l2, tally.relative(tally.once), tally.relative(tally.rounding), gain
     slices = tally.tokens.ratio, tally.channels.ratio, coarse_slice
     return OwnError(bound.formula.name, basis, *sizes, *slices, rank, *cause or ())
+
+
+def _of_quantiser(call: Call) -> OwnError | None:
+    with unless_unfit():
+        error, rounding, kind, cause = quantisers.cost(call)
+        return OwnError(QUANTISER, Basis.NAME, error, rounding, rounding, None, 0, 0, None, None, kind, cause)
+    return None
 
 
 def worst_rank(job: OpJob) -> Measured | None:

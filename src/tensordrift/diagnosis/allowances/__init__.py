@@ -3,7 +3,17 @@
 To add one, write a function that returns `Allowed`, and list it at the end of its file and in docs/diagnosis.md.
 """
 
-from tensordrift.diagnosis.allowances import distributions, near_ties, ops, quantised, small, updates, values, weights
+from tensordrift.diagnosis.allowances import (
+    distributions,
+    near_ties,
+    ops,
+    quantised,
+    quantisers,
+    small,
+    updates,
+    values,
+    weights,
+)
 
 # In this order: the ops and weights need the scales of the small tensors, and near ties the error upstream.
 ALLOWANCES = (
@@ -11,6 +21,7 @@ ALLOWANCES = (
     *values.ALLOWANCES,
     *distributions.ALLOWANCES,
     *quantised.ALLOWANCES,
+    *quantisers.ALLOWANCES,
     *ops.ALLOWANCES,
     *weights.ALLOWANCES,
     *updates.ALLOWANCES,
