@@ -4,7 +4,6 @@ It needs `transformers` and `jax`; with --small, a random model and NumPy take t
 """
 
 import argparse
-import re
 import shutil
 import tempfile
 from collections import Counter
@@ -17,7 +16,7 @@ import torch
 
 import tensordrift
 from benchmarks.ports import arrays, engine, reference
-from benchmarks.ports.setup import BUGS, Setup
+from benchmarks.ports.setup import BUGS, Setup, is_found
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = "The quick brown fox jumps over the lazy dog, and then it runs far away into the dark forest to sleep."
@@ -30,13 +29,6 @@ def pretrained():
     config, ids = model.config, AutoTokenizer.from_pretrained(MODEL)(TEXT, return_tensors="pt").input_ids
     sizes = config.num_hidden_layers, config.num_attention_heads, config.num_key_value_heads
     return model, Setup(model.state_dict(), *sizes, config.rope_parameters["rope_theta"], config.rms_norm_eps), ids
-
-
-def is_found(setup, name):
-    """Return whether the name is of the part that has the bug, in the first layer that has it."""
-    block = re.search(r"blocks\.(\d+)|block_(\d+)", name)
-    layer = block and (int(block[1]) if block[1] else int(block[2]) - 1)
-    return layer == (setup.where or 0) and any(part in name for part in BUGS[setup.bug])
 
 
 def main():

@@ -1,5 +1,6 @@
 """What a port is given: a model's sizes and weights, and perhaps a bug."""
 
+import re
 from dataclasses import dataclass, field
 
 # Each bug, with the parts of a layer that count as finding it.
@@ -40,3 +41,10 @@ class Setup:
         is_next = part == "mlp.down_proj" and self.has("next_layers_weight", layer)
         weight = self.weights[f"model.layers.{(layer + is_next) % self.layers}.{part}.weight"]
         return weight.T if part == "self_attn.o_proj" and self.has("o_transposed", layer) else weight
+
+
+def is_found(setup, name):
+    """Return whether the name is of the part that has the bug, in the first layer that has it."""
+    block = re.search(r"blocks\.(\d+)|block_(\d+)", name)
+    layer = block and (int(block[1]) if block[1] else int(block[2]) - 1)
+    return layer == (setup.where or 0) and any(part in name for part in BUGS[setup.bug])

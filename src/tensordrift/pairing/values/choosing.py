@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from tensordrift.pairing.mapping.sightings import Sighting
 from tensordrift.pairing.values.course import Course
 from tensordrift.pairing.values.families import Families, Line
 from tensordrift.pairing.values.forms import SUM, Form
@@ -61,6 +62,12 @@ class Choice:
 
     def are_free(self, ours: End, theirs: End) -> bool:
         return not (self.claims[0].holds(ours, by_any_name=True) or self.claims[1].holds(theirs, by_any_name=True))
+
+    def free(self, at: int) -> list[Sighting]:
+        """Return the tensors of the target, or of the golden, that have no partner yet."""
+        sightings = (self.ours, self.theirs)[at].sightings
+        firsts = (sightings[name] for name in sightings.of_first if not self.claims[at].forms(name))
+        return [each for each in firsts if all(each.view.shape)]
 
     def match(self, ours: End, theirs: End, is_certain: bool = False) -> Match:
         return Match(ours, theirs, distance(self.ours.of(ours), self.theirs.of(theirs)), is_certain)

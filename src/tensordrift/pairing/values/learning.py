@@ -8,6 +8,7 @@ from tensordrift.pairing.mapping.entries import MappingFile
 from tensordrift.pairing.mapping.sightings import Sightings
 from tensordrift.pairing.values import leftovers, names
 from tensordrift.pairing.values.choosing import CLOSE, Choice
+from tensordrift.pairing.values.frontier import find_frontier
 from tensordrift.pairing.values.nearest import find_matches
 from tensordrift.pairing.values.sketches import Sketches
 
@@ -37,8 +38,20 @@ def learn(target: Trace, golden: Trace) -> Learnt:
         choice.choose(list(evidence(choice)))
     for match in leftovers.results(choice):
         choice.add(match)
-    choice.choose(list((leftovers.frontier if choice.has_activations else names.by_likeness)(choice)))
-    return Learnt(choice.entries(), list(_on_refuted(choice)))
+    if not choice.has_activations:
+        choice.choose(list(names.by_likeness(choice)))
+    elif frontier := find_frontier(choice):
+        choice.choose(frontier.matches(choice))
+    return Learnt(choice.entries(), [*_on_frontier(choice), *_on_refuted(choice)])
+
+
+def _on_frontier(choice: Choice) -> Iterator[str]:
+    if (frontier := find_frontier(choice)) and frontier.distance > CLOSE and (between := frontier.between[0]):
+        yield (
+            f"The values agree up to {frontier.last_good or 'the start'}, and {frontier.first_bad} is far off. "
+            f"A fault may lie in what has no partner between them: {between[0].name}"
+            + (f" and {len(between) - 1:,} more." if between[1:] else ".")
+        )
 
 
 def _on_refuted(choice: Choice) -> Iterator[str]:

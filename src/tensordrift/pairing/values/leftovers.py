@@ -15,8 +15,6 @@ from tensordrift.tensors import dtypes
 from tensordrift.tensors.boxes import squeezed
 from tensordrift.vocabulary import Role
 
-_JUMP = 32  # times the error so far
-
 
 def by_weights(choice: Choice) -> Iterator[Match]:
     """Yield the inputs and outputs of ops that hold the same weights. Those do not depend on any fault upstream."""
@@ -46,7 +44,7 @@ def by_parts(choice: Choice) -> Iterator[Match]:
     """Yield each part that is left of a fused tensor, with a free tensor from the layer of the others' partners."""
     for at, other in enumerate((choice.theirs.sightings, choice.ours.sightings)):
         free = defaultdict(list)
-        for each in _free(choice, 1 - at):
+        for each in choice.free(1 - at):
             free[each.is_weight, *layer_of(each)].append(each)
         for end, partner in [(each.ends[at], each.ends[1 - at]) for each in choice.pairs]:
             beside = other[partner.name]
@@ -59,28 +57,6 @@ def by_parts(choice: Choice) -> Iterator[Match]:
                 pairs = [pair for each in ends if choice.fit(*(pair := (each, part) if at else (part, each)))]
                 if pairs:
                     yield choice.match(*max(pairs, key=lambda pair: likeness(*pair)))
-
-
-def frontier(choice: Choice) -> Iterator[Match]:
-    """Yield the tensors between the last pair that agrees and the first that is far off, if both sides have as many.
-
-    There the fault was born, and what it made may resemble nothing.
-    """
-    ours, theirs = choice.ours.sightings, choice.theirs.sightings
-    pairs = [(ours[ours[m.ours.name].first], theirs[theirs[m.theirs.name].first], m.distance) for m in choice.pairs]
-    good, level = (-1, -1), choice.course.floor
-    for own, other, distance in sorted(pairs, key=lambda each: each[0].time):
-        if own.is_weight or other.is_weight:
-            continue
-        if distance > _JUMP * level:
-            between = [
-                [End(each.name) for each in _free(choice, at) if start < each.time < stop.time and _is_computed(each)]
-                for at, (start, stop) in enumerate(zip(good, (own, other), strict=True))
-            ]
-            if list(map(choice.ours.count, between[0])) == list(map(choice.theirs.count, between[1])):
-                yield from (choice.match(t, g, is_certain=True) for t, g in zip(*between, strict=True))
-            return
-        good, level = (own.time, max(other.time, good[1])), max(level, distance)
 
 
 def results(choice: Choice) -> Iterator[Match]:
@@ -101,20 +77,6 @@ def results(choice: Choice) -> Iterator[Match]:
         if best := min(fitting, key=lambda each: each.cost, default=None):
             wanted = [each for each in wanted if each.name != best.theirs.name]
             yield best
-
-
-def _free(choice: Choice, at: int) -> list[Sighting]:
-    """Return the tensors of the target, or of the golden, that have no partner yet."""
-    sightings = (choice.ours, choice.theirs)[at].sightings
-    return [
-        sightings[name]
-        for name in sightings.of_first
-        if all(sightings[name].view.shape) and not choice.claims[at].forms(name)
-    ]
-
-
-def _is_computed(seen: Sighting) -> bool:
-    return not seen.is_weight and not dtypes.is_discrete(seen.view.dtype)
 
 
 def _fitting(choice: Choice, own: Sighting, other: Sighting) -> Iterator[Match]:

@@ -2,10 +2,11 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 from tensordrift.formats.folders import natural
+from tensordrift.pairing.mapping.sightings import Sighting
 from tensordrift.pairing.values.choosing import Choice
 from tensordrift.pairing.values.families import skeleton
 from tensordrift.pairing.values.nearest import Match
@@ -52,10 +53,7 @@ def without_crossed(ours: Sketches, theirs: Sketches, matches: Sequence[Match]) 
 
 def by_likeness(choice: Choice) -> Iterator[Match]:
     """Yield the members of families that are left, of one size and length: constant weights, or wrong ones."""
-    ours, theirs = (
-        _free_families(side, claims.forms)
-        for side, claims in zip((choice.ours, choice.theirs), choice.claims, strict=True)
-    )
+    ours, theirs = _families(choice.ours, choice.free(0)), _families(choice.theirs, choice.free(1))
     for size in ours.keys() & theirs.keys():
         pairs = [(own, other) for own in ours[size] for other in theirs[size]]
         taken = set[tuple[int, End]]()
@@ -65,12 +63,11 @@ def by_likeness(choice: Choice) -> Iterator[Match]:
                 yield from map(choice.match, own, other)
 
 
-def _free_families(side: Sketches, forms: Callable[[str], object]) -> dict[tuple[int, int], list[list[End]]]:
-    """Return the families of tensors with no partner, in the order of their numbers, by their size and length."""
+def _families(side: Sketches, free: Sequence[Sighting]) -> dict[tuple[int, int], list[list[End]]]:
+    """Return the tensors' families, each in the order of its numbers, by their size and length."""
     families, found = defaultdict(list), defaultdict(list)
-    for name in sorted(side.sightings.of_first, key=natural):
-        if not forms(name) and (count := side.count(End(name))):
-            families[skeleton(side.sightings[name]), count].append(End(name))
+    for each in sorted(free, key=lambda each: natural(each.name)):
+        families[skeleton(each), side.count(End(each.name))].append(End(each.name))
     for (_, count), ends in families.items():
         found[count, len(ends)].append(ends)
     return found
