@@ -16,7 +16,7 @@ from tensordrift.pairing.values.pairing import AutoMapping
 from tensordrift.settings import load_settings
 from tensordrift.vocabulary import Side
 
-PARTS = "norm q k v attn o mid gate up out".split()
+PARTS = ["norm", "q", "k", "v", "attn", "o", "mid", "gate", "up", "out"]
 NAMES = {
     "by layer": lambda layer, at: f"block_{layer + 1}/{PARTS[at]}_out",
     "by a counter": lambda layer, at: f"node_{layer * len(PARTS) + at}",
