@@ -54,9 +54,9 @@ PLAIN, SUM = Form(), Form("sum")
 
 
 def forms_of(shape: Shape, counts: frozenset[int], is_weight: bool, is_target: bool) -> Iterator[Form]:
-    """Yield the forms of a tensor that have as many elements as some tensor of the other side."""
+    """Yield the forms of a tensor. It is cut only into parts whose `counts` of elements the other side has."""
     total, axes = math.prod(shape), [axis for axis, size in enumerate(shape) if size > 1]
-    if total in counts and len(axes) <= _MOST_AXES:
+    if len(axes) <= _MOST_AXES:
         for order in list(permutations(axes))[1:]:
             moved = dict(zip(axes, order, strict=True))
             yield Form("transpose", numbers=tuple(moved.get(axis, axis) for axis in range(len(shape))))
@@ -72,7 +72,7 @@ def forms_of(shape: Shape, counts: frozenset[int], is_weight: bool, is_target: b
         if has_features and is_target:  # a padded vocabulary. A golden's words that the target lacks are no padding
             yield from (Form("slice", named, (0, width)) for width in sorted(widths) if width > _LEAST_KEPT * size)
         if has_features:
-            heads = [width for width in _HEAD_WIDTHS[::2] if size % width == 0 and total in counts]
+            heads = [width for width in _HEAD_WIDTHS[::2] if size % width == 0]
             yield from (Form("rotary", named, (width,), part=back) for width in heads for back in (0, 1))
         if axis == len(shape) - 2 and not is_weight and 1 in widths:  # the last token
             yield Form("slice", -2, (-1,))

@@ -13,10 +13,11 @@ from tensordrift.pairing.values.families import skeleton
 from tensordrift.pairing.values.forms import PLAIN, SUM, Form, forms_of, go_together
 from tensordrift.pairing.values.sketches import SAMPLES, End, Sketches, clipped
 from tensordrift.tensors import dtypes
+from tensordrift.tensors.boxes import Shape
 from tensordrift.tensors.views import Array
 
 EXACT = 1e-6  # a distance that is as good as none
-_PROBES = 8  # of tensors that are named and shaped alike, so many are tried in all forms
+_OF_FAMILY, _OF_SHAPE = 8, 200  # so many tensors of one shape are tried in all forms
 _CHANCE = 5.5  # standard deviations of the correlation of unrelated sketches
 _NEAR_BY_STEPS = np.array([0, 0.5, 0.85])  # the least correlation: among many forms, one fits a little by chance
 _A_STEP = 0.5  # what a step adds to a match's distance, as a share of it
@@ -49,30 +50,28 @@ def find_matches(ours: Sketches, theirs: Sketches) -> list[Match]:
 class _Forms:
     def __init__(self, own: Sketches, other: Sketches, is_target: bool) -> None:
         counts = frozenset(math.prod(each.view.shape) for each in other.sightings.values())
-        self._own, self._counts = own, counts
+        self._own = own
         self._possible = cache(lambda shape, is_weight: list(forms_of(shape, counts, is_weight, is_target)))
-        firsts = (own.sightings[name] for name in own.sightings.of_first)
-        self._families = {each.name: (skeleton(each), each.view.shape) for each in firsts if all(each.view.shape)}
+        self._firsts = [seen for name in own.sightings.of_first if all((seen := own.sightings[name]).view.shape)]
 
     def probes(self) -> list[End]:
         tried, ends = Counter[object](), []
-        for name, family in self._families.items():
-            tried[family] += 1
-            if tried[family] <= _PROBES:
-                seen = self._own.sightings[name]
-                ends += self._ends(name, self._possible(seen.view.shape, seen.is_weight))
+        for each in self._firsts:
+            shape, family = each.view.shape, (each.view.shape, skeleton(each))
+            if tried[family] < _OF_FAMILY and tried[shape] < _OF_SHAPE:
+                tried.update([family, shape])
+                ends += self._ends(each.name, self._possible(shape, each.is_weight))
         return ends
 
     def all(self, matched: Sequence[End]) -> list[End]:
-        served: dict[object, dict[Form, None]] = defaultdict(dict)
-        for end in (each for each in matched if each.form not in (PLAIN, SUM)):
-            parts = range(len(end.form.numbers)) if end.form.kind == "split" else [end.form.part]
-            served[self._families[end.name]] |= dict.fromkeys(end.form._replace(part=part) for part in parts)
-        return [end for name, family in self._families.items() for end in self._ends(name, [*served.get(family, ())])]
+        served: dict[Shape, dict[Form, None]] = defaultdict(dict)
+        for name, form in (each for each in matched if each.form not in (PLAIN, SUM)):
+            parts = range(len(form.numbers)) if form.kind == "split" else [form.part]
+            served[self._own.sightings[name].view.shape] |= dict.fromkeys(form._replace(part=part) for part in parts)
+        return [end for each in self._firsts for end in self._ends(each.name, [*served[each.view.shape]])]
 
     def _ends(self, name: str, forms: list[Form]) -> list[End]:
         ends = [End(name, form) for form in (PLAIN, *forms, SUM)]
-        ends = [end for end in ends if end.form not in (PLAIN, SUM) or self._own.count(end) in self._counts]
         self._own.read(name, [end.form for end in ends])
         return ends
 
