@@ -206,3 +206,12 @@ def test_steps_that_do_not_fit_never_pass(mapped):
 def test_a_bad_mapping_names_its_cause(mapped, text, message):
     with pytest.raises(InputError, match=re.escape(message)):
         mapped({"a": A}, {"a": A}, text)
+
+
+def test_layers_may_be_counted_otherwise(mapped):
+    target = {f"node_{3 * at + 2}": each for at, each in enumerate((A, B, C))} | {"node_4": C}
+    golden = {f"layer{at + 1:02}": each for at, each in enumerate((A, B, C))} | {"other": C}
+    run = mapped(
+        target, golden, 'tensors: [{target: "node_{3n+2}", golden: "layer{n+1}"}, {target: node_4, golden: other}]'
+    )
+    assert (run.verdict, run.counts) == ("pass", {"identical": 4})

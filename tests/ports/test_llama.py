@@ -1,6 +1,7 @@
 """--mapping auto on a small Llama against its ports. `python -m benchmarks.ports` does the same on a pretrained one."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -12,6 +13,7 @@ import yaml
 
 from benchmarks.ports import arrays, engine, reference
 from benchmarks.ports.setup import is_found
+from tests.capturing import llama
 
 IDS = reference.tokens()
 PORTS = {
@@ -167,3 +169,25 @@ def test_with_no_mapping_the_flag_is_suggested(model, golden, compare_only, tmp_
     for name in "engine", "arrays":
         run = compare_only(PORTS[name](model.setup(), tmp_path / name), golden)
         assert "--mapping auto" in " ".join(run.problems)
+
+
+class Renamed(torch.nn.Module):
+    def __init__(self, net):
+        super().__init__()
+        self.net = net
+
+    def forward(self, ids):
+        return self.net(ids)
+
+
+def test_gradients_and_updates_go_with_their_weights(auto, tmp_path):
+    golden, model = llama.train(tmp_path / "golden", steps=1), llama.Llama()
+    assert auto(llama.train(tmp_path / "healthy", Renamed(llama.Llama()), steps=1), golden).verdict == "pass"
+
+    other_beta = partial(llama.adamw, betas=(0.9, 0.999))
+    run = auto(llama.train(tmp_path / "beta", Renamed(llama.Llama()), make=other_beta, steps=1), golden)
+    assert run.first_fault.kind == "optimizer"
+
+    model.embed.weight.register_hook(lambda gradient: gradient.flip(0))
+    run = auto(llama.train(tmp_path / "gradient", Renamed(model), steps=1), golden)
+    assert run.first_fault.tensor == "Module.net.embed.Embedding.parameters_grad.0.weight"

@@ -5,6 +5,8 @@ import pytest
 import yaml
 
 import tensordrift
+from tensordrift.pipeline.request import Request
+from tests.conftest import IN_PROCESS
 from tests.dumps import forward, normal, rows_of, write_msprobe, write_npy
 
 LAYERS, TOKENS, WIDTH = 5, 6, 24
@@ -209,3 +211,23 @@ def weights(name, order=range(3), experts=range(4), roles="qkv"):
 def test_weights_alone_keep_their_order_and_their_roles(mixed, verdict, auto, rules):
     run = auto(weights("model.blocks.{}".format, **mixed), weights("layers.{}".format))
     assert (run.verdict, len(rules(run))) == (verdict, 5)
+
+
+def test_a_result_that_is_off_is_no_lookalike_though_another_result_follows(auto):
+    def with_heads(run, factor):
+        more = {(None, name): normal(TOKENS, 9, seed=at) for at, name in enumerate(["boxes", "a", "b", "c", "d"])}
+        return run | more | {(None, "boxes"): more[None, "boxes"] * np.float32(factor)}
+
+    golden = plainly(with_heads(layers(), 1))
+    assert auto(renamed(with_heads(layers(), 1)), golden).verdict == "pass"
+    assert auto(renamed(with_heads(layers(), 1.1)), golden).first_fault.tensor == "BOXES"
+
+
+def test_a_nightly_job_and_a_flow_take_the_word(cli, tmp_path):
+    write_npy(tmp_path / "golden", plainly(layers()))
+    write_npy(tmp_path / "night", renamed(layers()))
+    job = {"name": "port", "target": "night", "golden": "golden", "mapping": "auto", "settings": IN_PROCESS}
+    (tmp_path / "suite.yaml").write_text(yaml.safe_dump({"jobs": [job]}))
+    assert cli("nightly", tmp_path / "suite.yaml", "--direct").code == 0
+    paths = {side: str(tmp_path / "golden") for side in ("target", "golden")}
+    assert Request.of_flow(**paths, mapping=["auto"], shards=None).mapping == ("auto",)

@@ -12,7 +12,7 @@ from tensordrift.pairing.mapping.sightings import Sighting, Sightings
 from tensordrift.pairing.traces import OpPair, Paired, TensorPair, pair_ops
 from tensordrift.tensors.boxes import Shape, squeezed
 from tensordrift.tensors.transforms import reshape
-from tensordrift.vocabulary import NOTHING_LIKE, Role, Side
+from tensordrift.vocabulary import NOTHING_LIKE, Phase, Role, Side
 
 _AGAIN = "the same tensor is compared under another name"
 _FURTHER = "a further result, which the target does not return"
@@ -85,6 +85,9 @@ class _Pairs:
             rows += self._rows.get(ours.name) or [(ours, None)]
         partner = next((each for each in self._partner_ops(op.target) if each.type == op.target.type), None)
         if partner and partner.type:
+            if partner.phase is Phase.UPDATE:
+                settings = {each.slot: each for each in partner.tensors if each.scalar is not None}
+                rows = [(t, g or (t and settings.get(t.slot))) for t, g in rows]
             # An op that is wired otherwise than its partner must not be cleared for computing rightly.
             fed = {self._first(g) for t, g in rows if t and g and t.role is not Role.OUTPUT}
             operands = self.theirs.of_op(partner, Role.INPUT, Role.PARAMETER)
@@ -122,6 +125,7 @@ class _Pairs:
     def _counterpart(self, own: Sighting, golden: Tensor, partners: set[str]) -> Sighting:
         """Return where the golden's tensor plays the same part: in a partner op, or else where it is last free."""
         alike = [each for each in self.theirs.of_first[self._first(golden)] if each.tensor.role is own.tensor.role]
+        alike = [each for each in alike if each.op.phase is own.op.phase] or alike
         free = (each for each in reversed(alike) if each.name not in self._taken and own.tensor.role is Role.OUTPUT)
         return next((each for each in alike if each.op.name in partners), None) or next(free, self.theirs[golden.name])
 

@@ -22,6 +22,16 @@ class Sighting(NamedTuple):
     def name(self) -> str:
         return self.tensor.name
 
+    @property
+    def is_of_training(self) -> bool:
+        """Whether it is a weight's gradient, or a part of its update."""
+        return self.tensor.role is Role.GRADIENT or self.op.phase is Phase.UPDATE
+
+    @property
+    def is_activation(self) -> bool:
+        """Whether it is made of real numbers that a pass computed, and hands on."""
+        return not (self.is_weight or self.is_of_training) and "float" in self.view.dtype
+
 
 class Sightings(dict[str, Sighting]):
     """By name, in the trace's order."""
@@ -53,7 +63,7 @@ class Sightings(dict[str, Sighting]):
 
 
 def _is_result(each: Sighting) -> bool:
-    return each.tensor.role is Role.OUTPUT and not each.is_weight and "float" in each.view.dtype
+    return each.tensor.role is Role.OUTPUT and each.is_activation
 
 
 def _key(view: View) -> Hashable:

@@ -69,6 +69,13 @@ class Choice:
         firsts = (sightings[name] for name in sightings.of_first if not self.claims[at].forms(name))
         return [each for each in firsts if all(each.view.shape)]
 
+    def partners(self) -> dict[str, set[str]]:
+        """Return the golden's partners of each of the target's tensors, all by their first names."""
+        found = defaultdict(set)
+        for match in self.pairs:
+            found[self.ours.sightings[match.ours.name].first].add(self.theirs.sightings[match.theirs.name].first)
+        return found
+
     def match(self, ours: End, theirs: End, is_certain: bool = False) -> Match:
         return Match(ours, theirs, distance(self.ours.of(ours), self.theirs.of(theirs)), is_certain)
 
@@ -96,7 +103,7 @@ class Choice:
         self._add(Rule(match.ours.name, match.theirs.name, (match.ours.form, match.theirs.form)), [match], True)
 
     def _is_open(self, match: Match) -> bool:
-        return match.ends not in self._dropped and self.are_free(*match.ends)
+        return (match.is_certain or match.ends not in self._dropped) and self.are_free(*match.ends)
 
     def _borne_out(self, rule: Rule, votes: Sequence[Match]) -> tuple[list[Match], bool] | None:
         """Return the rule's pairs, and whether it has no exception; or None if more speaks against it than for it."""

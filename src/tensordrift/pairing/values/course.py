@@ -8,7 +8,8 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from statistics import median
 
-from tensordrift.pairing.mapping.sightings import Sightings
+from tensordrift.pairing.mapping.sightings import Sighting, Sightings
+from tensordrift.pairing.values.families import layer_of
 from tensordrift.pairing.values.nearest import Match
 from tensordrift.tensors import dtypes
 
@@ -19,36 +20,32 @@ _FLOAT32 = 1e-5  # what sums in another order add up to
 
 class Course:
     def __init__(self, ours: Sightings, theirs: Sightings, matches: Sequence[Match]) -> None:
-        self._ours = ours
         pairs = [(ours[match.ours.name], theirs[match.theirs.name], match.distance) for match in matches]
-        self.floor = max(
-            [
-                _FLOAT32,
-                *(dtypes.round_off(each.view.dtype) for *both, _ in pairs for each in both if not each.is_weight),
-            ]
-        )
-        course = sorted(
-            (own.time, distance)
-            for own, other, distance in pairs
-            if not (own.is_weight or other.is_weight or dtypes.is_discrete(own.view.dtype))
-        )
-        self._times, self._distances = [time for time, _ in course], [distance for _, distance in course]
+        pairs = sorted((each for each in pairs if each[0].is_activation and each[1].is_activation), key=_time)
+        self._ours, self._times, self._distances = ours, list(map(_time, pairs)), [each[2] for each in pairs]
+        self.floor = max([_FLOAT32, *(dtypes.round_off(side.view.dtype) for each in pairs for side in each[:2])])
+        numbered = [own.time for own, _, _ in pairs[:-_BEFORE] if layer_of(own)]
+        self._end_of_layers = numbered[-1] if numbered else -1
 
     def is_stray(self, name: str, distance: float) -> bool:
         """Return whether a pair is far apart, though what follows it agrees, and as well as what came before."""
-        after = self._after(name)
-        return after is not None and distance > STANDS_OUT * after and not self.rises_at(name)
+        own = self._ours[name]
+        # Nothing need follow from a weight's gradient, nor from a loose tensor that may be a result.
+        if own.is_of_training or (not own.op.type and not own.is_weight and own.time > self._end_of_layers):
+            return False
+        at, after = bisect_left(self._times, own.time), self._after(own)
+        before = max([self.floor, *self._distances[max(at - _BEFORE, 0) : at]])
+        return after is not None and distance > STANDS_OUT * after and after <= STANDS_OUT * before
 
     def is_harmless(self, name: str, distance: float) -> bool:
         """Return whether a stray pair does not show a layer later either, as a wrong residual would."""
-        later = self._after(name, _LAYER)
+        later = self._after(self._ours[name], _LAYER)
         return self.is_stray(name, distance) and (later is None or distance > STANDS_OUT * later)
 
-    def rises_at(self, name: str) -> bool:
-        """Return whether the error is much larger after one of the target's tensors than before it, or matches stop."""
-        at, after = bisect_left(self._times, self._ours[name].time), self._after(name)
-        return after is None or after > STANDS_OUT * max([self.floor, *self._distances[max(at - _BEFORE, 0) : at]])
-
-    def _after(self, name: str, skipped: int = 0) -> float | None:
-        at = bisect_right(self._times, self._ours[name].time) + skipped
+    def _after(self, own: Sighting, skipped: int = 0) -> float | None:
+        at = bisect_right(self._times, own.time) + skipped
         return max(median(later), self.floor) if (later := self._distances[at : at + _AFTER]) else None
+
+
+def _time(pair: tuple[Sighting, Sighting, float]) -> int:
+    return pair[0].time

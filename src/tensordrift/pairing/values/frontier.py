@@ -2,11 +2,9 @@
 
 from typing import NamedTuple
 
-from tensordrift.pairing.mapping.sightings import Sighting
 from tensordrift.pairing.values.choosing import Choice
 from tensordrift.pairing.values.nearest import Match
 from tensordrift.pairing.values.sketches import End
-from tensordrift.tensors import dtypes
 
 _JUMP = 32  # times the error so far
 
@@ -31,17 +29,13 @@ def find_frontier(choice: Choice) -> Frontier | None:
     pairs = [(ours[ours[m.ours.name].first], theirs[theirs[m.theirs.name].first], m.distance) for m in choice.pairs]
     last_good, starts, level = None, (-1, -1), choice.course.floor
     for own, other, distance in sorted(pairs, key=lambda each: each[0].time):
-        if own.is_weight or other.is_weight:
+        if own.is_weight or other.is_weight or own.is_of_training:
             continue
         if distance > _JUMP * level:
             between = [
-                [End(each.name) for each in choice.free(at) if start < each.time < stop.time and _is_computed(each)]
+                [End(each.name) for each in choice.free(at) if start < each.time < stop.time and each.is_activation]
                 for at, (start, stop) in enumerate(zip(starts, (own, other), strict=True))
             ]
             return Frontier(last_good, own.name, distance, between)
         last_good, starts, level = own.name, (own.time, max(other.time, starts[1])), max(level, distance)
     return None
-
-
-def _is_computed(seen: Sighting) -> bool:
-    return not seen.is_weight and not dtypes.is_discrete(seen.view.dtype)

@@ -31,10 +31,10 @@ def learn(target: Trace, golden: Trace) -> Learnt:
         matches = names.without_crossed(ours, theirs, matches)
     # From the surest evidence to the least sure.
     choice.choose(matches, within=CLOSE)
-    for evidence in leftovers.by_parts, leftovers.by_weights:
+    for evidence in leftovers.by_parts, leftovers.by_weights, leftovers.by_owners:
         choice.choose(list(evidence(choice)))
     choice.choose(matches)
-    for evidence in leftovers.by_outputs, leftovers.by_names:
+    for evidence in leftovers.by_outputs, leftovers.by_owners, leftovers.by_names:
         choice.choose(list(evidence(choice)))
     for match in leftovers.results(choice):
         choice.add(match)
@@ -55,8 +55,8 @@ def _on_frontier(choice: Choice) -> Iterator[str]:
 
 
 def _on_refuted(choice: Choice) -> Iterator[str]:
-    for match in choice.refuted[:1]:
+    for match in [each for each in choice.refuted if choice.are_free(*each.ends)][:1]:
         yield (
-            f"{match.ours.name} resembles the golden's {match.theirs.name}, but is {match.distance:.0%} off where what "
+            f"{match.ours.name} resembles the golden's {match.theirs.name}, but is {match.distance:.1%} off where what "
             "follows agrees. So they were taken for different tensors. If they are the same, pair them in a --mapping."
         )

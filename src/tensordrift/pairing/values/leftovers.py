@@ -1,9 +1,9 @@
 """Pairs that values alone would miss, since a fault has set them far apart in every layer."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from tensordrift.pairing.mapping.sightings import Sighting
+from tensordrift.pairing.mapping.sightings import Sighting, Sightings
 from tensordrift.pairing.values.choosing import Choice
 from tensordrift.pairing.values.course import STANDS_OUT
 from tensordrift.pairing.values.families import layer_of
@@ -11,6 +11,7 @@ from tensordrift.pairing.values.forms import PLAIN, forms_of
 from tensordrift.pairing.values.names import likeness
 from tensordrift.pairing.values.nearest import Match
 from tensordrift.pairing.values.sketches import End
+from tensordrift.pairing.weights import part_of, weight_of
 from tensordrift.tensors import dtypes
 from tensordrift.tensors.boxes import squeezed
 from tensordrift.vocabulary import Role
@@ -27,17 +28,38 @@ def by_weights(choice: Choice) -> Iterator[Match]:
 
 
 def by_outputs(choice: Choice) -> Iterator[Match]:
-    """Yield the weights of ops whose outputs are paired."""
+    """Yield the weights of ops whose outputs are paired. If their inputs are too, no other matrix will do."""
+    ours, theirs, partners = choice.ours.sightings, choice.theirs.sightings, choice.partners()
     for match in list(choice.pairs):
-        own, other = choice.ours.sightings[match.ours.name], choice.theirs.sightings[match.theirs.name]
+        own, other = ours[match.ours.name], theirs[match.theirs.name]
         if own.tensor.role is other.tensor.role is Role.OUTPUT and own.op.type:
-            yield from _alike(choice, own, other, Role.PARAMETER)
+            fed = {first for each in ours.of_op(own.op, Role.INPUT) for first in partners[each.first]}
+            is_fed_alike = any(each.first in fed for each in theirs.of_op(other.op, Role.INPUT))
+            for found in _alike(choice, own, other, Role.PARAMETER):
+                shapes = (
+                    squeezed(side[end.name].view.shape) for side, end in zip((ours, theirs), found.ends, strict=True)
+                )
+                yield found._replace(
+                    is_certain=is_fed_alike and len(shape := next(shapes)) > 1 and shape == next(shapes)
+                )
 
 
 def by_names(choice: Choice) -> Iterator[Match]:
     """Yield the tensors of one name and size."""
     ends = (End(name) for name in choice.ours.sightings if name in choice.theirs.sightings)
-    return (choice.match(end, end) for end in ends if choice.fit(end, end) and choice.are_free(end, end))
+    return (
+        choice.match(end, end, is_certain=True) for end in ends if choice.fit(end, end) and choice.are_free(end, end)
+    )
+
+
+def by_owners(choice: Choice) -> Iterator[Match]:
+    """Yield the gradients and the updates of the weights that are paired."""
+    ours, theirs = _of_training(choice.ours.sightings), _of_training(choice.theirs.sightings)
+    for own, other in [match.ends for match in choice.pairs if choice.ours.sightings[match.ours.name].is_weight]:
+        others = theirs[weight_of(other.name)]
+        for part, name in ours[weight_of(own.name)].items():
+            if part in others and choice.fit(*(ends := (End(name, own.form), End(others[part], other.form)))):
+                yield choice.match(*ends)
 
 
 def by_parts(choice: Choice) -> Iterator[Match]:
@@ -62,9 +84,7 @@ def by_parts(choice: Choice) -> Iterator[Match]:
 def results(choice: Choice) -> Iterator[Match]:
     """Yield each result of the target's with the nearest of the golden's that has its size, however far off it is."""
     ours, theirs = choice.ours.sightings, choice.theirs.sightings
-    partners = defaultdict(set)
-    for match in choice.pairs:
-        partners[ours[match.ours.name].first].add(theirs[match.theirs.name].first)
+    partners = choice.partners()
     own_results, their_results = ours.results(), theirs.results()
     checked = {first for each in own_results for first in partners[each.first]}
     wanted = [each for each in their_results if each.first not in checked]
@@ -77,6 +97,16 @@ def results(choice: Choice) -> Iterator[Match]:
         if best := min(fitting, key=lambda each: each.cost, default=None):
             wanted = [each for each in wanted if each.name != best.theirs.name]
             yield best
+
+
+def _of_training(sightings: Sightings) -> dict[str, dict[object, str]]:
+    """Return each weight's gradients and the parts of its updates, by what they are and their turn."""
+    found, turns = defaultdict[str, dict[object, str]](dict), Counter[object]()
+    for each in (each for each in sightings.values() if each.is_of_training):
+        kind = weight_of(each.name), each.op.phase, part_of(each.name)
+        found[kind[0]][*kind[1:], turns[kind]] = each.name
+        turns[kind] += 1
+    return found
 
 
 def _fitting(choice: Choice, own: Sighting, other: Sighting) -> Iterator[Match]:

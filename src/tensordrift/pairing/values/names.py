@@ -1,6 +1,5 @@
 """What names say of weights. With no activations, nothing else shows that a converter mixed two of them up."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -11,11 +10,7 @@ from tensordrift.pairing.values.choosing import Choice
 from tensordrift.pairing.values.families import skeleton
 from tensordrift.pairing.values.nearest import Match
 from tensordrift.pairing.values.sketches import End, Sketches
-
-_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-_SAME = {"query": "q", "wq": "q", "key": "k", "wk": "k", "value": "v", "wv": "v", "wo": "o", "attention": "attn"}
-_SAME |= {"kernel": "weight", "scale": "weight", "gamma": "weight", "beta": "bias"}
-_PARTS = ("q", "k", "v", "gate", "up")
+from tensordrift.pairing.weight_words import weight_words
 
 
 def likeness(ours: End, theirs: End) -> float:
@@ -75,10 +70,5 @@ def _families(side: Sketches, free: Sequence[Sighting]) -> dict[tuple[int, int],
 
 @lru_cache(maxsize=1 << 14)
 def _words(end: End) -> frozenset[str]:
-    """Return a name's words. A part of a fused weight is Q, K or V in that order, or else what the name lists."""
-    words = [_SAME.get(word.lower(), word.lower()) for word in _WORD.findall(end.name)]
-    if end.form.kind != "split":
-        return frozenset(words)
-    parts = [each for word in words for each in ("kv" if word == "kv" else [word]) if each in _PARTS]
-    parts = list("qkv") if len(end.form.numbers) == 3 else parts if len(parts) == len(end.form.numbers) else []
-    return frozenset([*(word for word in words if word not in _PARTS), *parts[end.form.part : end.form.part + 1]])
+    parts = len(end.form.numbers) if end.form.kind == "split" else 0
+    return frozenset(weight_words(end.name, parts, end.form.part))
