@@ -1,5 +1,6 @@
 """The frontier: where the values stop agreeing. What a large fault makes there may resemble nothing."""
 
+from itertools import starmap
 from typing import NamedTuple
 
 from tensordrift.pairing.values.choosing import Choice
@@ -18,9 +19,12 @@ class Frontier(NamedTuple):
     def matches(self, choice: Choice) -> list[Match]:
         """Return the tensors between, paired by their order, if the sizes bear that out and the grain is alike."""
         ours, theirs = self.between
-        pairs = list(zip(ours[::-1], theirs[::-1], strict=False))[::-1]
-        is_sure = all(choice.fit(*pair) for pair in pairs) and len(ours) + len(theirs) <= 3 * len(pairs)
-        return [choice.match(own, other, is_certain=True) for own, other in pairs] if is_sure else []
+        count = min(len(ours), len(theirs))
+        if len(ours) + len(theirs) <= 3 * count:
+            for pairs in zip(ours[-count:], theirs[-count:], strict=True), zip(ours, theirs, strict=False):
+                if all(starmap(choice.fit, found := list(pairs))):
+                    return [choice.match(own, other, is_certain=True) for own, other in found]
+        return []
 
 
 def find_frontier(choice: Choice) -> Frontier | None:

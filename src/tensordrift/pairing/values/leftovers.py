@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from tensordrift.ops import lookup
 from tensordrift.pairing.mapping.sightings import Sighting, Sightings
 from tensordrift.pairing.values.choosing import Choice
 from tensordrift.pairing.values.course import STANDS_OUT
@@ -45,11 +46,12 @@ def by_outputs(choice: Choice) -> Iterator[Match]:
 
 
 def by_names(choice: Choice) -> Iterator[Match]:
-    """Yield the tensors of one name and size."""
-    ends = (End(name) for name in choice.ours.sightings if name in choice.theirs.sightings)
-    return (
-        choice.match(end, end, is_certain=True) for end in ends if choice.fit(end, end) and choice.are_free(end, end)
-    )
+    """Yield the tensors of one name and size. An API's name is only a count of calls, and says nothing."""
+    for name, seen in choice.ours.sightings.items():
+        end, is_named = End(name), name in choice.theirs.sightings and not lookup.is_api(seen.op.type)
+        if is_named and choice.fit(end, end) and choice.are_free(end, end):
+            match = choice.match(end, end)
+            yield match._replace(is_certain=match.distance < 1)
 
 
 def by_owners(choice: Choice) -> Iterator[Match]:

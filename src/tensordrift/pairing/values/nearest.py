@@ -21,6 +21,7 @@ _OF_FAMILY, _OF_SHAPE = 8, 200  # so many tensors of one shape are tried in all 
 _CHANCE = 5.5  # standard deviations of the correlation of unrelated sketches
 _NEAR_BY_STEPS = np.array([0, 0.5, 0.85])  # the least correlation: among many forms, one fits a little by chance
 _A_STEP = 0.5  # what a step adds to a match's distance, as a share of it
+_A_SCALE = 0.2  # the distance that another scale or offset counts for, however large it is
 _BLOCK, _TABLES = 1024, 3
 
 
@@ -150,7 +151,8 @@ def _nearest(ours: _Rows, theirs: _Rows, samples: int) -> Iterator[Match]:
         steps = ours.steps[rows, None] + theirs.steps[columns]
         least_near = np.minimum(np.maximum(_CHANCE / math.sqrt(samples), _NEAR_BY_STEPS[np.minimum(steps, 2)]), 0.999)
         is_near = np.where(is_exact, apart < EXACT, correlation > least_near)
-        costs = (apart + EXACT) * (1 + _A_STEP * steps)
+        unscaled = np.sqrt(2 * np.maximum(1 - correlation, 0)) + _A_SCALE
+        costs = (np.minimum(apart, unscaled) + EXACT) * (1 + _A_STEP * steps)
         costs[~(is_near & fit[np.ix_(codes[0][rows], codes[1][columns])])] = np.inf
         for side, (own, other, table) in enumerate(((rows, columns, costs), (columns, rows, costs.T))):
             is_better = table.min(1) < least[side][own]
