@@ -8,7 +8,7 @@ import numpy as np
 from tensordrift.tensors.placements import Shard
 from tests.ascend.graphs import overflow_record, write_op
 from tests.ascend.networks import compiled, framework
-from tests.dumps import BF16, SAMPLES, forward, normal, write_msprobe, write_safetensors
+from tests.dumps import BF16, SAMPLES, forward, normal, write_msprobe, write_npy, write_safetensors
 from tests.sharding import cut, write_mlps
 
 
@@ -38,6 +38,18 @@ def checkpoints(here):
 def formats(here):
     runners = [json.loads((SAMPLES / f"polygraphy/{name}.json").read_text()) for name in ("healthy", "golden")]
     (here / "both.json").write_text(json.dumps(runners[0] | {"lst": runners[0]["lst"] + runners[1]["lst"]}))
+
+
+def ports(here):
+    run = {
+        f"layers.{layer}.{part}": normal(6, 8, seed=3 * layer + at)
+        for layer in range(3)
+        for at, part in enumerate("qkv")
+    }
+    write_npy(here / "original", run | {"logits": normal(6, 11)})
+    write_npy(
+        here / "port", {name.replace("layers.", "h"): each.T for name, each in run.items()} | {"scores": normal(6, 11)}
+    )
 
 
 def ranks(here):
