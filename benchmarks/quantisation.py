@@ -54,10 +54,10 @@ def main(name=None, *words):
             with tempfile.TemporaryDirectory() as own:
                 target, began = captured(Path(own, "target"), name, form, dtype, bug), time.monotonic()
                 result = tensordrift.compare(target, golden, store=Path(own, "store"))
-                seconds, rows, fault = time.monotonic() - began, result.tensors, result.first_fault
+                seconds, rows, faults = time.monotonic() - began, result.tensors, result.faults
             logits, ratio = rows.rel_l2[rows.softmax_kl.notna()].max(), rows.grid_ratio.max()
             figures = f"logits {logits:.1%} off | grid_ratio {ratio:.2f} | local_ratio {rows.local_ratio.max():.2f}"
-            first = f"{len(result.faults)}, first {fault.op}: {fault.detail}" if fault else " ".join(result.problems)
+            first = f"{len(faults)}, first {faults.op[0]}: {faults.detail[0]}" if len(faults) else result.problems
             print(f"{line} | {result.verdict} | {figures} | {seconds:.0f} s | {first}", flush=True)
 
 

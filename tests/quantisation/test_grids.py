@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tensordrift.metrics.grids.fitting import fit
+from tensordrift.metrics.grids import fit
 from tensordrift.tensors.quantised import dequantised, on_grid
 from tensordrift.tensors.transforms import permute
 from tests.dumps import BF16, normal, view_of
@@ -122,3 +122,18 @@ def test_the_codes_of_a_bias_need_not_fill_their_range():
     for factor, passes in (1, True), (1.1, False):
         view = dequantised(view_of(np.rint(bias / scale).astype("i4")), view_of(scale * factor), block=(320,))
         assert (fit(view, view_of(bias)).grid_ratio <= 1) == passes
+
+
+def test_a_scale_may_be_rounded_to_a_code_of_its_runs_largest():
+    golden = GOLDEN.reshape(-1, 8, 32) * np.float32([30, *[1] * 7])[:, None]
+    scales = np.abs(golden).max(-1, keepdims=True) / 7
+    unit = scales.max(1, keepdims=True) / 63
+    scales = np.maximum(np.rint(scales / unit), 1) * unit
+    target = np.clip(np.rint(golden / scales), -8, 7) * scales
+
+    def ratio(runs):
+        return fit(on_grid(view_of(target), "int4", (1, 1, 32), runs), view_of(golden)).grid_ratio
+
+    assert ratio((8, 63)) <= 1 < ratio(None)
+    target[3, 0] *= 1.15
+    assert ratio((8, 63)) > 1

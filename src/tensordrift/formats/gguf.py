@@ -33,6 +33,8 @@ _GRIDS = {
 }
 # Code books, whose error as a whole is no larger than that of such a grid.
 _GRIDS |= {"IQ4_NL": ("int4", 32), "IQ4_XS": ("int4", 32), "IQ3_S": ("int3", 32), "IQ3_XXS": ("int3", 32)}
+# The blocks in 256 elements, and the codes that their scales are rounded to.
+_RUNS = {"Q6_K": (16, 127), "Q5_K": (8, 63), "Q4_K": (8, 63), "Q3_K": (16, 31), "Q2_K": (16, 15)}
 
 
 class Listed(NamedTuple):
@@ -110,7 +112,7 @@ def _listed(region: FileRegion, name: str, shape: Shape, code: int, offset: int)
         return Listed(name, None, shape, damage=cause)
     view: View = _Blocks("float32", shape, packed, code)
     if kind in _GRIDS:
-        view = on_grid(view, _GRIDS[kind][0], (*[1] * (len(shape) - 1), _GRIDS[kind][1]))
+        view = on_grid(view, _GRIDS[kind][0], (*[1] * (len(shape) - 1), _GRIDS[kind][1]), _RUNS.get(kind))
     return Listed(name, kind.lower(), shape, view)
 
 

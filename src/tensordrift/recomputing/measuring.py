@@ -14,7 +14,7 @@ from tensordrift.ops.formula import Formula
 from tensordrift.recomputing.blocks import add_blocks, rough_blocks, sample_of_blocks
 from tensordrift.recomputing.contractions import add_contraction, rough_contraction, sample_of_contraction
 from tensordrift.recomputing.precision import Precision
-from tensordrift.recomputing.steps import with_steps
+from tensordrift.recomputing.steps import declared_inputs, with_steps
 from tensordrift.recomputing.tally import PLAIN, Tally
 from tensordrift.tensors import dtypes
 from tensordrift.tensors.casts import cast
@@ -95,7 +95,9 @@ def bind(formula: Formula, call: Call) -> Bound | None:
         if formula.rounds_operands and dtypes.itemsize(dtype) == 2:
             own = call.with_views(lambda view: cast(view, dtype) if view.dtype in ("float32", "float64") else view)
         parts = formula.forward(own)
-        return Bound(formula, call, with_steps(parts, call) if formula.rounds_operands else parts, Precision.of(dtype))
+        return Bound(
+            formula, call, with_steps(parts, declared_inputs(call) * formula.rounds_operands), Precision.of(dtype)
+        )
     return None
 
 

@@ -15,13 +15,14 @@ from tensordrift.recomputing.candidates import by_name, candidates, is_promised
 from tensordrift.recomputing.jobs import OpJob
 from tensordrift.recomputing.measuring import Bound, bind, unless_unfit
 from tensordrift.recomputing.precision import TFLOAT32, Precision
+from tensordrift.recomputing.quantised import rounded_input
 from tensordrift.recomputing.tally import Tally
 from tensordrift.tensors.deferred import Deferred
 from tensordrift.tensors.gathered import Gathered
 from tensordrift.tensors.quantised import grid_of
 from tensordrift.tensors.taken import Held
 from tensordrift.tensors.views import View
-from tensordrift.vocabulary import Basis
+from tensordrift.vocabulary import Basis, Kind
 
 _FITS = 2  # the ratio up to which a formula is the one that an op computes
 _FITS_TFLOAT32 = 4  # a device may truncate the factors, which gives 3.4
@@ -29,6 +30,7 @@ _FAR_FINER = 100  # times
 _OVER = 3  # the ratio from which other formulas and causes are tried
 _NEAR = 0.1  # a relative error over which a formula that is in doubt is taken to be the wrong one
 _FEW = 16  # elements, which a wrong formula could give by chance in 16 bits
+_EIGHT_BITS = ("int8", "float8_e4m3fn")
 _SMALL = 1 << 16  # elements: such a tensor is read once, however many formulas are tried
 _SCATTERED = 1 << 24  # and such a one, if its rows lie in many places
 
@@ -73,6 +75,8 @@ def own_error(job: OpJob) -> OwnError | None:
         coarse_slice = max(coarse.tokens.ratio, coarse.channels.ratio) * round_off
     if tally.worst > _OVER:
         cause = causes.proved(bound, tally, _loaded(job.golden) if job.golden and basis is Basis.GOLDEN else None)
+    if tally.worst > _FITS and (not cause or cause.kind is Kind.LOCALISED or cause.precision in _EIGHT_BITS):
+        cause = rounded_input(bound) or cause
     sizes = tally.rel_l2, tally.relative(tally.once), tally.relative(tally.rounding), gain
     slices = tally.tokens.ratio, tally.channels.ratio, coarse_slice
     return OwnError(bound.formula.name, basis, *sizes, *slices, rank, *cause or ())

@@ -1,13 +1,22 @@
-"""The error that a quantised layer adds."""
+"""A layer with a quantised weight: the error that it adds, and whether it seems to round its input too."""
 
 from dataclasses import replace
 
 from tensordrift.recomputing.candidates import candidates
+from tensordrift.recomputing.causes import Cause
 from tensordrift.recomputing.jobs import OpJob
-from tensordrift.recomputing.measuring import bind
+from tensordrift.recomputing.measuring import Bound, bind
+from tensordrift.recomputing.precision import INT8_BY_TENSOR
+from tensordrift.recomputing.steps import declared_inputs, with_steps
+from tensordrift.tensors.grid_finding import recognised
+from tensordrift.tensors.quantised import grid_of
+from tensordrift.vocabulary import Kind
 
 _WEIGHTS = ("weight", "other", "mat2")
 _FITS = 0.01  # the relative error up to which a formula is taken for the golden's
+# The finest first, each with the name of its precision.
+_INPUTS = {"int8 by token": "int8", "int8 by tensor": INT8_BY_TENSOR, "float8_e4m3fn by token": "float8_e4m3fn"}
+_AS_FAR = 0.6, 2  # ratios, at least and at most. Rounding to a grid gives 1.5, and half that with zero points
 
 
 def added_error(job: OpJob) -> float | None:
@@ -21,4 +30,21 @@ def added_error(job: OpJob) -> float | None:
         if (own := bind(formula, golden)) and own.sample.tally(own.precision, is_plain=False).rel_l2 < _FITS:
             bound = bind(formula, wide)
             return bound.tally(bound.precision, is_plain=False).rel_l2 if bound else None
+    return None
+
+
+def rounded_input(bound: Bound) -> Cause | None:
+    """Return the grid whose steps give the product's error, if its weight is quantised and declares none.
+
+    Quantisers differ too much to be carried out to the bit, so this goes by size. Most products must agree.
+    """
+    call = bound.call
+    weight = next((call.tensors[name] for name in _WEIGHTS if name in call.tensors), None)
+    if not (bound.formula.rounds_operands and weight) or call.arriving or declared_inputs(call):
+        return None
+    for inputs, precision in _INPUTS.items():
+        tally = replace(bound, parts=with_steps(bound.parts, inputs)).tally(bound.precision)
+        if _AS_FAR[0] <= tally.ratio and tally.worst <= _AS_FAR[1]:
+            cause = Cause(Kind.PRECISION, f"is as far off as if it rounded its input to {inputs}", precision)
+            return cause if grid_of(weight) or recognised(weight) else None
     return None

@@ -1,4 +1,4 @@
-"""The steps of the grid that a product rounds its activations to as it runs, where its weight declares that it does."""
+"""The steps of the grid that a product rounds its activations to as it runs, as under dynamic quantisation."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -28,11 +28,16 @@ class _Steps(Derived):
         return np.broadcast_to(self.codes.step(self._reach[box], self.source.read(box)), extent(box))
 
 
-def with_steps(parts: Sequence[Computation], call: Call) -> Sequence[Computation]:
-    """Return the parts of a linear layer's forward pass, with the steps that its input is rounded by."""
-    inputs = next((grid.inputs for grid in map(grid_of, call.tensors.values()) if grid and grid.inputs), "")
+def declared_inputs(call: Call) -> str:
+    """Return how a product's weight declares that its input is rounded, such as "int8 by token"; or nothing."""
+    grids = () if call.arriving else map(grid_of, call.tensors.values())
+    return next((grid.inputs for grid in grids if grid and grid.inputs), "")
+
+
+def with_steps(parts: Sequence[Computation], inputs: str) -> Sequence[Computation]:
+    """Return the parts of a product, with the steps that its input is rounded by."""
     kind, _, scope = inputs.partition(" by ")
-    if not (codes := Codes.of(kind)) or call.arriving:
+    if not (codes := Codes.of(kind)):
         return parts
     return [
         replace(part, steps=_Steps("float32", part.left.view.shape, part.left.view, codes, scope == "token"))

@@ -30,6 +30,7 @@ class Grid(NamedTuple):
     scales: View | None
     zero_points: View | None  # in codes
     inputs: str | None = None  # how an op rounds the activations that meet the weight, such as "int8 by token"
+    runs: tuple[int, int] | None = None  # so many blocks in a row round their scales to codes, of which so many
 
 
 @dataclass(frozen=True)
@@ -104,10 +105,12 @@ def dequantised(
     return _OnGrid(dtype, codes.shape, codes, grid)
 
 
-def on_grid(values: View, kind: str, block: Shape) -> View:
+def on_grid(values: View, kind: str, block: Shape, runs: tuple[int, int] | None = None) -> View:
     """Return real values that a library has dequantised, declared to have codes of this kind and a scale a block."""
     _require_block(block, values.shape)
-    return _OnGrid(values.dtype, values.shape, values, Grid(kind, *_numbered(values.shape, block), None, None))
+    return _OnGrid(
+        values.dtype, values.shape, values, Grid(kind, *_numbered(values.shape, block), None, None, None, runs)
+    )
 
 
 def block_along(shape: Shape, scales: Shape, axis: int = 0, group: int = 0) -> Shape:
@@ -135,7 +138,7 @@ def _moved(grids: list[Grid], move: Callable[[list[View]], View]) -> Grid:
     scales, zeros = [g.scales for g in grids if g.scales], [g.zero_points for g in grids if g.zero_points]
     blocks = move([grid.blocks for grid in grids]), max(grid.block_count for grid in grids)
     moved = move(scales) if scales else None, move(zeros) if zeros else None
-    return Grid(grids[0].codes, *blocks, *moved, grids[0].inputs)
+    return Grid(grids[0].codes, *blocks, *moved, grids[0].inputs, grids[0].runs)
 
 
 def _counts(shape: Shape, block: Shape) -> Shape:

@@ -1,5 +1,7 @@
 """Allowances for weights that are the golden's rounded to a grid, and for what they act on."""
 
+import numpy as np
+
 from tensordrift.diagnosis.arrays import medians
 from tensordrift.diagnosis.facts import Facts
 from tensordrift.diagnosis.tolerance import Allowed, Tolerance, waived
@@ -13,13 +15,20 @@ def quantised_weight(run: Facts, _: Tolerance) -> Allowed:
 
 
 def quantised_model(run: Facts, _: Tolerance) -> Allowed:
-    """Return a typical weight's error for loose tensors, where the dump does not say which weight acts on which."""
+    """Return a typical weight's error, for loose tensors and behind unrecorded modules. Any weight may act on them."""
     rows, steps = run.rows, run.calls.rank_step_of_row
-    if not (weights := run.grids.is_sound & rows.is_loose).any():
-        return Allowed(weights)
-    typical = medians(run.grids.error, steps, weights)[steps]
-    where = rows.is_loose & rows.is_ordered & rows.is_real & (typical > 0)
-    return Allowed(where, explains=typical[where])
+    if not (where := run.grids.is_quantised & rows.is_real & ~rows.is_parameter & rows.is_ordered).any():
+        return Allowed(where)
+    hides = rows.has("hides")
+    is_behind = np.where(rows.is_input, rows.has("parent") & run.calls.in_rank_step_of(hides), hides)
+    where &= rows.is_loose | (run.is_blind & is_behind)
+    return Allowed(where, explains=medians(run.grids.error, steps, run.grids.is_sound)[steps][where])
 
 
-ALLOWANCES = (quantised_weight, quantised_model)
+def quantised_input(run: Facts, _: Tolerance) -> Allowed:
+    """Return the error that its grid gives a quantised layer's input, if that was rounded to 8 bits on its way in."""
+    where = run.rows.has("grid_rel_l2") & ~run.grids.is_on_grid
+    return Allowed(where, explains=run.rows["grid_rel_l2"][where])
+
+
+ALLOWANCES = (quantised_weight, quantised_model, quantised_input)

@@ -8,7 +8,7 @@ from tensordrift.diagnosis.arrays import Flags, Indices, Numbers
 from tensordrift.diagnosis.rows import Rows
 from tensordrift.diagnosis.table import Table
 from tensordrift.ops import lookup
-from tensordrift.recomputing.precision import TFLOAT32, TRUNCATED, Precision
+from tensordrift.recomputing.precision import INT8_BY_TENSOR, TFLOAT32, TRUNCATED, Precision
 from tensordrift.recomputing.tally import PLAIN
 from tensordrift.settings import Rules
 from tensordrift.tensors import dtypes
@@ -17,7 +17,7 @@ from tensordrift.vocabulary import Kind
 _TF32 = Precision.of(TFLOAT32).round_off
 _TRUNCATION = 1.44  # round-offs: the share by which truncating both factors shrinks a product
 _LEAST_TF32 = 0.25  # of its rounding: products that are closer than this have some other error
-_MANY = 0.25  # of the products: if so many need truncation, the device truncates
+_MANY = 0.25  # of the products: if so many need truncation, or one scale for a whole tensor, all have that
 _REMEDY = "so that was taken for their working precision. Set rules.precision to float32 to hold the run to its dtypes."
 
 
@@ -61,8 +61,12 @@ class Recomputed(Table):
         covered = self.is_convolution if shared.of_convolutions else self.is_product | self._is_a("attention")
         if round_off := _TF32 if shared.precision == TFLOAT32 else dtypes.round_off(shared.precision):
             return np.where(covered, self.rounding_in(round_off, shared.truncates), 0)
-        # Integers have no round-off, so they explain only the error that they were proved to give.
-        return np.where(covered & self.among("local_precision", shared.precision), self.error, 0)
+        # Integers have no round-off, so they explain only the error that they were found to give.
+        return np.where(covered & self._rounds_to(shared.precision), self.error, 0)
+
+    def _rounds_to(self, precision: str) -> Flags:
+        # A tensor with no outliers looks as if each token had a scale of its own.
+        return self.among("local_precision", precision, *["int8"] * (precision == INT8_BY_TENSOR))
 
     def _is_a(self, family: str) -> Flags:
         return self.mapped("formula", lambda name: lookup.family_of(name) == family, bool)
@@ -75,7 +79,9 @@ class Recomputed(Table):
         rounds |= self.among("local_precision", TFLOAT32, "float16")
         truncates = (truncates | self.among("local_precision", TRUNCATED)) & ~rounds
         others = self.words("local_precision", self.has("local_precision")) - {TFLOAT32, "float16", TRUNCATED}
-        ways = {name: self.among("local_precision", name) for name in sorted(others)} | {TFLOAT32: rounds | truncates}
+        if np.count_nonzero(self.among("local_precision", INT8_BY_TENSOR)) > _MANY * self.is_product[is_forward].sum():
+            others -= {"int8"}
+        ways = {name: self._rounds_to(name) for name in sorted(others, reverse=True)} | {TFLOAT32: rounds | truncates}
 
         found, formulas = None, self.codes("formula")[0]
         for of_convolutions in True, False:

@@ -15,6 +15,7 @@ from tensordrift.diagnosis.rows import Rows
 from tensordrift.diagnosis.tolerance import Tolerance
 
 _HOPELESS = 0.7  # a relative error at which two tensors have little to do with each other
+_HIDES = 0.3  # a limit under which a wrong mask or cache can pass
 _CEILING = 12  # times the bound: how far a forward pass may creep
 
 
@@ -39,6 +40,7 @@ def notes(run: Facts, tolerance: Tolerance, tipped: Flags, *, has_fault: bool) -
     if has_fault and run.noise.hint:
         yield run.noise.hint
     yield from rounded_buffers(rows, run.own)
+    yield from _of_quantised(run, tolerance, has_fault)
     for name in _first(rows, tipped & ~rows.is_backward):
         yield f"The runs chose differently at a near tie, in {name}. What follows from it is judged leniently."
     for name in _first(rows, rows["golden_nan"] > 0):
@@ -58,6 +60,19 @@ def rounded_buffers(rows: Rows, own: OwnErrors) -> Iterator[str]:
         yield (
             f"The buffer {name} was rounded to 16 bits, as model.to(dtype) does. Its error grows with the position: "
             "keep it in float32."
+        )
+
+
+def _of_quantised(run: Facts, tolerance: Tolerance, has_fault: bool) -> Iterator[str]:
+    rows, grids = run.rows, run.grids
+    is_off = grids.is_quantised & rows.is_parameter & ~rows.is_trained & (tolerance.error > run.noise.floor)
+    for name in _first(rows, is_off & ~grids.is_on_grid & (rows.axes > 1)) if has_fault else ():
+        yield f"{name} lies on no grid that is recognised, as other weights do. Its scales may be too large."
+    between = grids.is_quantised & rows.is_real & run.upstream.is_gap & ~rows.is_parameter & ~rows.is_backward
+    if not has_fault and between.any() and run.rules.margins.gain * np.median(tolerance.upstream[between]) > _HIDES:
+        yield (
+            "The weights are so coarse that a large fault could hide in code that was not recomputed, such as an "
+            "attention's mask or cache. Compare the same code with unquantised weights too."
         )
 
 

@@ -1,7 +1,8 @@
 """Grids: workers read again the weights that are further off than rounding, to see whether they are quantised."""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -13,17 +14,20 @@ from tensordrift.diagnosis.arrays import Flags, Indices
 from tensordrift.diagnosis.rows import Rows
 from tensordrift.errors import UnreadableError, WorkerLostError
 from tensordrift.formats.order import words
-from tensordrift.metrics.grids.fitting import Fit, fit
+from tensordrift.metrics.grids import fit
 from tensordrift.pipeline.run import Run
 from tensordrift.pipeline.stages.recompute import of_ops
+from tensordrift.pipeline.stages.rows import Job
+from tensordrift.recomputing.jobs import OpJob
 from tensordrift.recomputing.quantised import added_error
 from tensordrift.runtime.plans import Plan
 from tensordrift.store import arrow, schema
 
 _ROUNDED = 0.75  # round-offs: one rounding gives 0.42
 _PER_CALL = 1 << 25  # elements that one call of a worker is given
+_PROBED = 4  # inputs: if none of them lies on a grid, the others are not read
 
-_Asked = tuple[int, int | None]  # in its plan: a weight's row, and that of its op's result
+_Found = dict[int, dict[str, Any]]  # columns, by row
 
 
 def with_grids(run: Run, plans: Sequence[Plan], tensors: pa.Table) -> pa.Table:
@@ -33,34 +37,23 @@ def with_grids(run: Run, plans: Sequence[Plan], tensors: pa.Table) -> pa.Table:
         return tensors
     # Calls, steps and ranks repeat a weight. Its measurements tell it.
     marks = rows["rel_l2"] + 1j * rows["golden_norm"]
-    where = np.flatnonzero(chosen)[np.sort(np.unique(marks[chosen], return_index=True)[1])]
-    places = list(zip(*(rows.take(name, where) for name in ("step", "rank", "model")), strict=True))
-    seq, by_place, results = rows["seq"].astype(int), {plan.place: plan for plan in plans}, _results(rows, where)
-    calls: dict[tuple[Any, int], list[int]] = {}
-    for at, batch in enumerate(np.cumsum(rows.size[where], dtype=float) // _PER_CALL):
-        calls.setdefault((places[at], batch), []).append(at)
-
-    def look(place: Any, own: list[int]) -> list[tuple[Fit | None, float | None]]:
-        asked = [(int(seq[where[at]]), None if results[at] < 0 else int(seq[results[at]])) for at in own]
-        with suppress(WorkerLostError):  # the weights are then held to their dtypes, and fail
-            return run.workers.call(_look_in_worker, by_place[place], asked)
-        return [(None, None)] * len(own)
-
-    with run.workers.threads() as start:
-        started = [(own, start(look, place, own)) for (place, _), own in calls.items()]
-        found = {at: each for own, future in started for at, each in zip(own, future.result(), strict=True)}
-    fits = {marks[where[at]]: own for at, (own, _) in found.items() if own}
-    if not fits:
+    firsts = np.flatnonzero(chosen)[np.sort(np.unique(marks[chosen], return_index=True)[1])]
+    if not (weights := _look(run, plans, rows, firsts, _of_weight)):
         return tensors
-    on_grid = np.flatnonzero(np.isin(marks, list(fits)))
-    at = pc.index_in(pa.arange(0, len(rows)), pa.array(on_grid))
-    fields = zip(Fit._fields, zip(*map(fits.get, marks[on_grid]), strict=True), strict=True)
-    columns = {name: arrow.column(values, schema.TENSORS[name]).take(at) for name, values in fields}
-    errors = {int(where[at]): rows["rel_l2"][where[at]] for at, (own, _) in found.items() if own}
-    errors |= {int(results[at]): added for at, (_, added) in found.items() if added}
-    decibels = np.full(len(rows), np.nan)
-    decibels[list(errors)] = -20 * np.log10(list(errors.values()))
-    return arrow.with_columns(tensors, columns | {"sqnr_db": pa.array(decibels, mask=np.isnan(decibels))})
+    by_mark = {marks[row]: columns for row, columns in weights.items()}
+    is_weight = np.isin(marks, list(by_mark))
+    found = {row: dict(by_mark[marks[row]]) for row in np.flatnonzero(is_weight).tolist()}
+    inputs = _beside(rows, list(found), rows.is_input & rows.is_real & (marks.real > 0) & ~is_weight)
+    if _look(run, plans, rows, inputs[:_PROBED], _of_input):
+        found |= _look(run, plans, rows, inputs, _of_input)
+    for row in weights:
+        found[row]["sqnr_db"] = _decibels(marks[row].real)
+    results = _beside(rows, [row for row in weights if rows.axes[row] > 1], rows.has("formula"))
+    found |= _look(run, [plan for plan in map(of_ops, plans) if plan.is_saved], rows, results, _of_layer)
+    at = pc.index_in(pa.arange(0, len(rows)), pa.array(list(found), pa.int64()))
+    names = {name for columns in found.values() for name in columns}
+    values = {name: arrow.column([each.get(name) for each in found.values()], schema.TENSORS[name]) for name in names}
+    return arrow.with_columns(tensors, {name: column.take(at) for name, column in values.items()})
 
 
 def _may_be_quantised(rows: Rows) -> Flags:
@@ -78,22 +71,53 @@ def _may_be_quantised(rows: Rows) -> Flags:
     return found
 
 
-def _results(rows: Rows, weights: Indices) -> Indices:
-    """Return the recomputed result of each weight's op, or -1."""
-    ops, results = rows["op_seq"], np.append(np.flatnonzero(rows.has("formula")), -1)
-    following = results[np.searchsorted(results[:-1], weights)]
-    return np.where((ops[following] == ops[weights]) & (rows.axes[weights] > 1), following, -1)
+def _beside(rows: Rows, weights: Sequence[int], chosen: Flags) -> Indices:
+    """Return the chosen rows of the weights' ops."""
+    ops = np.cumsum(np.diff(rows["op_seq"], prepend=-1) != 0)
+    return np.flatnonzero(chosen & np.isin(ops, ops[weights]))
 
 
-def _look_in_worker(plan: Plan, asked: Sequence[_Asked]) -> list[tuple[Fit | None, float | None]]:
-    weights = {job.row: job for job in plan.jobs([weight for weight, _ in asked])}
-    results = [result for _, result in asked if result is not None]
-    ops = {job.place[1]: job for job in of_ops(plan).jobs(results)} if results and of_ops(plan).is_saved else {}
-    found: list[tuple[Fit | None, float | None]] = []
-    for weight, result in asked:
-        own = added = None
+def _of_weight(job: Job) -> dict[str, Any] | None:
+    return found._asdict() if (found := fit(job.target, job.golden)) else None
+
+
+def _of_input(job: Job) -> dict[str, Any] | None:
+    found = fit(job.target, job.golden)
+    return {"grid_rel_l2": found.grid_rel_l2} if found and found.grid.startswith(("int8", "float8_e4")) else None
+
+
+def _of_layer(job: OpJob) -> dict[str, Any] | None:
+    error = added_error(job)
+    return {"sqnr_db": _decibels(error)} if error and math.isfinite(error) else None
+
+
+def _decibels(error: float) -> float:
+    return -20 * math.log10(error)
+
+
+def _look(run: Run, plans: Sequence[Plan], rows: Rows, where: Indices, function: Callable[[Any], Any]) -> _Found:
+    """Return the function of those rows' jobs, where it gives any. What cannot be read is held to its dtypes."""
+    by_place, calls = {plan.place: plan for plan in plans}, defaultdict[Any, dict[int, int]](dict)
+    keys = zip(*(rows.take(name, where) for name in ("step", "rank", "model", "seq")), strict=True)
+    batches = np.cumsum(rows.size[where], dtype=float) // _PER_CALL
+    for row, (*place, seq), batch in zip(where.tolist(), keys, batches, strict=True):
+        if plan := by_place.get(tuple(place)):
+            calls[plan, batch][seq] = row
+
+    def call(plan: Plan, asked: Mapping[int, int]) -> _Found:
+        with suppress(WorkerLostError):
+            return run.workers.call(_look_in_worker, plan, asked, function)
+        return {}
+
+    with run.workers.threads() as start:
+        started = [start(call, plan, asked) for (plan, _), asked in calls.items()]
+        return {row: columns for future in started for row, columns in future.result().items()}
+
+
+def _look_in_worker(plan: Plan, asked: Mapping[int, int], function: Callable[[Any], Any]) -> _Found:
+    found, seqs = {}, plan.sizes()["row"]
+    for seq, job in zip(seqs[np.isin(seqs, list(asked))].tolist(), plan.jobs(list(asked)), strict=True):
         with suppress(UnreadableError, OSError):
-            own = fit(weights[weight].target, weights[weight].golden) if weight in weights else None
-            added = added_error(ops[result]) if own and result in ops else None
-        found.append((own, added if added and math.isfinite(added) else None))
+            if columns := function(job):
+                found[asked[seq]] = columns
     return found

@@ -13,6 +13,7 @@ from tensordrift.formats.entries import damaged_op
 from tensordrift.formats.records import Part, Trace
 from tensordrift.pairing import captures
 from tensordrift.pairing.attributes import differing_attributes
+from tensordrift.pairing.codes import with_real_weights
 from tensordrift.pairing.imported import MeasuredPairs
 from tensordrift.pairing.logits import Recogniser
 from tensordrift.pairing.loose import settled
@@ -76,7 +77,7 @@ def plan_rank_step(rank_step: RankStep, plan: Plan, last_attempt: bool) -> None:
     golden, golden_absence = _read(rank_step.golden, Side.GOLDEN, rank_step, last_attempt)
     absence = target_absence or golden_absence
     if not absence:
-        target, golden = captures.made_alike(target, golden)
+        target, golden = captures.made_alike(with_real_weights(target, golden), golden)
     paired = (pair_traces if absence else rank_step.pair)(target, golden)
     paired = captures.settled(settled(paired, target, golden), target, golden)
     if rank_step.measures_further:

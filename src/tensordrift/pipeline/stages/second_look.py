@@ -143,7 +143,9 @@ def _place(
 
 
 def _name(target: View, golden: View, row: Row, noise: float) -> Named | None:
-    return from_metrics(row, noise) or from_values(target, golden, row, noise)
+    found = from_metrics(row, noise) or from_values(target, golden, row, noise)
+    # What a quantised weight's grid says of it is worth more than where it is off.
+    return None if row["grid"] and found and found[0] in (Kind.LOCALISED, Kind.UNEXPLAINED) else found
 
 
 def _look(

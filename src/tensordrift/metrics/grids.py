@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensordrift.metrics.grids.recognising import held_in, recognised
 from tensordrift.tensors import dtypes
-from tensordrift.tensors.boxes import Box, Chunks
+from tensordrift.tensors.boxes import Chunks
+from tensordrift.tensors.grid_finding import held_in, recognised
 from tensordrift.tensors.quantised import Codes, Grid, grid_of
 from tensordrift.tensors.views import Array, View
 
@@ -65,8 +65,8 @@ def fit(target: View, golden: View) -> Fit | None:
         target, is_scaled = found
     if not (grid := grid_of(target)) or not (codes := Codes.of(grid.codes)) or not math.prod(target.shape):
         return None
-    held = target.dtype if declared else held_in(target)
-    round_off = max(dtypes.round_off(held), dtypes.round_off(golden.dtype), dtypes.round_off("float32"))
+    held = target.dtype, golden.dtype, "float32" if declared else held_in(target)
+    round_off = min(max(map(dtypes.round_off, held)), dtypes.round_off("bfloat16"))
     blocks = _blocks(target, golden, grid)
     if not is_scaled:
         blocks.reach[:], round_off = codes.largest, dtypes.round_off(golden.dtype)
@@ -85,15 +85,15 @@ def fit(target: View, golden: View) -> Fit | None:
     return Fit(words, bool(declared), expected / size if size else 0, max(worst, whole), cause)
 
 
-def _read(grid: Grid, *views: View) -> Iterator[tuple[Box, list[Array]]]:
+def _read(grid: Grid, *views: View) -> Iterator[list[Array]]:
     for box, _ in Chunks.of(grid.blocks.shape, _TILE):
         values = (np.ascontiguousarray(view.read(box), np.float32) for view in views)
-        yield box, [np.ascontiguousarray(grid.blocks.read(box)), *values]
+        yield [np.ascontiguousarray(grid.blocks.read(box)), *values]
 
 
 def _blocks(target: View, golden: View, grid: Grid) -> _Blocks:
     found = _Blocks(*(np.full(grid.block_count, start, np.float32) for start in (0, np.inf, -np.inf)))
-    for _, arrays in _read(grid, target, golden):
+    for arrays in _read(grid, target, golden):
         block, ours, theirs = map(np.ravel, arrays)
         np.maximum.at(found.reach, block, np.abs(theirs))
         np.minimum.at(found.low, block, ours)
@@ -105,7 +105,8 @@ def _tiles(
     target: View, golden: View, grid: Grid, codes: Codes, blocks: _Blocks, round_off: float, is_searched: bool
 ) -> Iterator[_Tile]:
     finest = max(_FINEST * float(np.median(blocks.reach[blocks.low <= blocks.high])), 1e-30)
-    for _, (block, ours, theirs, *scales) in _read(grid, target, golden, *filter(None, [grid.scales])):
+    of_runs = _of_runs(blocks.reach, *grid.runs) if grid.runs else None
+    for block, ours, theirs, *scales in _read(grid, target, golden, *filter(None, [grid.scales])):
         reach, size = np.maximum(blocks.reach[block], finest), np.abs(theirs)
         widest = step = codes.step(reach, theirs)
         if codes.bits and scales:  # with zero points, the step is finer
@@ -116,8 +117,14 @@ def _tiles(
             of_clipped = np.maximum(of_clipped, _CLIPPED_SHARE * reach)
         # A zero point is added in 16 bits too, which rounds even a small value as coarsely as the largest.
         slack = round_off * (_ROUNDINGS * size + reach * bool(codes.bits))
+        slack += 0 if of_runs is None else of_runs[block]
         limit = np.where(is_clipped, of_clipped, _ROUNDED * step) + slack + 1e-30
         yield _Tile(ours, theirs, block, widest, step + round_off * size, limit, is_clipped)
+
+
+def _of_runs(reach: Array, length: int, codes: int) -> Array:
+    """Return each block's error from a scale that is itself rounded, to a code of the largest in its run."""
+    return np.repeat(np.maximum.reduceat(reach / codes, np.arange(0, len(reach), length)), length)
 
 
 def _cause(tile: _Tile) -> str:
