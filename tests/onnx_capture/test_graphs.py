@@ -151,3 +151,14 @@ def test_counted_nodes_are_named_by_their_modules_in_any_order(tmp_path, order):
     assert [ops[name]["source"] for name in ("/h.0/attn/Mul", "/h.0/attn/Mul_1")] == [
         f"the node {n.name}" for n in nodes
     ]
+
+
+@pytest.mark.parametrize(("epsilon", "blamed"), [(1e-7, None), (1e-5, "/add")])
+def test_float16_may_raise_an_epsilon_to_its_least_values(tmp_path, compare, epsilon, blamed):
+    def run(dtype, number):
+        feeds = {"x": X.astype(dtype)}
+        model = model_of([make_node("Add", ["x", "e"], ["y"], "/add")], feeds, {"e": dtype(number)})
+        return dump(tmp_path / dtype.__name__, model, feeds)
+
+    result = compare(run(np.float16, epsilon), run(np.float32, 1e-12))
+    assert (result.verdict, result.first_fault and result.first_fault.op) == ("fail" if blamed else "pass", blamed)

@@ -222,12 +222,17 @@ def test_a_lookup_in_a_table_of_4_bits(tmp_path, golden, compare):
 
 
 def test_the_allowance_is_needed_where_no_weight_before_a_quantiser_is_rounded(tmp_path, golden, compare, store):
-    nodes, weights = last_node("fp8")
-    model = model_of([*NODES[:-1], *nodes], FEEDS, WEIGHTS | weights)
+    nodes, weights = last_node("blocks")
+    nodes += [
+        make_node("QuantizeLinear", ["c", "step", "zero"], ["narrow"]),
+        make_node("DequantizeLinear", ["narrow", "step", "zero"], ["rounded"]),
+        make_node("Tanh", ["rounded"], ["d"], "/tanh"),
+    ]
+    model = model_of([*NODES[:3], *nodes], FEEDS, WEIGHTS | weights | {"step": np.float32(0.1), "zero": np.int8(0)})
     result = compare(dump(tmp_path / "run", model, FEEDS), golden)
     others = [allowance for allowance in ALLOWANCES if allowance is not quantised_activation]
     table = parquet.read(store, result.run_id, "tensors")
-    assert (first(result), judge(table, load_settings().rules, others).faults[0].op) == ("pass", "/down")
+    assert (first(result), judge(table, load_settings().rules, others).faults[0].op) == ("pass", "/tanh")
 
 
 def test_int8_products_that_overflow_are_a_fault_with_a_note(tmp_path, cli, in_process):
@@ -240,3 +245,10 @@ def test_int8_products_that_overflow_are_a_fault_with_a_note(tmp_path, cli, in_p
     overflows = not np.allclose(y, feeds["x"] @ codes, rtol=0.01)
     output = cli("check", dump(tmp_path / "run", onnx.load(tmp_path / "m"), feeds), *in_process)
     assert (output.code, "products overflow on this CPU" in " ".join(output.out.split())) == (overflows, overflows)
+
+
+def test_nodes_on_codes_are_named_and_never_pass(tmp_path, golden, compare, cli):
+    static(onnx.load(golden.parent / "model.onnx"), tmp_path / "m", quant_format=quantization.QuantFormat.QOperator)
+    output = cli("capture-onnx", tmp_path / "m", "--inputs", golden.parent / "inputs.npz", "--out", tmp_path / "dump")
+    assert "QLinearMatMul, QuantizeLinear were recorded with their codes" in " ".join(output.err.split())
+    assert compare(tmp_path / "dump", golden).verdict != "pass"

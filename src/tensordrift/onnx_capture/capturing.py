@@ -1,5 +1,6 @@
 """Running a model node by node, and writing each as an op of a capture, inside one op for the whole graph."""
 
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -23,6 +24,7 @@ from tensordrift.tensors.views import Array
 from tensordrift.vocabulary import Phase, Role
 
 _SLOTS = {Role.INPUT: "input", Role.PARAMETER: "parameters", Role.OUTPUT: "output"}
+_OF_CODES = re.compile(r"\.Q[A-Z]|[Qq]uantize|Integer")
 _FAR_OFF = 0.25  # a fused product that rounds its input gives up to 0.03
 
 
@@ -45,6 +47,10 @@ def capture_onnx(model: Path, inputs: Path, out: Path) -> Captured:
         values.narrow_grids()
         if closed := [op["name"] for op in ops if op.get("hides")]:
             notes.append(f"only the inputs and outputs of nodes with subgraphs were recorded: {', '.join(closed[:3])}")
+        if kinds := sorted({op["type"].rpartition(".")[2] for op in ops if _OF_CODES.search(op["type"])}):
+            notes.append(
+                f"the nodes {', '.join(kinds)} were recorded with their codes, which match no float model's values"
+            )
         root, distances, problems = _root(graph, feeds, values)
         notes += _overflows(graph, feeds) if values.has_int8 else []
         environment = {"onnx": onnx.__version__, "onnxruntime": onnxruntime.__version__}

@@ -8,6 +8,7 @@ from tensordrift.ops.spec import Trait
 from tensordrift.vocabulary import Check, Status
 
 _SOON = 6  # ops
+_LEAST = 2.0**-23  # two of float16's least steps: converters write 1e-7, or one step
 _UNUSUAL = 4  # times the median
 
 
@@ -38,6 +39,15 @@ def idle_argument(run: Facts, _: Tolerance) -> Allowed:
     return Allowed(where, factors=waived(*Check), hands_on=np.zeros(np.count_nonzero(where)))
 
 
+def clamped_constant(run: Facts, _: Tolerance) -> Allowed:
+    """Return a waiver for an epsilon that is too small for float16, and that a converter raised to its least values."""
+    rows = run.rows
+    where = rows.is_parameter & rows.by_values & (rows.size == 1) & rows.among("dtype", "float16")
+    if where.any():
+        where &= (rows["golden_max"] > 0) & (rows["golden_max"] < rows["target_max"]) & (rows["target_max"] <= _LEAST)
+    return Allowed(where, factors=waived(*Check), hands_on=np.zeros(np.count_nonzero(where)))
+
+
 def unseen_forward(run: Facts, tolerance: Tolerance) -> Allowed:
     """Return a few times the median gradient's error, for one whose upstream is unknown: a whole pass lies there."""
     rows = run.rows
@@ -49,4 +59,4 @@ def unseen_forward(run: Facts, tolerance: Tolerance) -> Allowed:
     return Allowed(where, explains=usual[where], limit=_UNUSUAL * usual[where])
 
 
-ALLOWANCES = (absorbed_overflow, idle_argument, unseen_forward)
+ALLOWANCES = (absorbed_overflow, idle_argument, clamped_constant, unseen_forward)
