@@ -13,7 +13,7 @@ SHAPES |= {"input_layernorm": (32,), "post_attention_layernorm": (32,)}
 SHAPES = {"embed_tokens": (50, 32), **{f"layers.{n}.{name}": shape for n in range(3) for name, shape in SHAPES.items()}}
 GOLDEN = {f"{name}.weight": normal(*shape, seed=seed) for seed, (name, shape) in enumerate(SHAPES.items())}
 META = {r"self_attn\.(.)_proj": r"attention.w\1", "mlp": "feed_forward", "gate_proj": "w1", "down_proj": "w2"}
-META |= {"up_proj": "w3", "input_layernorm": "ln_1", "post_attention_layernorm": "ln_2"}
+META |= {"up_proj": "w3", "input_layernorm": "attention_norm", "post_attention_layernorm": "ffn_norm"}
 
 
 def renamed(keys, spellings=META):
@@ -88,6 +88,15 @@ def test_names_that_say_nothing_need_the_users_word(check, store):
     found = check(target, GOLDEN, "--mapping", "auto")
     assert (found.code, "do not rule out that layers.0.self_attn.a.weight" in found.text) == (3, True)
     assert check(target, GOLDEN, "--mapping", *store.glob("runs/*/mapping.yaml")).code == 0
+
+
+def test_layers_with_rules_of_their_own_must_agree(check):
+    names = [f"layers.{n}.experts.{e}.w{w}" for n in range(2) for e in range(3) for w in (1, 3)]
+    golden = {name: normal(8, 16, seed=seed) for seed, name in enumerate(names)}
+    target = renamed(golden, {"w1": "gate", "w3": "up"})
+    assert check(target, golden, "--mapping", "auto").code == 0
+    found = check(each(r"layers\.1.*up", np.transpose)(target), golden, "--mapping", "auto")
+    assert (found.code, "a rule that the other layers do not follow" in found.text) == (3, True), found.text
 
 
 def test_a_file_may_come_beside_it(check):

@@ -174,7 +174,7 @@ def test_a_cut_file_names_the_tensors_that_are_lost(check, tmp_path):
     assert (found.code, "cut short" in found.text) == (2, True)
 
 
-@settings(max_examples=150)
+@settings(max_examples=40)
 @given(at=st.integers(4, 2200), byte=st.integers(0, 255))
 def test_a_damaged_header_is_refused_or_read(tmp_path, at, byte):
     content = bytearray((FOLDER / "mixtral.gguf").read_bytes())

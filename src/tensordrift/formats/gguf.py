@@ -3,6 +3,7 @@
 Its own reader is not used: it takes seconds and hundreds of MB for a vocabulary, and gives nothing of a cut file.
 """
 
+import math
 import os
 import struct
 from dataclasses import dataclass
@@ -98,9 +99,11 @@ def _listed(region: FileRegion, name: str, shape: Shape, code: int, offset: int)
     gguf, kind = package(), f"{code}"
     try:
         kind = gguf.GGMLQuantizationType(code).name
+        elements, size = gguf.GGML_QUANT_SIZES[code]
+        if offset + math.prod(shape) // elements * size > region.size:  # one cause for all that are lost
+            raise UnreadableError(f"{region.path}: the file is cut short at {region.size:,} bytes. Copy it again.")
         if kind in _PLAIN:
             return Listed(name, _PLAIN[kind], shape, stored(region, _PLAIN[kind], shape, offset=offset))
-        elements, size = gguf.GGML_QUANT_SIZES[code]
         gguf.dequantize(np.zeros(size, np.uint8), gguf.GGMLQuantizationType(code))  # not every type has a decoder
         if not shape or shape[-1] % elements:
             raise UnreadableError(f"{region.path}: the rows of {name!r} do not hold whole blocks of {kind}")

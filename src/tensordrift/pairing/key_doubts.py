@@ -45,10 +45,17 @@ def doubts(rules: Sequence[Applied], target: Sequence[str], golden: Sequence[str
 
 
 def _of_layers(rules: Sequence[Applied], target: Sequence[str], golden: Sequence[str]) -> Iterator[str]:
-    ours, theirs = (Counter(_LAYER.sub("*", name, count=1) for name in names) for names in (target, golden))
-    for each in (each for each in rules if not each.is_general):
-        if min(ours[_LAYER.sub("*", each.target, count=1)], theirs[_LAYER.sub("*", each.golden, count=1)]) > 1:
+    ours, theirs = (Counter(map(_of_any_layer, names)) for names in (target, golden))
+    firsts: dict[tuple[str, str], Applied] = {}
+    for each in rules:
+        own, other = _of_any_layer(each.target), _of_any_layer(each.golden)
+        is_alone = not each.is_general and min(ours[own], theirs[other]) > 1
+        if is_alone or firsts.setdefault((own, other), each).steps != each.steps:
             yield f"{each} needs a rule that the other layers do not follow"
+
+
+def _of_any_layer(name: str) -> str:
+    return _LAYER.sub("*", name, count=1)
 
 
 def _of_names(rules: Sequence[Applied]) -> Iterator[str]:
@@ -89,6 +96,6 @@ def _of_rotations(rules: Sequence[Applied]) -> Iterator[str]:
 
 
 def _words(name: str, source: Source) -> set[str]:
-    """Return a name's words, and its numbers other than the layer's."""
+    """Return a name's words, and its numbers, each with its place among them."""
     parts = next(((len(step.split.sizes), step.split.part) for step in source.steps if step.split), ())
-    return {*weight_words(name, *parts), *_NUMBER.findall(_LAYER.sub("", name, count=1))}
+    return {*weight_words(name, *parts), *(f"{at}:{number}" for at, number in enumerate(_NUMBER.findall(name)))}

@@ -5,11 +5,11 @@ import re
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 # The usual spellings of a weight's place. The first that fits a part of a name takes it.
 _SPELLINGS = {
-    "first norm": r"input_layernorm|(?<!post_)att(ention|n)_norm|ln_?1|(layer_?)?norm_?1",
-    "second norm": r"post_attention_layernorm|(ffn|mlp)_norm|ln_?2|(layer_?)?norm_?2",
+    "first norm": r"input_layernorm|(?<!post_)att(ention|n)_norm|ln_?1|(layer_?)?norm_?1|attention.output.layernorm",
+    "second norm": r"post_attention_layernorm|(ffn|mlp)_norm|ln_?2|(layer_?)?norm_?2|output.layernorm",
     "gate": "w1",
-    "down": "w2|fc2|dense_4h_to_h",
-    "up": "w3|fc1|c_fc|dense_h_to_4h",
+    "down": "w2|fc2|linear2|dense_4h_to_h",
+    "up": "w3|fc1|linear1|intermediate|c_fc|dense_h_to_4h",
     "q": "wq|query",
     "k": "wk|key",
     "v": "wv|value",
