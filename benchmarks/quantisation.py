@@ -28,9 +28,14 @@ def cases(name):
     """Yield each form, dtype and bug."""
     has_linears = "gpt2" not in name  # torchao quantises no Conv1D
     forms = [form for form in FORMS if has_linears or form.startswith("fake")]
-    yield from product(forms, ("float32", "bfloat16"), [None])
+    healthy = product(forms, ("float32", "bfloat16"), [None])
+    yield from (each for each in healthy if each[:2] != ("torchao packed int4", "float32"))  # that kernel is slow
     yield from product(["fake int8", "fake int4"], ["bfloat16"], [*WEIGHT_BUGS, OP_BUG, *[ROPE] * has_linears])
-    yield from product(["fake fp8", *forms[4:]], ["bfloat16"], ["scales 10% high", OP_BUG])
+    yield from product(
+        ["fake fp8", *(form for form in forms if "torchao" in form or "activations" in form)],
+        ["bfloat16"],
+        ["scales 10% high", OP_BUG],
+    )
 
 
 def captured(folder, name, form=None, dtype="float32", bug=None):

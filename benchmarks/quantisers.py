@@ -21,7 +21,9 @@ def fake(weight, kind, group=0, zero_points=False, wider=1.0, applied=lambda *pa
     return ((codes - zeros) * scales).reshape(weight.shape)
 
 
-def _by_hand(layer, bug, **grid):
+def _by_hand(layer, bug, rounds_input=False, **grid):
+    if rounds_input:
+        layer.forward = lambda x, plain=layer.forward: plain(fake(x, "int8", zero_points=True))
     is_transposed = not isinstance(layer, torch.nn.Linear)  # as Hugging Face's Conv1D is
     weight = fake(layer.weight.T if is_transposed else layer.weight, **grid, **WEIGHT_BUGS.get(bug, {}))
     layer.weight = torch.nn.Parameter(weight.T.contiguous() if is_transposed else weight, requires_grad=False)
@@ -57,6 +59,7 @@ FORMS = {
     "fake int4": partial(_by_hand, kind="int4", group=32),
     "fake int4, zero points": partial(_by_hand, kind="int4", group=64, zero_points=True),
     "fake fp8": partial(_by_hand, kind="fp8"),
+    "fake int8, activations too": partial(_by_hand, kind="int8", rounds_input=True),
     **{
         f"torchao {config}": partial(_by_torchao, config=config)
         for config in ("int8", "int4", "packed int4", "fp8", "dynamic int8", "dynamic int4")

@@ -235,6 +235,19 @@ def test_the_allowance_is_needed_where_no_weight_before_a_quantiser_is_rounded(t
     assert (first(result), judge(table, load_settings().rules, others).faults[0].op) == ("pass", "/tanh")
 
 
+def test_a_model_with_only_its_activations_quantised_passes_and_is_ranked(tmp_path, golden, compare):
+    rounding = [
+        make_node("QuantizeLinear", ["c", "step", "zero"], ["narrow"]),
+        make_node("DequantizeLinear", ["narrow", "step", "zero"], ["rounded"]),
+        make_node("Tanh", ["rounded"], ["d"], "/tanh"),
+    ]
+    weights = WEIGHTS | {"step": np.float32(0.1), "zero": np.int8(0)}
+    result = compare(dump(tmp_path / "run", model_of([*NODES[:3], *rounding, NODES[4]], FEEDS, weights), FEEDS), golden)
+    [row] = result.tensors[result.tensors.sqnr_db.notna()].itertuples()
+    assert (result.verdict, row.formula) == ("pass", "quantiser")
+    assert row.sqnr_db == pytest.approx(-20 * np.log10(row.local_rel_l2))
+
+
 def test_int8_products_that_overflow_are_a_fault_with_a_note(tmp_path, cli, in_process):
     """Only x86 CPUs with no VNNI have that fault, so NumPy says whether this one does."""
     feeds, codes = {"x": 9 + normal(8, 64)}, np.full((64, 32), 127, np.int8)

@@ -137,3 +137,11 @@ def test_a_scale_may_be_rounded_to_a_code_of_its_runs_largest():
     assert ratio((8, 63)) <= 1 < ratio(None)
     target[3, 0] *= 1.15
     assert ratio((8, 63)) > 1
+
+
+def test_no_grid_excuses_a_weight_that_it_has_wrecked():
+    golden = GOLDEN.copy()
+    golden[0, 0] = 14 * np.sqrt(np.square(GOLDEN).mean()) * 4
+    step = golden.max() / 7
+    view = dequantised(view_of(np.rint(golden / step)), view_of(step), block=golden.shape, kind="int4")
+    assert "little is left" in fit(view, view_of(golden)).grid_cause

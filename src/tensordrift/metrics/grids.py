@@ -20,6 +20,7 @@ from tensordrift.tensors.views import Array, View
 _ROUNDED, _CLIPPED, _CLIPPED_FLOAT = 0.6, 1.5, 1.05
 _CLIPPED_SHARE = 1 / 3  # of a block's range, where the scales are rounded to a few bits themselves, as GGUF's are
 _WHOLE = 1.25  # times the expected error, which is step / √12
+_WRECKED = 0.7  # a relative error that no grid excuses
 _FINEST = 0.05  # of the typical block's step: quantisers keep the scales of dead blocks from zero
 _ROUNDINGS = 4  # of a quantiser that works in 16 bits
 _OF_SUMS = 16  # bits: wider codes are an accumulator's, whose scale does not come from their own range
@@ -81,6 +82,8 @@ def fit(target: View, golden: View) -> Fit | None:
     error, expected, size = np.sqrt(sums / [1, 12, 1]).tolist()
     whole = error / expected / (_WHOLE + 2 / math.sqrt(math.prod(target.shape))) if expected else 0
     cause = _cause(worst_tile) if max(worst, whole) > 1 and worst_tile else None
+    if not cause and error > _WRECKED * size:
+        worst, cause = error / size / _WRECKED if size else math.inf, "its grid is so coarse that little is left of it"
     words = f"{grid.codes} {_layout(grid, target) if is_scaled else 'with no scale'}"
     return Fit(words, bool(declared), expected / size if size else 0, max(worst, whole), cause)
 
@@ -161,7 +164,7 @@ def _cause(tile: _Tile) -> str:
         return f"its scales are {common:.3g} times those that its codes were made with"
     if mends(by_factors) and np.linalg.norm(by_factors - theirs[asked]) < _CLEARLY * np.linalg.norm(error[asked]):
         return "some blocks have other scales than those that their codes were made with"
-    return "it is further from the golden than one rounding, as with scales that are too large"
+    return "it is more than one rounding off: its scales are too large, or its codes are wrong"
 
 
 def _layout(grid: Grid, weight: View) -> str:

@@ -71,8 +71,8 @@ def _of_quantised(run: Facts, tolerance: Tolerance, has_fault: bool) -> Iterator
     between = grids.is_quantised & rows.is_real & run.upstream.is_gap & ~rows.is_parameter & ~rows.is_backward
     if not has_fault and between.any() and run.rules.margins.gain * np.median(tolerance.upstream[between]) > _HIDES:
         yield (
-            "The weights are so coarse that a large fault could hide in code that was not recomputed, such as an "
-            "attention's mask or cache. Compare the same code with unquantised weights too."
+            "Quantisation adds so much error that a large fault could hide in code that was not recomputed, such as an "
+            "attention's mask or cache. Compare the same code unquantised too."
         )
 
 

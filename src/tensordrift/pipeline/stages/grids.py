@@ -15,6 +15,7 @@ from tensordrift.diagnosis.rows import Rows
 from tensordrift.errors import UnreadableError, WorkerLostError
 from tensordrift.formats.order import words
 from tensordrift.metrics.grids import fit
+from tensordrift.ops.onnx import QUANTISER
 from tensordrift.pipeline.run import Run
 from tensordrift.pipeline.stages.recompute import of_ops
 from tensordrift.pipeline.stages.rows import Job
@@ -33,13 +34,26 @@ _Found = dict[int, dict[str, Any]]  # columns, by row
 def with_grids(run: Run, plans: Sequence[Plan], tensors: pa.Table) -> pa.Table:
     """Return the table with the grid of each quantised weight, and the SQNR of the weight and of its layer."""
     rows = Rows(tensors)
-    if not (chosen := _may_be_quantised(rows)).any():
+    found = _of_weights(run, plans, rows)
+    for row in np.flatnonzero(rows.among("formula", QUANTISER) & (rows["local_rel_l2"] > 0)).tolist():
+        found.setdefault(row, {})["sqnr_db"] = _decibels(tensors["local_rel_l2"][row].as_py())
+    if not found:
         return tensors
+    at = pc.index_in(pa.arange(0, len(rows)), pa.array(list(found), pa.int64()))
+    names = {name for columns in found.values() for name in columns}
+    values = {name: arrow.column([each.get(name) for each in found.values()], schema.TENSORS[name]) for name in names}
+    return arrow.with_columns(tensors, {name: column.take(at) for name, column in values.items()})
+
+
+def _of_weights(run: Run, plans: Sequence[Plan], rows: Rows) -> _Found:
+    """Return the columns of the quantised weights, and of their ops' inputs and results."""
+    if not (chosen := _may_be_quantised(rows)).any():
+        return {}
     # Calls, steps and ranks repeat a weight. Its measurements tell it.
     marks = rows["rel_l2"] + 1j * rows["golden_norm"]
     firsts = np.flatnonzero(chosen)[np.sort(np.unique(marks[chosen], return_index=True)[1])]
     if not (weights := _look(run, plans, rows, firsts, _of_weight)):
-        return tensors
+        return {}
     by_mark = {marks[row]: columns for row, columns in weights.items()}
     is_weight = np.isin(marks, list(by_mark))
     found = {row: dict(by_mark[marks[row]]) for row in np.flatnonzero(is_weight).tolist()}
@@ -49,11 +63,7 @@ def with_grids(run: Run, plans: Sequence[Plan], tensors: pa.Table) -> pa.Table:
     for row in weights:
         found[row]["sqnr_db"] = _decibels(marks[row].real)
     results = _beside(rows, [row for row in weights if rows.axes[row] > 1], rows.has("formula"))
-    found |= _look(run, [plan for plan in map(of_ops, plans) if plan.is_saved], rows, results, _of_layer)
-    at = pc.index_in(pa.arange(0, len(rows)), pa.array(list(found), pa.int64()))
-    names = {name for columns in found.values() for name in columns}
-    values = {name: arrow.column([each.get(name) for each in found.values()], schema.TENSORS[name]) for name in names}
-    return arrow.with_columns(tensors, {name: column.take(at) for name, column in values.items()})
+    return found | _look(run, [plan for plan in map(of_ops, plans) if plan.is_saved], rows, results, _of_layer)
 
 
 def _may_be_quantised(rows: Rows) -> Flags:
