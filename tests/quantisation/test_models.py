@@ -75,6 +75,12 @@ def test_int4_passes_with_no_recomputing_and_says_what_could_hide(judged, sql):
     assert "a large fault could hide" in str(sql("SELECT notes FROM runs"))
 
 
+def test_a_transposed_weight_is_called_so(judged):
+    model = quantise(llama(), "fake int4")
+    model.layers[0].attn.k_proj.weight.t_()
+    assert judged(model).first_fault.kind == "transposed"
+
+
 def test_a_factor_on_an_mlp_is_found(judged):
     model = quantise(llama(torch.bfloat16), "fake int4")
     model.layers[0].mlp.register_forward_hook(lambda _module, _inputs, result: result * 1.05)
@@ -209,12 +215,25 @@ def test_weights_and_activations_in_loose_files(make, part, tmp_path, compare):
     assert f"{AT}.weight" in compare(saved("wrong", model), wide).first_fault.tensor
 
 
-@pytest.mark.parametrize("form", ["fake int4", "torchao dynamic int8"])
-def test_a_capture_of_functions(form, tmp_path, compare):
-    pytest.importorskip("torchao")
-    wide = captured(tmp_path / "golden", llama(), level="functions")
-    result = compare(captured(tmp_path / "target", quantise(llama(), form), level="functions"), wide)
-    assert result.verdict == "pass", result
+class Functional(torch.nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.factors = layer.weight.data, None  # no parameter, so only the function's input shows it
+
+    def forward(self, x):
+        return torch.nn.functional.linear(x, *self.factors)
+
+
+def test_a_weight_among_a_functions_inputs(tmp_path, compare):
+    def functions(name, model):
+        model.set_submodule(AT, Functional(model.get_submodule(AT)))
+        return captured(tmp_path / name, model, level="functions")
+
+    wide = functions("golden", llama())
+    assert (result := compare(functions("healthy", quantise(llama(), "fake int4")), wide)).verdict == "pass", result
+    fault = compare(functions("wrong", quantise(llama(), "fake int4", "scales 10% high", AT)), wide).first_fault
+    assert fault.tensor.startswith("Functional.linear")
+    assert "check: grid" in fault.detail
 
 
 def test_a_capture_whose_scales_are_damaged_does_not_pass(tmp_path, compare, golden):

@@ -73,7 +73,9 @@ def bound(run: Facts, tolerance: Tolerance) -> Outcome:
 
 def parameter(run: Facts, tolerance: Tolerance) -> Outcome:
     """Return each parameter's error, against what rounding alone gives."""
-    return Outcome(run.rows.is_parameter, tolerance.error, _ROUNDINGS * run.noise.floor)
+    # One that fails its grid gets that grid's error, which a second look takes for its noise.
+    of_grid = np.where(run.rows.has("grid_cause"), _ROUNDINGS * run.rows["grid_rel_l2"], 0)
+    return Outcome(run.rows.is_parameter, tolerance.error, np.maximum(_ROUNDINGS * run.noise.floor, of_grid))
 
 
 def replica(run: Facts, tolerance: Tolerance) -> Outcome:

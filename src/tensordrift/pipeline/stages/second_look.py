@@ -144,8 +144,8 @@ def _place(
 
 def _name(target: View, golden: View, row: Row, noise: float) -> Named | None:
     found = from_metrics(row, noise) or from_values(target, golden, row, noise)
-    # What a quantised weight's grid says of it is worth more than where it is off.
-    return None if row["grid"] and found and found[0] in (Kind.LOCALISED, Kind.UNEXPLAINED) else found
+    # A quantised weight's grid has said what is wrong with it, unless its elements have moved.
+    return None if row["grid"] and found and found[0] not in (Kind.TRANSPOSED, Kind.REORDERED) else found
 
 
 def _look(
