@@ -105,6 +105,13 @@ def test_activations_that_are_rounded_by_hand_pass_and_excuse_no_more(is_hook, j
     assert blamed(judged(model("int5"))) == "layers.0.attn.q_proj"
 
 
+def test_a_smaller_error_in_every_product_is_not_taken_for_rounded_activations(judged):
+    model = quantise(llama(), "fake int8")
+    for layer in (layer for name, layer in model.named_modules() if name.endswith("proj")):
+        layer.register_forward_hook(lambda _layer, _inputs, result: result + 3e-5 * torch.randn_like(result))
+    assert blamed(judged(model)) == "layers.0.attn.q_proj"
+
+
 def test_unrecorded_layers_explain_a_typical_weights_error(tmp_path, compare):
     def part(name, model):
         return captured(tmp_path / name, model, include=["layers.0.mlp"])

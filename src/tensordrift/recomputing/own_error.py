@@ -75,11 +75,12 @@ def own_error(job: OpJob) -> OwnError | None:
         coarse_slice = max(coarse.tokens.ratio, coarse.channels.ratio) * round_off
     if tally.worst > _OVER:
         cause = causes.proved(bound, tally, _loaded(job.golden) if job.golden and basis is Basis.GOLDEN else None)
-    if tally.worst > _FITS and (not cause or cause.kind is Kind.LOCALISED or cause.precision in _EIGHT_BITS):
-        cause = rounded_input(bound) or cause
+    is_open = not cause or cause.kind is Kind.LOCALISED or cause.precision in _EIGHT_BITS
+    if of_input := rounded_input(bound) if tally.worst > _FITS and is_open else None:
+        coarse_slice = 0  # each token and channel was held to that grid
     sizes = tally.rel_l2, tally.relative(tally.once), tally.relative(tally.rounding), gain
     slices = tally.tokens.ratio, tally.channels.ratio, coarse_slice
-    return OwnError(bound.formula.name, basis, *sizes, *slices, rank, *cause or ())
+    return OwnError(bound.formula.name, basis, *sizes, *slices, rank, *of_input or cause or ())
 
 
 def _of_quantiser(call: Call) -> OwnError | None:

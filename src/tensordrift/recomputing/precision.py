@@ -13,6 +13,7 @@ from tensordrift.tensors.views import Array
 TFLOAT32 = "tfloat32"  # as a precision: 10 bits of fraction in every operand and step, and float32's range
 TRUNCATED = "truncated tfloat32"
 INT8_BY_TENSOR = "int8 by tensor"
+WITHIN_INT8 = "within int8"  # an error that is too small to show such a rounding, as beside a huge outlier
 
 _RELATIVE = 0.1803  # the variance of a relative rounding error, over the round-off squared: 1 / (8 ln 2)
 _WIDE = 8  # round-offs: libraries' float32 functions are not rounded exactly, and may be a few units off

@@ -3,10 +3,9 @@
 from dataclasses import replace
 
 from tensordrift.recomputing.candidates import candidates
-from tensordrift.recomputing.causes import Cause
 from tensordrift.recomputing.jobs import OpJob
 from tensordrift.recomputing.measuring import Bound, bind
-from tensordrift.recomputing.precision import INT8_BY_TENSOR
+from tensordrift.recomputing.precision import INT8_BY_TENSOR, WITHIN_INT8
 from tensordrift.recomputing.steps import declared_inputs, with_steps
 from tensordrift.tensors.grid_finding import recognised
 from tensordrift.tensors.quantised import grid_of
@@ -33,8 +32,8 @@ def added_error(job: OpJob) -> float | None:
     return None
 
 
-def rounded_input(bound: Bound) -> Cause | None:
-    """Return the grid whose steps give the product's error, if its weight is quantised and declares none.
+def rounded_input(bound: Bound) -> tuple[Kind | None, str | None, str] | None:
+    """Return a cause that names the grid whose steps give the product's error, beside a quantised weight.
 
     Quantisers differ too much to be carried out to the bit, so this goes by size. Most products must agree.
     """
@@ -44,7 +43,11 @@ def rounded_input(bound: Bound) -> Cause | None:
         return None
     for inputs, precision in _INPUTS.items():
         tally = replace(bound, parts=with_steps(bound.parts, inputs)).tally(bound.precision)
-        if _AS_FAR[0] <= tally.ratio and tally.worst <= _AS_FAR[1]:
-            cause = Cause(Kind.PRECISION, f"is as far off as if it rounded its input to {inputs}", precision)
-            return cause if grid_of(weight) or recognised(weight) else None
+        if tally.worst > _AS_FAR[1]:
+            continue
+        if not (grid_of(weight) or recognised(weight)):
+            return None
+        if tally.ratio >= _AS_FAR[0]:
+            return Kind.PRECISION, f"is as far off as if it rounded its input to {inputs}", precision
+        return (None, None, WITHIN_INT8) if precision == "int8" else None
     return None

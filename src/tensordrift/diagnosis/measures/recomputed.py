@@ -8,7 +8,7 @@ from tensordrift.diagnosis.arrays import Flags, Indices, Numbers
 from tensordrift.diagnosis.rows import Rows
 from tensordrift.diagnosis.table import Table
 from tensordrift.ops import lookup
-from tensordrift.recomputing.precision import INT8_BY_TENSOR, TFLOAT32, TRUNCATED, Precision
+from tensordrift.recomputing.precision import INT8_BY_TENSOR, TFLOAT32, TRUNCATED, WITHIN_INT8, Precision
 from tensordrift.recomputing.tally import PLAIN
 from tensordrift.settings import Rules
 from tensordrift.tensors import dtypes
@@ -62,7 +62,8 @@ class Recomputed(Table):
         if round_off := _TF32 if shared.precision == TFLOAT32 else dtypes.round_off(shared.precision):
             return np.where(covered, self.rounding_in(round_off, shared.truncates), 0)
         # Integers have no round-off, so they explain only the error that they were found to give.
-        return np.where(covered & self._rounds_to(shared.precision), self.error, 0)
+        fits = self._rounds_to(shared.precision) | self.among("local_precision", WITHIN_INT8)
+        return np.where(covered & fits, self.error, 0)
 
     def _rounds_to(self, precision: str) -> Flags:
         # A tensor with no outliers looks as if each token had a scale of its own.
@@ -79,6 +80,7 @@ class Recomputed(Table):
         rounds |= self.among("local_precision", TFLOAT32, "float16")
         truncates = (truncates | self.among("local_precision", TRUNCATED)) & ~rounds
         others = self.words("local_precision", self.has("local_precision")) - {TFLOAT32, "float16", TRUNCATED}
+        others -= {WITHIN_INT8}
         if np.count_nonzero(self.among("local_precision", INT8_BY_TENSOR)) > _MANY * self.is_product[is_forward].sum():
             others -= {"int8"}
         ways = {name: self._rounds_to(name) for name in sorted(others, reverse=True)} | {TFLOAT32: rounds | truncates}
