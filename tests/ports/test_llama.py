@@ -191,3 +191,18 @@ def test_gradients_and_updates_go_with_their_weights(auto, tmp_path):
     model.embed.weight.register_hook(lambda gradient: gradient.flip(0))
     run = auto(llama.train(tmp_path / "gradient", Renamed(model), steps=1), golden)
     assert run.first_fault.tensor == "Module.net.embed.Embedding.parameters_grad.0.weight"
+
+
+def test_a_norm_that_is_folded_into_a_convolution_is_no_wrong_weight(auto, tmp_path):
+    torch.manual_seed(0)
+    pairs = [(torch.nn.Conv2d(8, 8, 3, padding=1), torch.nn.BatchNorm2d(8).eval()) for _ in range(3)]
+    for _, norm in pairs:
+        norm.weight.data.uniform_(0.8, 1.2)
+        norm.bias.data.normal_()
+    image = torch.randn(2, 8, 6, 6)
+    golden = reference.run(torch.nn.Sequential(*(each for pair in pairs for each in pair)), image, tmp_path / "golden")
+    folded = torch.nn.Sequential(*(torch.nn.utils.fuse_conv_bn_eval(conv.eval(), norm) for conv, norm in pairs)).half()
+    assert auto(reference.run(folded, image.half(), tmp_path / "healthy"), golden).verdict == "pass"
+    folded[1].bias.data += 0.1
+    run = auto(reference.run(folded, image.half(), tmp_path / "faulty"), golden)
+    assert run.first_fault.op == "Module.1.Conv2d.forward.0"

@@ -7,7 +7,7 @@ import yaml
 import tensordrift
 from tensordrift.pipeline.request import Request
 from tests.conftest import IN_PROCESS
-from tests.dumps import forward, normal, rows_of, write_msprobe, write_npy
+from tests.dumps import BF16, forward, normal, rows_of, write_msprobe, write_npy
 
 LAYERS, TOKENS, WIDTH = 5, 6, 24
 
@@ -231,3 +231,18 @@ def test_a_nightly_job_and_a_flow_take_the_word(cli, tmp_path):
     assert cli("nightly", tmp_path / "suite.yaml", "--direct").code == 0
     paths = {side: str(tmp_path / "golden") for side in ("target", "golden")}
     assert Request.of_flow(**paths, mapping=["auto"], shards=None).mapping == ("auto",)
+
+
+def test_ordinary_tokens_that_are_wrong_do_not_hide_behind_a_massive_one(auto):
+    def run(noise, fault=0.0):
+        x, found = normal(16, 64), {}
+        x[0, 3] = 3000
+        for layer in range(4):
+            x = x + normal(16, 64, seed=layer + 1) * np.float32(0.3 - fault * (layer == 2))
+            x = x + normal(16, 64, seed=layer + 9) * np.float32(noise)
+            found[layer, "out"] = x.astype(BF16) if noise else x
+        return found
+
+    golden = plainly(run(0))
+    assert auto(renamed(run(0.003)), golden).verdict == "pass"
+    assert auto(renamed(run(0.003, fault=0.2)), golden).first_fault.tensor == "h2/out_out"

@@ -25,6 +25,7 @@ _WRONG_WEIGHT = 0.4  # a scale or an offset that no drift in training gives a we
 _BEST_LOGIT = 4  # standard deviations above the mean
 _FEWEST_NATS = 0.1  # less is left to the other checks
 _REQUANTISED = 0.01  # of a norm: rounding a result to 8 bits changes it less
+_HIDDEN = 2  # times: the tokens are so much further off than the whole
 _RISE = 1.5  # times: a pattern counts only if the error of the whole has grown too
 
 
@@ -141,8 +142,14 @@ def worst_token(run: Facts, tolerance: Tolerance) -> Outcome:
     np.maximum(run.noise.bound, errors.mean_token, out=before, where=run.is_blind)
     # Among the tokens of many calls, one that is wholly wrong leaves the error of the whole as it was.
     has_grown = (tolerance.error > _RISE * tolerance.expected) | (rows.has("by_samples") & ~rows.is_backward)
-    applies = _shows_pattern(run) & ~rows.is_summed & ~rows.is_weight & has_grown
-    return Outcome(applies, errors.worst_token, run.rules.margins.gain * _TOKEN * before)
+    limit = run.rules.margins.gain * _TOKEN * before
+    # Behind a few huge tokens, all the others may be wrong. Their error is handed on, so it answers to `growth` too.
+    ordinary, grown = errors.of_ordinary_tokens() * tolerance.share, growth(run, tolerance).limit
+    grown = np.maximum(tolerance.widened(Check.GROWTH, grown), np.maximum(tolerance.limit, run.noise.bound))
+    is_hidden = (ordinary > grown) & (ordinary > errors.worst_token / 2) & (tolerance.error < ordinary / _HIDDEN)
+    np.minimum(limit, grown, out=limit, where=is_hidden)
+    applies = _shows_pattern(run) & ~rows.is_summed & ~rows.is_weight & (has_grown | is_hidden)
+    return Outcome(applies, errors.worst_token, limit)
 
 
 def worst_element(run: Facts, tolerance: Tolerance) -> Outcome:

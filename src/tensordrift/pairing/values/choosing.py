@@ -6,14 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensordrift.pairing.mapping.sightings import Sighting
-from tensordrift.pairing.values.course import Course
+from tensordrift.pairing.values.course import CLOSE, STANDS_OUT, Course, folded_weights
 from tensordrift.pairing.values.families import Families, Line
 from tensordrift.pairing.values.forms import SUM, Form
 from tensordrift.pairing.values.nearest import Match
 from tensordrift.pairing.values.rules import Rule, Rules
 from tensordrift.pairing.values.sketches import End, Sketches, distance
-
-CLOSE = 0.25  # a distance that no chance gives
 
 
 class Claims:
@@ -50,7 +48,8 @@ class Choice:
         self.pairs: list[Match] = []
         self.refuted: list[Match] = []  # the first of each rule that would pair tensors which only look alike
         self._rules = Rules(Families(ours.sightings), Families(theirs.sightings), keeps_order=not self.has_activations)
-        self._matched = {match.ours: match.theirs for match in matches}, {match.theirs: match.ours for match in matches}
+        self._matched = {match.ours: match for match in matches}, {match.theirs: match for match in matches}
+        self._folded = folded_weights(ours.sightings, theirs.sightings, matches)
         self._dropped: set[tuple[End, End]] = set()
 
     def entries(self) -> list[dict[str, Any]]:
@@ -82,8 +81,8 @@ class Choice:
     def choose(self, matches: Sequence[Match], within: float = math.inf) -> None:
         """Add the rules that these matches bear out. Those with the nearest matches are the surest, and come first."""
 
-        def strength(item: tuple[Rule, list[Match]]) -> tuple[bool, float]:
-            return item[0].is_forced, sum(min(match.cost, 10) ** -2 for match in item[1])
+        def strength(item: tuple[Rule, list[Match]]) -> tuple[bool, float, int]:
+            return item[0].is_forced, sum(min(match.cost, 10) ** -4 for match in item[1]), len(item[1])
 
         for rule, votes in sorted(self._rules.votes(matches).items(), key=strength, reverse=True):
             if not (votes := list(filter(self._is_open, votes))):
@@ -103,6 +102,8 @@ class Choice:
         self._add(Rule(match.ours.name, match.theirs.name, (match.ours.form, match.theirs.form)), [match], True)
 
     def _is_open(self, match: Match) -> bool:
+        if match.ours.name in self._folded[0] or match.theirs.name in self._folded[1]:
+            return False
         return (match.is_certain or match.ends not in self._dropped) and self.are_free(*match.ends)
 
     def _borne_out(self, rule: Rule, votes: Sequence[Match]) -> tuple[list[Match], bool] | None:
@@ -124,11 +125,8 @@ class Choice:
                 against, is_whole = against + 1, False
             else:
                 match = self.match(ours, theirs)
-                is_stray, is_elsewhere = (
-                    self.course.is_stray(ours.name, match.distance),
-                    self._is_elsewhere(ours, theirs),
-                )
-                against += is_stray or is_elsewhere
+                is_elsewhere = self._is_elsewhere(match)
+                against += is_elsewhere or self.course.is_stray(ours.name, match.distance)
                 # A layer may be named otherwise than the rest, as one with a further branch is.
                 if is_elsewhere and self.course.is_harmless(ours.name, match.distance):
                     is_whole = False
@@ -138,11 +136,11 @@ class Choice:
                 return None
         return (pairs, is_whole) if pairs and (is_whole or not rule.is_forced) else None
 
-    def _is_elsewhere(self, ours: End, theirs: End) -> bool:
-        """Return whether either has another tensor as its match or its partner."""
-        firsts = self.ours.sightings[ours.name].first, self.theirs.sightings[theirs.name].first
-        matched = self._matched[0].get(End(firsts[0], ours.form)), self._matched[1].get(End(firsts[1], theirs.form))
-        return any(end and end.name != first for end, first in zip(matched, firsts[::-1], strict=True))
+    def _is_elsewhere(self, pair: Match) -> bool:
+        """Return whether either tensor has a match that is much nearer."""
+        sides = zip(self._matched, (self.ours.sightings, self.theirs.sightings), pair.ends, strict=True)
+        matches = (matched.get(End(sightings[end.name].first, end.form)) for matched, sightings, end in sides)
+        return any(each and each.distance < pair.distance / STANDS_OUT for each in matches)
 
     def _add(self, rule: Rule, pairs: list[Match], is_whole: bool) -> None:
         is_general = is_whole and len(pairs) > 1

@@ -8,11 +8,14 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from statistics import median
 
+from tensordrift.ops import lookup
 from tensordrift.pairing.mapping.sightings import Sighting, Sightings
-from tensordrift.pairing.values.families import layer_of
+from tensordrift.pairing.values.families import Skeleton, layer_of, skeleton
 from tensordrift.pairing.values.nearest import Match
 from tensordrift.tensors import dtypes
+from tensordrift.vocabulary import Role
 
+CLOSE = 0.25  # a distance that no chance gives
 STANDS_OUT = 4  # times
 _BEFORE, _AFTER, _LAYER = 3, 7, 12  # matches
 _FLOAT32 = 1e-5  # what sums in another order add up to
@@ -45,6 +48,23 @@ class Course:
     def _after(self, own: Sighting, skipped: int = 0) -> float | None:
         at = bisect_right(self._times, own.time) + skipped
         return max(median(later), self.floor) if (later := self._distances[at : at + _AFTER]) else None
+
+
+def folded_weights(ours: Sightings, theirs: Sightings, matches: Sequence[Match]) -> tuple[set[str], set[str]]:
+    """Return each side's weights that have a norm folded in: a product of their family gives the other side's norm."""
+    families: tuple[set[Skeleton], set[Skeleton]] = set(), set()
+    for match in matches:
+        pair = ours[match.ours.name], theirs[match.theirs.name]
+        for at, side in enumerate((ours, theirs)) if all(each.tensor.role is Role.OUTPUT for each in pair) else ():
+            if lookup.is_a(pair[at].op.type, "product", "convolution") and lookup.is_a(pair[1 - at].op.type, "norm"):
+                families[at].update(
+                    map(skeleton, side.of_op(pair[at].op, Role.PARAMETER)) if match.distance < CLOSE else ()
+                )
+    own, other = (
+        {name for name, seen in side.items() if seen.is_weight and skeleton(seen) in found}
+        for side, found in zip((ours, theirs), families, strict=True)
+    )
+    return own, other
 
 
 def _time(pair: tuple[Sighting, Sighting, float]) -> int:

@@ -7,7 +7,8 @@ from tensordrift.formats.records import Trace
 from tensordrift.pairing.mapping.entries import MappingFile
 from tensordrift.pairing.mapping.sightings import Sightings
 from tensordrift.pairing.values import leftovers, names
-from tensordrift.pairing.values.choosing import CLOSE, Choice
+from tensordrift.pairing.values.choosing import Choice
+from tensordrift.pairing.values.course import CLOSE
 from tensordrift.pairing.values.frontier import find_frontier
 from tensordrift.pairing.values.nearest import find_matches
 from tensordrift.pairing.values.sketches import Sketches
@@ -31,10 +32,10 @@ def learn(target: Trace, golden: Trace) -> Learnt:
         matches = names.without_crossed(ours, theirs, matches)
     # From the surest evidence to the least sure.
     choice.choose(matches, within=CLOSE)
-    for evidence in leftovers.by_parts, leftovers.by_weights, leftovers.by_owners:
+    for evidence in leftovers.by_parts, leftovers.by_matrices, leftovers.by_owners:
         choice.choose(list(evidence(choice)))
     choice.choose(matches)
-    for evidence in leftovers.by_outputs, leftovers.by_owners, leftovers.by_names:
+    for evidence in leftovers.by_vectors, leftovers.by_outputs, leftovers.by_owners, leftovers.by_names:
         choice.choose(list(evidence(choice)))
     for match in leftovers.results(choice):
         choice.add(match)

@@ -18,12 +18,24 @@ from tensordrift.tensors.boxes import squeezed
 from tensordrift.vocabulary import Role
 
 
-def by_weights(choice: Choice) -> Iterator[Match]:
-    """Yield the inputs and outputs of ops that hold the same weights. Those do not depend on any fault upstream."""
+def by_matrices(choice: Choice) -> Iterator[Match]:
+    """Yield the inputs and outputs of ops that hold the same matrix. That does not depend on any fault upstream."""
+    return _by_weights(choice, of_matrices=True)
+
+
+def by_vectors(choice: Choice) -> Iterator[Match]:
+    """Yield the same for other weights. That is less sure: in a graph, a norm's weight is only of its last step."""
+    return _by_weights(choice, of_matrices=False)
+
+
+def _by_weights(choice: Choice, of_matrices: bool) -> Iterator[Match]:
     for match in list(choice.pairs):
         own, other = choice.ours.sightings[match.ours.name], choice.theirs.sightings[match.theirs.name]
-        if own.tensor.role is other.tensor.role is Role.PARAMETER:
-            is_same = match.distance < STANDS_OUT * choice.course.floor and len(squeezed(own.view.shape)) > 1
+        if (
+            own.tensor.role is other.tensor.role is Role.PARAMETER
+            and (len(squeezed(own.view.shape)) > 1) == of_matrices
+        ):
+            is_same = of_matrices and match.distance < STANDS_OUT * choice.course.floor
             yield from _alike(choice, own, other, Role.INPUT, is_certain=is_same)
             yield from _alike(choice, own, other, Role.OUTPUT, fused=match)
 

@@ -22,6 +22,7 @@ _CHANCE = 5.5  # standard deviations of the correlation of unrelated sketches
 _NEAR_BY_STEPS = np.array([0, 0.5, 0.85])  # the least correlation: among many forms, one fits a little by chance
 _A_STEP = 0.5  # what a step adds to a match's distance, as a share of it
 _A_SCALE = 0.2  # the distance that another scale or offset counts for, however large it is
+_OF_PEAKS = 0.25  # the distance that a factor of e between two peaks counts for
 _BLOCK, _TABLES = 1024, 3
 
 
@@ -84,6 +85,7 @@ class _Rows(NamedTuple):
     values: Array
     steps: Array
     is_discrete: Array
+    peaks: Array  # as logarithms, or NaN
 
 
 def _mutual(ours: Sketches, theirs: Sketches, our_ends: Sequence[End], their_ends: Sequence[End]) -> list[Match]:
@@ -129,9 +131,9 @@ def _rows(side: Sketches, ends: Sequence[End]) -> _Rows:
     kept = [each for each, flag in zip(copies.values(), varies, strict=True) if flag]
     steps = np.array([min(_steps(end.form) for end in each) for each in kept])
     is_discrete = np.array([dtypes.is_discrete(side.sightings[each[0].name].view.dtype) for each in kept], bool)
-    return _Rows(
-        [[end for end in each if end.name == each[0].name] for each in kept], values[varies], steps, is_discrete
-    )
+    peaks = np.log([side.peak(each[0]) or np.nan for each in kept])
+    ends_of_firsts = [[end for end in each if end.name == each[0].name] for each in kept]
+    return _Rows(ends_of_firsts, values[varies], steps, is_discrete, peaks)
 
 
 def _nearest(ours: _Rows, theirs: _Rows, samples: int) -> Iterator[Match]:
@@ -152,7 +154,9 @@ def _nearest(ours: _Rows, theirs: _Rows, samples: int) -> Iterator[Match]:
         least_near = np.minimum(np.maximum(_CHANCE / math.sqrt(samples), _NEAR_BY_STEPS[np.minimum(steps, 2)]), 0.999)
         is_near = np.where(is_exact, apart < EXACT, correlation > least_near)
         unscaled = np.sqrt(2 * np.maximum(1 - correlation, 0)) + _A_SCALE
-        costs = (np.minimum(apart, unscaled) + EXACT) * (1 + _A_STEP * steps)
+        # A norm's inner steps differ from its input mostly in the massive activations.
+        by_peaks = _OF_PEAKS * np.nan_to_num(ours.peaks[rows, None] - theirs.peaks[columns])
+        costs = (np.minimum(np.hypot(apart, by_peaks), unscaled) + EXACT) * (1 + _A_STEP * steps)
         costs[~(is_near & fit[np.ix_(codes[0][rows], codes[1][columns])])] = np.inf
         for side, (own, other, table) in enumerate(((rows, columns, costs), (columns, rows, costs.T))):
             is_better = table.min(1) < least[side][own]

@@ -30,6 +30,7 @@ class Sketches:
 
     def __init__(self, sightings: Sightings) -> None:
         self.sightings, self._samples = sightings, dict[End, Array]()
+        self._peaks: dict[str, float] = {}
         self.addends = _addends(sightings)
 
     def read(self, name: str, forms: Iterable[Form]) -> None:
@@ -37,7 +38,8 @@ class Sketches:
         seen = self.sightings[name]
         if wanted := [form for form in forms if form != SUM and (seen.first, form) not in self._samples]:
             positions = np.concatenate([_positions(form, seen.view.shape) for form in wanted])
-            samples = _sampled(seen.view, positions).reshape(-1, SAMPLES)
+            values, self._peaks[seen.first] = _sampled(seen.view, positions, finds_peak=seen.is_activation)
+            samples = values.reshape(-1, SAMPLES)
             self._samples |= {End(seen.first, form): each for form, each in zip(wanted, samples, strict=True)}
 
     def of(self, end: End) -> Array:
@@ -45,6 +47,10 @@ class Sketches:
             return self.of(End(end.name)) + self.of(End(self.addends[end.name]))
         self.read(end.name, [end.form])
         return self._samples[End(self.sightings[end.name].first, end.form)]
+
+    def peak(self, end: End) -> float:
+        """Return an activation's largest absolute value, which the samples miss; 0 if that of the form is unknown."""
+        return self._peaks[self.sightings[end.name].first] if end.form.kind in ("", "transpose", "rotary") else 0
 
     def count(self, end: End) -> int:
         """Return its number of elements; 0 if the tensor has no such form."""
@@ -87,16 +93,24 @@ def _positions(form: Form, shape: Shape) -> Array:
     return sources(form, shape, np.resize(chosen, SAMPLES))
 
 
-def _sampled(view: View, positions: Array) -> Array:
-    """Return the values at row-major positions. Masks, NaN, Inf and a damaged file read as 0."""
-    found, order = np.zeros(len(positions), np.float32), np.argsort(positions)
+def _sampled(view: View, positions: Array, finds_peak: bool) -> tuple[Array, float]:
+    """Return the values at row-major positions, and the peak or 0. Masks, NaN, Inf and a damaged file read as 0."""
+    found, order, peak = np.zeros(len(positions), np.float32), np.argsort(positions), 0.0
     rising = positions[order]
     try:
         for box, start in Chunks.of(view.shape):
             first, stop = np.searchsorted(rising, [start, start + math.prod(extent(box))])
-            if first < stop:
+            if first < stop or finds_peak:
                 with np.errstate(all="ignore"):
-                    found[order[first:stop]] = view.read(box).reshape(-1)[rising[first:stop] - start].real
+                    values = view.read(box).reshape(-1)
+                    found[order[first:stop]] = values[rising[first:stop] - start].real
+                    if finds_peak:
+                        wide = values.astype(np.float32, copy=False)
+                        peak = max(peak, float(np.abs(_unmasked(np.array([wide.min(), wide.max()]))).max()))
     except (UnreadableError, OSError):
-        return np.zeros_like(found)
-    return np.where(np.isfinite(found) & (found > _MASK), found, 0)
+        return np.zeros_like(found), 0
+    return _unmasked(found), peak
+
+
+def _unmasked(values: Array) -> Array:
+    return np.where(np.isfinite(values) & (values > _MASK), values, 0)
