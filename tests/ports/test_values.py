@@ -236,7 +236,7 @@ def test_a_nightly_job_and_a_flow_take_the_word(cli, tmp_path):
 def test_ordinary_tokens_that_are_wrong_do_not_hide_behind_a_massive_one(auto):
     def run(noise, fault=0.0):
         x, found = normal(16, 64), {}
-        x[0, 3] = 3000
+        x[0] *= 200
         for layer in range(4):
             x = x + normal(16, 64, seed=layer + 1) * np.float32(0.3 - fault * (layer == 2))
             x = x + normal(16, 64, seed=layer + 9) * np.float32(noise)
@@ -245,4 +245,5 @@ def test_ordinary_tokens_that_are_wrong_do_not_hide_behind_a_massive_one(auto):
 
     golden = plainly(run(0))
     assert auto(renamed(run(0.003)), golden).verdict == "pass"
+    fault = auto(renamed(run(0.003, fault=0.2)), golden).first_fault
     assert auto(renamed(run(0.003, fault=0.2)), golden).first_fault.tensor == "h2/out_out"
