@@ -245,5 +245,4 @@ def test_ordinary_tokens_that_are_wrong_do_not_hide_behind_a_massive_one(auto):
 
     golden = plainly(run(0))
     assert auto(renamed(run(0.003)), golden).verdict == "pass"
-    fault = auto(renamed(run(0.003, fault=0.2)), golden).first_fault
     assert auto(renamed(run(0.003, fault=0.2)), golden).first_fault.tensor == "h2/out_out"
