@@ -142,7 +142,7 @@ class Engine(nn.Module):
         for block in self.blocks:
             hidden, residual = block(positions, hidden, residual)
         hidden = self.final_norm(hidden, residual)[0]
-        return self.head(hidden[-1:] if self.last_only else hidden)[0]
+        return self.head(hidden[positions.roll(-1) == 0] if self.last_only else hidden)[0]
 
 
 def run(setup, sequences, folder, dtype=torch.float32, last_only=False, **keywords):

@@ -92,9 +92,9 @@ def test_other_inputs_and_other_weights_never_pass(port, model, auto, tmp_path):
     assert auto(target, reference.run(reference.Llama(seed=1), IDS, tmp_path / "unrelated")).verdict == "fail"
 
 
-@pytest.mark.parametrize("last_only", [False, True])
-def test_packed_sequences_pair_with_a_batch(last_only, model, auto, tmp_path):
-    ids = reference.tokens(shape=(1 if last_only else 3, 9))
+@pytest.mark.parametrize(("count", "last_only"), [(3, False), (3, True), (1, True)])
+def test_packed_sequences_pair_with_a_batch(count, last_only, model, auto, tmp_path):
+    ids = reference.tokens(shape=(count, 9))
     golden, setup = reference.run(model, ids, tmp_path / "golden"), replace(model.setup(), bug="gelu", where=1)
     assert auto(engine.run(model.setup(), ids, tmp_path / "healthy", last_only=last_only), golden).verdict == "pass"
     run = auto(engine.run(setup, ids, tmp_path / "faulty", last_only=last_only), golden)

@@ -27,10 +27,11 @@ def pair_across(target: Trace, golden: Trace, rules: Sequence[TensorRule], idle:
     pairs.spread([_alike(ours, theirs) for op in ruled for ours, theirs in op.tensors if ours and theirs])
     ops = [pairs.of_target(op) for op in ruled if op.target]
     after: dict[int, list[OpPair]] = defaultdict(list)
-    places, at = {theirs.name: at for at, op in enumerate(ops) for _, theirs in op.tensors if theirs}, -1
+    places, at = {g.name: at for at, op in reversed([*enumerate(ops)]) for _, g in op.tensors if g}, -1
     for op in (op for op in ruled if op.golden):
         assert op.golden
-        at = next((places[each.name] for each in reversed(op.golden.tensors) if each.name in places), at)
+        outputs = (each.name for each in reversed(op.golden.tensors) if each.role is Role.OUTPUT)
+        at = next((places[name] for name in outputs if name in places), at)
         if left := [(None, pairs.left(each)) for _, each in op.tensors if each and each.name not in places]:
             after[at].append(op._replace(tensors=left))
     paired = Paired([*after[-1], *(each for at, op in enumerate(ops) for each in (op, *after[at]))], target.ordered)

@@ -74,6 +74,8 @@ def feed(one: Pass) -> Feed | None:
     rows, columns = tokens.shape
     masks = (_mask(each, rows, columns) for each in one.inputs.values() if "mask" in (each.slot or each.name))
     positions = next((views[word] for word in _POSITIONS if word in views), None)
+    if not positions and len(ids.shape) == 1:
+        positions = next((view for view in samples if view is not ids and _counts_packed(view, columns)), None)
     for start in (one.inputs[word] for word in _STARTS if word in one.inputs and not positions):
         positions = held(int(start.scalar) + np.arange(columns)) if start.scalar and start.scalar.isdecimal() else None
     return Feed(
@@ -120,6 +122,15 @@ def _positions(view: View | None, rows: int, columns: int) -> Array | None:
     if view is None or "int" not in view.dtype or view.shape not in ((columns,), (1, columns), (rows, columns)):
         return None
     return np.broadcast_to(view.read_all().astype(np.int64), (rows, columns))
+
+
+def _counts_packed(view: View, columns: int) -> bool:
+    """Return whether an input of no known name holds the positions of packed sequences: each counts up from 0."""
+    if "int" not in view.dtype or view.shape != (columns,):
+        return False
+    numbers = view.read_all().astype(np.int64)
+    rises, restarts = np.diff(numbers) == 1, numbers[1:] == 0
+    return bool(numbers[0] == 0 and (rises | restarts).all() and restarts.any() and 2 * rises.sum() > columns)
 
 
 def _lengths(views: dict[str, View], rows: int, columns: int) -> tuple[int, ...]:

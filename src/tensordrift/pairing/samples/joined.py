@@ -1,5 +1,6 @@
 """Both runs as single passes over the tokens that they share."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ from tensordrift.pairing.samples.sides import Run
 from tensordrift.pairing.samples.tokens import Tokens
 from tensordrift.pairing.shards.gathering import Ranks
 from tensordrift.pairing.weights import part_of
+from tensordrift.tensors.boxes import Shape
 from tensordrift.tensors.transforms import scale
 from tensordrift.tensors.views import Array
 from tensordrift.vocabulary import Phase, Role
@@ -117,10 +119,24 @@ class Joined:
             for name in named.keys() - choices.keys():
                 layout = next(iter(joiner.layouts(named[name])), None)
                 choices[name] = layout, self._some(joiner.rows(layout) >= 0) if layout else None
+        partnered = {*self._partners}, {*self._partners.values()}
+        for at in 0, 1:
+            self._keep_to(found[at], found[1 - at], partnered[at], self._joiners[at])
         self.rows = {
             name: self._all if chosen is None else chosen for name, (layout, chosen) in found[0].items() if layout
         }
         return found
+
+    def _keep_to(self, own: dict[str, _Choice], other: dict[str, _Choice], partnered: set[str], joiner: Joiner) -> None:
+        """Cut tensors with no named partner to the tokens that the other side has of their width, as of logits."""
+        tokens: dict[Shape, list[Array | None]] = defaultdict(list)
+        for layout, chosen in other.values():
+            if layout:
+                tokens[layout.features].append(chosen)
+        few = {width: each[0] for width, each in tokens.items() if all(chosen is not None for chosen in each)}
+        for name, (layout, _) in own.items():
+            if layout and name not in partnered and (kept := few.get(layout.features)) is not None:
+                own[name] = layout, kept[joiner.rows(layout)[kept] >= 0]
 
     def _whole_losses(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """Return each side's losses by name. In training, the gradients show them better."""
