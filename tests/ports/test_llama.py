@@ -69,6 +69,11 @@ def test_a_bug_is_named_first_in_any_layer_or_in_all(port, bug, where, model, go
     assert is_found(setup, run.first_fault.tensor), run.first_fault
 
 
+def test_tensors_that_have_each_others_values_get_a_note(model, golden, auto, tmp_path):
+    run = auto(arrays.run(np, replace(model.setup(), bug="k_and_v_swapped"), IDS, tmp_path / "target"), golden)
+    assert any(note.startswith("block_1.k has the values of the golden's") and "v_proj" in note for note in run.notes)
+
+
 def test_the_saved_mapping_is_short_and_gives_the_same_rows(saved, model, golden, auto, compare_only, tmp_path):
     target = engine.run(model.setup(), IDS, tmp_path / "target")
     learnt = auto(target, golden)

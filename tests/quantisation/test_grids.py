@@ -6,7 +6,7 @@ import pytest
 
 from tensordrift.metrics.grids import fit
 from tensordrift.tensors.quantised import dequantised, on_grid
-from tensordrift.tensors.transforms import permute
+from tensordrift.tensors.transforms import crop, permute
 from tests.dumps import BF16, normal, view_of
 
 # Rows differ in size and have outliers, as trained ones do.
@@ -145,3 +145,17 @@ def test_no_grid_excuses_a_weight_that_it_has_wrecked():
     step = golden.max() / 7
     view = dequantised(view_of(np.rint(golden / step)), view_of(step), block=golden.shape, kind="int4")
     assert "little is left" in fit(view, view_of(golden)).grid_cause
+
+
+def test_a_part_of_a_fused_weight_is_held_to_the_scale_of_the_whole():
+    part = (slice(0, 8), slice(0, 320))
+    assert np.abs(GOLDEN[part]).max() < 0.6 * np.abs(GOLDEN).max()
+
+    def ratio(wider=1.0, factor=1.0):
+        fused = values(*quantised("int8", GOLDEN.size, wider=wider)) * np.float32(factor)
+        found = fit(crop(view_of(fused), part), view_of(GOLDEN[part]))
+        return found.grid, found.grid_ratio <= 1
+
+    assert ratio() == ("int8 by tensor", True)
+    assert ratio(factor=1.1) == ("int8 by tensor", False)
+    assert ratio(wider=2)[0] == "int7 by tensor"

@@ -12,7 +12,7 @@ import numpy as np
 
 from tensordrift.tensors import dtypes
 from tensordrift.tensors.boxes import Chunks
-from tensordrift.tensors.grid_finding import held_in, recognised
+from tensordrift.tensors.grid_finding import held_in, recognised, recognised_in_whole, whole_of
 from tensordrift.tensors.quantised import Codes, Grid, grid_of
 from tensordrift.tensors.views import Array, View
 
@@ -62,13 +62,18 @@ class _Tile(NamedTuple):
 def fit(target: View, golden: View) -> Fit | None:
     """Return how well a weight's grid explains its error, or None if it lies on none. The views have one shape."""
     declared, is_scaled = grid_of(target), True
-    if not declared and (found := recognised(target)):
+    if not declared and (found := recognised_in_whole(target) or recognised(target)):
         target, is_scaled = found
     if not (grid := grid_of(target)) or not (codes := Codes.of(grid.codes)) or not math.prod(target.shape):
         return None
     held = target.dtype, golden.dtype, "float32" if declared else held_in(target)
     round_off = min(max(map(dtypes.round_off, held)), dtypes.round_off("bfloat16"))
     blocks = _blocks(target, golden, grid)
+    if (fused := whole_of(target)) is not target and (of_whole := grid_of(fused)):
+        # A scale may serve the other parts of a fused weight too, which answer for their own values.
+        shared = _blocks(fused, fused, of_whole)
+        is_beyond = (shared.high > blocks.high) | (shared.low < blocks.low)
+        np.maximum(blocks.reach, shared.reach, out=blocks.reach, where=is_beyond & (blocks.low <= blocks.high))
     if not is_scaled:
         blocks.reach[:], round_off = codes.largest, dtypes.round_off(golden.dtype)
     is_searched = bool(declared) and not grid.scales and 0 < codes.bits < 8

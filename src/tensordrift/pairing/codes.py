@@ -1,6 +1,5 @@
 """Weights that the target holds as codes, with scales and zero points beside them, where the golden holds floats."""
 
-import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -16,7 +15,7 @@ from tensordrift.tensors import dtypes
 from tensordrift.tensors.boxes import Shape, middle, tile_shape
 from tensordrift.tensors.casts import reinterpret
 from tensordrift.tensors.decoded import nibbles
-from tensordrift.tensors.quantised import block_along, dequantised
+from tensordrift.tensors.quantised import block_for, dequantised
 from tensordrift.tensors.taken import held
 from tensordrift.tensors.transforms import scale
 from tensordrift.tensors.views import View
@@ -88,7 +87,7 @@ def _weight(parts: Parts, shape: Shape | None) -> Tensor | None:
             codes, zeros = _unpacked(reinterpret(codes, "uint8"), shape, zeros)
         dtype = scales.dtype if scales.dtype in ("bfloat16", "float16") else "float32"
         # A byte may hold fewer bits, so the grid is left to be recognised.
-        view = scale(dequantised(codes, scales, zeros, block=_block(codes.shape, scales.shape), dtype=dtype), 1)
+        view = scale(dequantised(codes, scales, zeros, block=block_for(codes.shape, scales.shape), dtype=dtype), 1)
         name, slot = (re.sub(r"[^.]+$", "weight", each) for each in parts["codes"][:2])
         return parts["codes"]._replace(name=name, slot=slot, dtype=dtype, shape=view.shape, view=view, statistics=None)
     return None
@@ -101,11 +100,3 @@ def _unpacked(packed: View, shape: Shape, zeros: View | None) -> tuple[View, Vie
         return unsigned, zeros
     is_signed = np.abs(signed.read(middle(shape, tile_shape(shape, _SAMPLE)))).mean() < 4
     return (signed, None) if is_signed else (unsigned, held(np.array(8, np.float32)))
-
-
-def _block(shape: Shape, scales: Shape) -> Shape:
-    if len(scales) != len(shape):
-        return block_along(shape, scales, 0 if math.prod(scales) == shape[0] else -1)
-    # Where the last block is short, blocks are taken to be a power of two long.
-    pairs = zip(shape, scales, strict=True)
-    return tuple([size // count if size % count == 0 else 1 << (size // count).bit_length() for size, count in pairs])

@@ -15,6 +15,8 @@ _SPELLINGS = {
     "v": "wv|value",
     "o": "wo|out|output|lm_head|head",
     "embed": "wte|embd|emb|embeddings?",
+    "encoder": "enc",
+    "decoder": "dec",
     "attn": "att|attention",
     "mlp": "ffn|feed_forward",
     "weight": "kernel|scale|gamma",

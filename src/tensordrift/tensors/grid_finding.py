@@ -5,19 +5,20 @@ must be whole steps apart. That is tried on a few blocks of each likely shape.
 """
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from tensordrift.tensors import dtypes
 from tensordrift.tensors.boxes import Box, Chunks, Shape, middle, tile_shape
-from tensordrift.tensors.quantised import Codes, block_along, on_grid
-from tensordrift.tensors.transforms import crop, reshape
+from tensordrift.tensors.quantised import TILE, Codes, block_along, on_grid
+from tensordrift.tensors.transforms import Derived, crop, reshape
 from tensordrift.tensors.views import Array, View
 
 # The coarsest first, as their values lie on finer grids too.
 KINDS = (*(f"int{bits}" for bits in range(2, 9)), "float8_e5m2", "float8_e4m3fn", "float8_e4m3fnuz")
-_GROUPS, _TILE = (256, 128, 64, 32, 16), 128
+_GROUPS = 256, 128, 64, 32, 16
 _BLOCKS, _VALUES = 12, 64  # that are sampled; and distinct ones of each block
 _SEEN = 1 << 14  # elements of a block that those are chosen from
 _MOST = 0.7  # of the sampled blocks must fit
@@ -55,6 +56,24 @@ def recognised(weight: View) -> Recognised | None:
     return best
 
 
+def recognised_in_whole(part: View) -> Recognised | None:
+    """Return a part of a fused weight on the grid of the whole, whose extremes it may lack."""
+    if (fused := whole_of(part)) is part or not (found := recognised(fused)):
+        return None
+
+    def cut(view: View) -> View:
+        return replace(view, source=cut(view.source)) if view is not fused and isinstance(view, Derived) else found.view
+
+    return found._replace(view=cut(part))
+
+
+def whole_of(view: View) -> View:
+    """Return the largest view that this was cut out of; or else itself."""
+    if not (isinstance(view, Derived) and view.only_moves):
+        return view
+    return fused if math.prod((fused := whole_of(view.source)).shape) > math.prod(view.shape) else view
+
+
 def held_in(weight: View) -> str:
     """Return the narrowest of its own dtype and the 16-bit ones that holds a weight's values. It may be widened."""
     values = weight.read(middle(weight.shape, tile_shape(weight.shape, _SEEN))).astype(np.float32)
@@ -68,7 +87,7 @@ def _layouts(weight: View) -> list[tuple[View, Shape]]:
     shape, last = weight.shape, len(weight.shape) - 1
     blocks = [shape, *(block_along(shape, shape, axis) for axis in (0, last))]
     blocks += [block_along(shape, shape, axis, size) for axis in (last, last - 1) for size in (shape[axis], *_GROUPS)]
-    blocks += [(*[1] * (last - 1), _TILE, _TILE)]
+    blocks += [(*[1] * (last - 1), TILE, TILE)]
     found = [(weight, block) for block in dict.fromkeys(tuple(map(min, each, shape)) for each in blocks)]
     # Groups may also run on from row to row.
     found += [(reshape(weight, (-1,)), (size,)) for size in _GROUPS if shape[-1] % size]

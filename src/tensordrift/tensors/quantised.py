@@ -20,6 +20,8 @@ from tensordrift.tensors.views import Array, View
 
 _FLOAT_CODES = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz", dtypes.FLOAT4)
 
+TILE = 128  # the usual side of a square block
+
 
 class Grid(NamedTuple):
     """What a dump declares of a quantised weight. The views have the weight's shape."""
@@ -119,6 +121,19 @@ def block_along(shape: Shape, scales: Shape, axis: int = 0, group: int = 0) -> S
         return tuple([max(size, 1) for size in shape])
     axis = normal_axis(axis, shape)
     return tuple([(group or 1) if at == axis else 1 if group else max(size, 1) for at, size in enumerate(shape)])
+
+
+def block_for(shape: Shape, scales: Shape) -> Shape:
+    """Return the block that the scales' shape implies. Where the last is short, blocks are a power of two long."""
+
+    def length(size: int, count: int) -> int:
+        if -(-size // TILE) == count > 1:
+            return TILE
+        return size // count if size % count == 0 else 1 << (size // count).bit_length()
+
+    if len(scales) != len(shape):
+        return block_along(shape, scales, 0 if shape[:1] == (math.prod(scales),) else -1)
+    return tuple([length(size, count or 1) for size, count in zip(shape, scales, strict=True)])
 
 
 def grid_of(view: View) -> Grid | None:

@@ -5,12 +5,10 @@ from dataclasses import replace
 from tensordrift.formats.checkpoints.keys import Checkpoint, Key
 from tensordrift.formats.safetensors import DTYPES
 from tensordrift.tensors import dtypes
-from tensordrift.tensors.boxes import Shape
-from tensordrift.tensors.quantised import dequantised
+from tensordrift.tensors.quantised import block_for, dequantised
 
 _SCALES = ("weight_scale", "weight_scale_inv")  # the codes are multiplied by either
 _CODES = {dtype: code.lower() for code, dtype in DTYPES.items() if dtypes.itemsize(dtype) == 1 and dtype != "bool"}
-_TILE = 128  # the usual length of a block, and the last may be short
 
 
 def has_scales(checkpoint: Checkpoint) -> bool:
@@ -33,13 +31,7 @@ def _real(name: str, parts: list[Key]) -> Key:
         return damaged[0]
     codes, scales, *zero_points = (key.view for key in parts if key.view)
     try:
-        view = dequantised(codes, scales, *zero_points, block=_block(codes.shape, scales.shape))
+        view = dequantised(codes, scales, *zero_points, block=block_for(codes.shape, scales.shape))
     except ValueError as error:
         return Key.damaged(f"{name} cannot be dequantised: {error}")
     return Key(f"{_CODES[codes.dtype]}_scaled", view.shape, view)
-
-
-def _block(shape: Shape, scales: Shape) -> Shape:
-    """Return the shape of the elements that share a scale. Scales with fewer axes go along the first ones."""
-    counts = zip(shape, (*scales, *[1] * len(shape)), strict=False)
-    return tuple([_TILE if -(-size // _TILE) == count > 1 else -(-size // (count or 1)) for size, count in counts])

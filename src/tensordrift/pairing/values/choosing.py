@@ -119,12 +119,12 @@ class Choice:
                 against += 1
             elif match := voted.get((ours, theirs)):
                 pairs.append(match)
-            elif not (pairs or rule.is_forced) and min(each.distance for each in votes) > CLOSE:
-                return None  # what resembles another after a fault says nothing of the layers before
             elif not self.fit(ours, theirs):
                 against, is_whole = against + 1, False
             else:
                 match = self.match(ours, theirs)
+                if not (pairs or rule.is_forced) and match.distance > 1 and min(v.distance for v in votes) > CLOSE:
+                    return None  # what resembles another after a fault says nothing of the layers before
                 is_elsewhere = self._is_elsewhere(match)
                 against += is_elsewhere or self.course.is_stray(ours.name, match.distance)
                 # A layer may be named otherwise than the rest, as one with a further branch is.

@@ -24,28 +24,31 @@ _FLOAT32 = 1e-5  # what sums in another order add up to
 class Course:
     def __init__(self, ours: Sightings, theirs: Sightings, matches: Sequence[Match]) -> None:
         pairs = [(ours[match.ours.name], theirs[match.theirs.name], match.distance) for match in matches]
+        # A module's inputs are listed after the ops inside it, though they do not follow from those.
+        modules = {each.op.parent for each in ours.values()}
+        pairs = [each for each in pairs if each[0].tensor.role is not Role.INPUT or each[0].op.name not in modules]
         pairs = sorted((each for each in pairs if each[0].is_activation and each[1].is_activation), key=_time)
         self._ours, self._times, self._distances = ours, list(map(_time, pairs)), [each[2] for each in pairs]
         self.floor = max([_FLOAT32, *(dtypes.round_off(side.view.dtype) for each in pairs for side in each[:2])])
         numbered = [own.time for own, _, _ in pairs[:-_BEFORE] if layer_of(own)]
         self._end_of_layers = numbered[-1] if numbered else -1
 
-    def is_stray(self, name: str, distance: float) -> bool:
+    def is_stray(self, name: str, distance: float, skipped: int = 0) -> bool:
         """Return whether a pair is far apart, though what follows it agrees, and as well as what came before."""
         own = self._ours[name]
         # Nothing need follow from a weight's gradient, nor from a loose tensor that may be a result.
         if own.is_of_training or (not own.op.type and not own.is_weight and own.time > self._end_of_layers):
             return False
-        at, after = bisect_left(self._times, own.time), self._after(own)
-        before = max([self.floor, *self._distances[max(at - _BEFORE, 0) : at]])
+        at, after = bisect_left(self._times, own.time), self._after(own, skipped)
+        before = max(self.floor, median(self._distances[max(at - _BEFORE, 0) : at] or [0]))
         return after is not None and distance > STANDS_OUT * after and after <= STANDS_OUT * before
 
     def is_harmless(self, name: str, distance: float) -> bool:
-        """Return whether a stray pair does not show a layer later either, as a wrong residual would."""
-        later = self._after(self._ours[name], _LAYER)
-        return self.is_stray(name, distance) and (later is None or distance > STANDS_OUT * later)
+        """Return whether a stray pair does not show a layer later either, as a wrong residual or branch would."""
+        is_last = self._after(self._ours[name], _LAYER) is None
+        return self.is_stray(name, distance) and (is_last or self.is_stray(name, distance, _LAYER))
 
-    def _after(self, own: Sighting, skipped: int = 0) -> float | None:
+    def _after(self, own: Sighting, skipped: int) -> float | None:
         at = bisect_right(self._times, own.time) + skipped
         return max(median(later), self.floor) if (later := self._distances[at : at + _AFTER]) else None
 

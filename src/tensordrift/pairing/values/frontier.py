@@ -30,7 +30,7 @@ class Frontier(NamedTuple):
 def find_frontier(choice: Choice) -> Frontier | None:
     """Return the first place where the error jumps, if there is one."""
     ours, theirs = choice.ours.sightings, choice.theirs.sightings
-    pairs = [(ours[ours[m.ours.name].first], theirs[theirs[m.theirs.name].first], m.distance) for m in choice.pairs]
+    pairs = [(ours[each.ours.name], theirs[each.theirs.name], each.distance) for each in choice.pairs]
     last_good, starts, level = None, (-1, -1), choice.course.floor
     for own, other, distance in sorted(pairs, key=lambda each: each[0].time):
         if own.is_weight or other.is_weight or own.is_of_training:

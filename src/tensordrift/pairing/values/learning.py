@@ -27,7 +27,7 @@ def learn(target: Trace, golden: Trace) -> Learnt:
     """Return the rules that pair two traces."""
     ours, theirs = Sketches(Sightings(target)), Sketches(Sightings(golden))
     matches = find_matches(ours, theirs)
-    choice = Choice(ours, theirs, matches)
+    choice, notes = Choice(ours, theirs, matches), list[str]()
     if not choice.has_activations:
         matches = names.without_crossed(ours, theirs, matches)
     # From the surest evidence to the least sure.
@@ -43,7 +43,16 @@ def learn(target: Trace, golden: Trace) -> Learnt:
         choice.choose(list(names.by_likeness(choice)))
     elif frontier := find_frontier(choice):
         choice.choose(frontier.matches(choice))
-    return Learnt(choice.entries(), [*_on_frontier(choice), *_on_refuted(choice)])
+        notes += _on_crossed(choice)
+    return Learnt(choice.entries(), [*notes, *_on_frontier(choice), *_on_refuted(choice)])
+
+
+def _on_crossed(choice: Choice) -> Iterator[str]:
+    """Yield a note if two tensors of a run that goes wrong have each other's values, going by their names."""
+    close = [each for each in choice.pairs if each.distance < CLOSE]
+    crossed = {*close} - {*names.without_crossed(choice.ours, choice.theirs, close)}
+    if match := min(crossed, key=lambda each: choice.ours.sightings[each.ours.name].time, default=None):
+        yield f"{match.ours.name} has the values of the golden's {match.theirs.name}. Look for two that were swapped."
 
 
 def _on_frontier(choice: Choice) -> Iterator[str]:

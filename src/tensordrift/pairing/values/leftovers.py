@@ -37,7 +37,10 @@ def _by_weights(choice: Choice, of_matrices: bool) -> Iterator[Match]:
         ):
             is_same = of_matrices and match.distance < STANDS_OUT * choice.course.floor
             yield from _alike(choice, own, other, Role.INPUT, is_certain=is_same)
-            yield from _alike(choice, own, other, Role.OUTPUT, fused=match)
+            for found in _alike(choice, own, other, Role.OUTPUT, fused=match):  # one may leave its bias to a later op
+                yield found._replace(
+                    is_certain=is_same and not choice.course.is_harmless(found.ours.name, found.distance)
+                )
 
 
 def by_outputs(choice: Choice) -> Iterator[Match]:
