@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import yaml
 
+import tensordrift
 from benchmarks.ports import arrays, engine, reference
 from benchmarks.ports.setup import is_found
 from tests.capturing import llama
@@ -211,3 +212,22 @@ def test_a_norm_that_is_folded_into_a_convolution_is_no_wrong_weight(auto, tmp_p
     folded[1].bias.data += 0.1
     run = auto(reference.run(folded, image.half(), tmp_path / "faulty"), golden)
     assert run.first_fault.op == "Module.1.Conv2d.forward.0"
+
+
+def test_a_weight_in_an_unknown_layout_does_not_take_the_blame(model, golden, auto, tmp_path):
+    def ported(setup, name):
+        port = engine.Engine(setup)
+        for norm in (each for each in port.modules() if isinstance(each, engine.RMSNorm)):  # as Gemma keeps it
+            norm.weight.data -= 1
+            norm.forward = partial(_with_one_more, norm)
+        with torch.no_grad(), tensordrift.capture(port, tmp_path / name):
+            port(IDS[0], torch.arange(IDS.shape[1]))
+        return tmp_path / name
+
+    assert auto(ported(model.setup(), "healthy"), golden).verdict == "pass"
+    setup = replace(model.setup(), bug="rope_layout")
+    assert is_found(setup, auto(ported(setup, "faulty"), golden).first_fault.tensor)
+
+
+def _with_one_more(norm, *given):
+    return engine.RMSNorm(norm.weight + 1, norm.variance_epsilon).forward(*given)

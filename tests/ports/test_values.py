@@ -246,3 +246,19 @@ def test_ordinary_tokens_that_are_wrong_do_not_hide_behind_a_massive_one(auto):
     golden = plainly(run(0))
     assert auto(renamed(run(0.003)), golden).verdict == "pass"
     assert auto(renamed(run(0.003, fault=0.2)), golden).first_fault.tensor == "h2/out_out"
+
+
+def test_two_graphs_with_the_same_steps_need_no_step(auto, rules):
+    def graph(noise):
+        found = {}
+        for layer in range(3):
+            heads = (normal(6, 32, seed=layer) + np.float32(noise) * normal(6, 32, seed=9)).reshape(6, 4, 8)
+            found |= {
+                (layer, "flat"): heads.reshape(6, 32),
+                (layer, "heads"): heads,
+                (layer, "out"): heads.swapaxes(0, 1),
+            }
+        return found
+
+    run = auto(renamed(graph(1e-7)), plainly(graph(0)))
+    assert (run.verdict, "steps" in str(rules(run))) == ("pass", False)

@@ -6,7 +6,7 @@ So a check under `--mapping auto` passes only where names, shapes and the other 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import combinations
+from itertools import combinations, islice
 from typing import NamedTuple
 
 from tensordrift.pairing.mapping.entries import Source, Step, TensorRule
@@ -14,6 +14,7 @@ from tensordrift.pairing.weight_words import weight_words
 from tensordrift.tensors.boxes import Shape
 
 _LAYER = re.compile(r"(?<=[._/])[0-9]+(?=[./])")
+_SHOWN = 4
 _NUMBER = re.compile(r"[0-9]+")
 
 
@@ -39,9 +40,10 @@ class Applied(NamedTuple):
 
 
 def doubts(rules: Sequence[Applied], target: Sequence[str], golden: Sequence[str]) -> list[str]:
-    """Return the first doubt of each kind, in words. `target` and `golden` are the names of all keys."""
+    """Return the first doubts of each kind, in words. `target` and `golden` are the names of all keys."""
     kinds = _of_layers(rules, target, golden), _of_names(rules), _of_transposes(rules), _of_rotations(rules)
-    return [doubt for kind in kinds if (doubt := next(kind, None))]
+    found = (list(islice(kind, _SHOWN + 1)) for kind in kinds)
+    return ["; ".join(each[:_SHOWN]) + "; and there are more" * (len(each) > _SHOWN) for each in found if each]
 
 
 def _of_layers(rules: Sequence[Applied], target: Sequence[str], golden: Sequence[str]) -> Iterator[str]:

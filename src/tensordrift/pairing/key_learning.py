@@ -14,7 +14,7 @@ from tensordrift.pairing.values.learning import Learnt, learn
 from tensordrift.tensors.transforms import scale
 from tensordrift.tensors.views import View
 
-_WAY_OUT = "If that is meant, give the learnt mapping to --mapping in the place of auto."
+_WAY_OUT = "Check each rule of the learnt mapping against the target's code, then give it in the place of auto."
 
 
 class Learning(NamedTuple):

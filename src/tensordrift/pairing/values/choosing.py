@@ -9,9 +9,11 @@ from tensordrift.pairing.mapping.sightings import Sighting
 from tensordrift.pairing.values.course import CLOSE, STANDS_OUT, Course, folded_weights
 from tensordrift.pairing.values.families import Families, Line
 from tensordrift.pairing.values.forms import SUM, Form
-from tensordrift.pairing.values.nearest import Match
+from tensordrift.pairing.values.nearest import EXACT, Match
 from tensordrift.pairing.values.rules import Rule, Rules
 from tensordrift.pairing.values.sketches import End, Sketches, distance
+
+_QUANTISED = 0.5  # the distance that the coarsest grids give a weight
 
 
 class Claims:
@@ -82,7 +84,7 @@ class Choice:
         """Add the rules that these matches bear out. Those with the nearest matches are the surest, and come first."""
 
         def strength(item: tuple[Rule, list[Match]]) -> tuple[bool, float, int]:
-            return item[0].is_forced, sum(min(match.cost, 10) ** -4 for match in item[1]), len(item[1])
+            return item[0].is_forced, sum((min(match.distance, 10) + EXACT) ** -4 for match in item[1]), len(item[1])
 
         for rule, votes in sorted(self._rules.votes(matches).items(), key=strength, reverse=True):
             if not (votes := list(filter(self._is_open, votes))):
@@ -91,7 +93,9 @@ class Choice:
             nearest = min(match.distance for match in votes)
             if nearest > within:
                 continue
-            if not first.is_certain and self.course.is_stray(first.ours.name, nearest):
+            if not first.is_certain and (
+                self._is_other_weight(first, nearest) or self.course.is_stray(first.ours.name, nearest)
+            ):
                 self.refuted.append(first)
                 self._dropped |= {match.ends for match in votes}
             elif borne_out := self._borne_out(rule, votes):
@@ -100,6 +104,11 @@ class Choice:
     def add(self, match: Match) -> None:
         """Add a rule for one pair, whose golden may have other partners too."""
         self._add(Rule(match.ours.name, match.theirs.name, (match.ours.form, match.theirs.form)), [match], True)
+
+    def _is_other_weight(self, match: Match, nearest: float) -> bool:
+        """Return whether weights are far apart in every layer. If that is a fault, their ops' outputs show it."""
+        is_weight = self.ours.sightings[match.ours.name].is_weight or self.theirs.sightings[match.theirs.name].is_weight
+        return self.has_activations and is_weight and nearest > _QUANTISED
 
     def _is_open(self, match: Match) -> bool:
         if match.ours.name in self._folded[0] or match.theirs.name in self._folded[1]:
@@ -126,7 +135,7 @@ class Choice:
                 if not (pairs or rule.is_forced) and match.distance > 1 and min(v.distance for v in votes) > CLOSE:
                     return None  # what resembles another after a fault says nothing of the layers before
                 is_elsewhere = self._is_elsewhere(match)
-                against += is_elsewhere or self.course.is_stray(ours.name, match.distance)
+                against += 2 if is_elsewhere else self.course.is_stray(ours.name, match.distance)
                 # A layer may be named otherwise than the rest, as one with a further branch is.
                 if is_elsewhere and self.course.is_harmless(ours.name, match.distance):
                     is_whole = False

@@ -17,6 +17,7 @@ from tensordrift.vocabulary import Role
 
 CLOSE = 0.25  # a distance that no chance gives
 STANDS_OUT = 4  # times
+_STEEP = 16  # times: no rounding makes the error rise so
 _BEFORE, _AFTER, _LAYER = 3, 7, 12  # matches
 _FLOAT32 = 1e-5  # what sums in another order add up to
 
@@ -41,7 +42,10 @@ class Course:
             return False
         at, after = bisect_left(self._times, own.time), self._after(own, skipped)
         before = max(self.floor, median(self._distances[max(at - _BEFORE, 0) : at] or [0]))
-        return after is not None and distance > STANDS_OUT * after and after <= STANDS_OUT * before
+        if after is None or distance <= STANDS_OUT * after:
+            return False
+        # Healthy error grows fast in the first layer too. So a small rise must be in proportion to the pair's distance.
+        return after / before <= min(max(STANDS_OUT, distance / after), _STEEP)
 
     def is_harmless(self, name: str, distance: float) -> bool:
         """Return whether a stray pair does not show a layer later either, as a wrong residual or branch would."""

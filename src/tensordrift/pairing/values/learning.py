@@ -67,6 +67,7 @@ def _on_frontier(choice: Choice) -> Iterator[str]:
 def _on_refuted(choice: Choice) -> Iterator[str]:
     for match in [each for each in choice.refuted if choice.are_free(*each.ends)][:1]:
         yield (
-            f"{match.ours.name} resembles the golden's {match.theirs.name}, but is {match.distance:.1%} off where what "
-            "follows agrees. So they were taken for different tensors. If they are the same, pair them in a --mapping."
+            f"{match.ours.name} resembles the golden's {match.theirs.name}, but is {match.distance:.1%} off in "
+            "every layer, more than what follows it. So they were taken for different tensors. "
+            "If they are the same, pair them in a --mapping."
         )

@@ -52,12 +52,12 @@ def by_outputs(choice: Choice) -> Iterator[Match]:
             fed = {first for each in ours.of_op(own.op, Role.INPUT) for first in partners[each.first]}
             is_fed_alike = any(each.first in fed for each in theirs.of_op(other.op, Role.INPUT))
             for found in _alike(choice, own, other, Role.PARAMETER):
-                shapes = (
-                    squeezed(side[end.name].view.shape) for side, end in zip((ours, theirs), found.ends, strict=True)
+                shape, partners_shape = (
+                    squeezed(ours[found.ours.name].view.shape),
+                    squeezed(theirs[found.theirs.name].view.shape),
                 )
-                yield found._replace(
-                    is_certain=is_fed_alike and len(shape := next(shapes)) > 1 and shape == next(shapes)
-                )
+                shows = match.distance > found.distance / STANDS_OUT  # or else it is just laid out otherwise
+                yield found._replace(is_certain=is_fed_alike and shows and len(shape) > 1 and shape == partners_shape)
 
 
 def by_names(choice: Choice) -> Iterator[Match]:

@@ -19,7 +19,7 @@ from tensordrift.tensors.views import Array
 EXACT = 1e-6  # a distance that is as good as none
 _OF_FAMILY, _OF_SHAPE = 8, 200  # so many tensors of one shape are tried in all forms
 _CHANCE = 5.5  # standard deviations of the correlation of unrelated sketches
-_NEAR_BY_STEPS = np.array([0, 0.5, 0.85])  # the least correlation: among many forms, one fits a little by chance
+_NEAR_BY_STEPS = np.array([0, 0.6, 0.85])  # the least correlation: among many forms, one fits a little by chance
 _A_STEP = 0.5  # what a step adds to a match's distance, as a share of it
 _A_SCALE = 0.2  # the distance that another scale or offset counts for, however large it is
 _OF_PEAKS = 0.25  # the distance that a factor of e between two peaks counts for
@@ -139,14 +139,6 @@ def _rows(side: Sketches, ends: Sequence[End]) -> _Rows:
 def _nearest(ours: _Rows, theirs: _Rows, samples: int) -> Iterator[Match]:
     best = [np.full(len(side.ends), -1) for side in (ours, theirs)]
     least = [np.full(len(side.ends), np.inf) for side in (ours, theirs)]
-    forms = [
-        {form: at for at, form in enumerate(dict.fromkeys(ends[0].form for ends in side.ends))}
-        for side in (ours, theirs)
-    ]
-    fit = np.array([[go_together(own, other) for other in forms[1]] for own in forms[0]], bool)
-    codes = [
-        np.array([known[ends[0].form] for ends in side.ends]) for known, side in zip(forms, (ours, theirs), strict=True)
-    ]
     for rows, columns in _blocks(ours.values, theirs.values):
         apart, correlation = _apart(ours.values[rows], theirs.values[columns])
         is_exact = ours.is_discrete[rows, None] | theirs.is_discrete[columns]
@@ -157,7 +149,7 @@ def _nearest(ours: _Rows, theirs: _Rows, samples: int) -> Iterator[Match]:
         # A norm's inner steps differ from its input mostly in the massive activations.
         by_peaks = _OF_PEAKS * np.nan_to_num(ours.peaks[rows, None] - theirs.peaks[columns])
         costs = (np.minimum(np.hypot(apart, by_peaks), unscaled) + EXACT) * (1 + _A_STEP * steps)
-        costs[~(is_near & fit[np.ix_(codes[0][rows], codes[1][columns])])] = np.inf
+        costs[~is_near] = np.inf
         for side, (own, other, table) in enumerate(((rows, columns, costs), (columns, rows, costs.T))):
             is_better = table.min(1) < least[side][own]
             best[side][own[is_better]] = other[table.argmin(1)[is_better]]
