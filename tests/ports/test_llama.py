@@ -231,3 +231,9 @@ def test_a_weight_in_an_unknown_layout_does_not_take_the_blame(model, golden, au
 
 def _with_one_more(norm, *given):
     return engine.RMSNorm(norm.weight + 1, norm.variance_epsilon).forward(*given)
+
+
+def test_a_result_that_the_port_lacks_can_be_ignored(model, golden, compare_only, tmp_path):
+    target = reference.run(Returning(model, lambda model, x: model.model["norm"](x)), IDS, tmp_path / "target")
+    (path := tmp_path / "own.yaml").write_text("ignore: ['Module.lm_head.*', 'Module.Llama.*.output.0']")
+    assert compare_only(target, golden, mapping=["auto", path]).verdict == "pass"

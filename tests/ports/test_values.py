@@ -262,3 +262,23 @@ def test_two_graphs_with_the_same_steps_need_no_step(auto, rules):
 
     run = auto(renamed(graph(1e-7)), plainly(graph(0)))
     assert (run.verdict, "steps" in str(rules(run))) == ("pass", False)
+
+
+def test_any_text_in_a_name_survives_the_saved_mapping(auto, saved, compare, tmp_path):
+    def odd(layer, part):
+        return {"q": f"{layer}: '第 {part}' #x", "k": f"k*{layer}", "v": f"{{v}} {layer}"}.get(
+            part, f"on/{layer}\n{part}"
+        )
+
+    run = auto(plainly(layers()), renamed(layers(), odd))
+    assert (run.verdict, run.counts["identical"]) == ("pass", 17)
+    [folder] = tmp_path.glob("*/target")
+    assert compare(folder, folder.parent / "golden", mapping=saved(run)).counts == run.counts
+
+
+def test_dumps_of_statistics_pair_by_name_with_a_note(compare, tmp_path):
+    ops = {f"Module.net.{at}.Layer.forward.0": forward([], value) for at, value in enumerate(layers().values())}
+    golden = write_msprobe(tmp_path / "golden", ops, mode="statistics")
+    del ops["Module.net.3.Layer.forward.0"]
+    run = compare(write_msprobe(tmp_path / "target", ops, mode="statistics"), golden, mapping="auto")
+    assert (run.verdict, "needs the values" in run.notes[0]) == ("pass", True)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from tensordrift import patterns
 from tensordrift.formats.records import Op, Tensor, Trace
 from tensordrift.pairing.mapping.entries import TensorRule
 from tensordrift.pairing.mapping.rearranging import rearrange
@@ -20,7 +21,9 @@ _FURTHER = "a further result, which the target does not return"
 _Pair = tuple[Tensor, Tensor]
 
 
-def pair_across(target: Trace, golden: Trace, rules: Sequence[TensorRule], idle: list[str]) -> Paired:
+def pair_across(
+    target: Trace, golden: Trace, rules: Sequence[TensorRule], ignore: Sequence[str], idle: list[str]
+) -> Paired:
     """Return the target's ops with the pairs that the rules make, and what is left of the golden's ops between them."""
     apart = [*(pair_ops(op, None) for op in target.ops), *(pair_ops(None, op) for op in golden.ops)]
     ruled, pairs = rearrange(apart, rules, idle), _Pairs(Sightings(target), Sightings(golden))
@@ -40,6 +43,8 @@ def pair_across(target: Trace, golden: Trace, rules: Sequence[TensorRule], idle:
         return paired
     problems, notes = list[str](), list[str]()
     for side, other, is_main, name in pairs.unchecked_results():
+        if any(patterns.matches(pattern, name) for pattern in ignore):
+            continue
         if is_main:
             problems.append(
                 f"The model's results were not checked: the {other} has nothing for the {side}'s {name}. "

@@ -48,7 +48,7 @@ class NameMapping:
 
     def _paired(self, target: Trace, golden: Trace, idle: list[str]) -> Paired:
         if not self.by_name:
-            return pair_across(target, golden, self.tensors, idle)
+            return pair_across(target, golden, self.tensors, self.ignore, idle)
         paired = pair_traces(target, golden)
         return replace(paired, ops=rearrange(paired.ops, self.tensors, idle)) if self.tensors else paired
 

@@ -15,6 +15,10 @@ def plain(pattern: str) -> str:
     return _COUNTED.sub(r"{\2}", pattern)
 
 
+def is_literal(pattern: str) -> bool:
+    return patterns.is_literal(plain(pattern))
+
+
 def spelled(stride: int, offset: int) -> str:
     return f"{{{stride if stride > 1 else ''}n{f'{offset:+}' if offset else ''}}}"
 

@@ -61,7 +61,7 @@ class _Rearranger:
 
     def apply(self, rule: TensorRule) -> bool:
         """Make the rule's pairs, of tensors that no earlier rule has claimed. Return whether it made any."""
-        is_shared = all(map(_is_literal, rule.golden.name))  # named in full, as for tied weights
+        is_shared = all(map(numbers.is_literal, rule.golden.name))  # named in full, as for tied weights
         fitting = []
         for found in _matches(rule.target.name[0], self._targets):
             ours, theirs = self._targets.named(rule.target, found), self._goldens.named(rule.golden, found)
@@ -102,14 +102,10 @@ def rearrange(ops: Sequence[OpPair], rules: Sequence[TensorRule], idle: list[str
 
 
 def _matches(pattern: str, names: _ByName) -> Iterator[dict[str, str]]:
-    if _is_literal(pattern):  # a data mapping has a rule a tensor
+    if numbers.is_literal(pattern):  # a data mapping has a rule a tensor
         return iter([{}] * (pattern in names))
     matched = filter(None, map(patterns.whole_name(numbers.plain(pattern)).fullmatch, names))
     return (words for found in matched if (words := numbers.solved(pattern, found.groupdict())) is not None)
-
-
-def _is_literal(pattern: str) -> bool:
-    return patterns.is_literal(numbers.plain(pattern))
 
 
 def _part_of(tensor: Tensor, row: str | None) -> Tensor:

@@ -1,9 +1,12 @@
 """Learning a mapping from the values. docs/ports.md gives the method in words."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from tensordrift.formats.records import Trace
+from tensordrift import patterns
+from tensordrift.formats.records import Tensor, Trace
+from tensordrift.pairing.mapping import numbers
 from tensordrift.pairing.mapping.entries import MappingFile
 from tensordrift.pairing.mapping.sightings import Sightings
 from tensordrift.pairing.values import leftovers, names
@@ -25,7 +28,7 @@ class Learnt(NamedTuple):
 
 def learn(target: Trace, golden: Trace) -> Learnt:
     """Return the rules that pair two traces."""
-    ours, theirs = Sketches(Sightings(target)), Sketches(Sightings(golden))
+    ours, theirs = (Sketches(Sightings(_nameable(trace))) for trace in (target, golden))
     matches = find_matches(ours, theirs)
     choice, notes = Choice(ours, theirs, matches), list[str]()
     if not choice.has_activations:
@@ -45,6 +48,15 @@ def learn(target: Trace, golden: Trace) -> Learnt:
         choice.choose(frontier.matches(choice))
         notes += _on_crossed(choice)
     return Learnt(choice.entries(), [*notes, *_on_frontier(choice), *_on_refuted(choice)])
+
+
+def _nameable(trace: Trace) -> Trace:
+    """Return the trace, less the tensors whose names a rule would take for patterns."""
+
+    def is_plain(tensor: Tensor) -> bool:
+        return numbers.is_literal(tensor.name) and len(tensor.name) < patterns.MAX_LENGTH // 2
+
+    return replace(trace, ops=[op._replace(tensors=list(filter(is_plain, op.tensors))) for op in trace.ops])
 
 
 def _on_crossed(choice: Choice) -> Iterator[str]:

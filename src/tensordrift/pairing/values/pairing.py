@@ -15,6 +15,7 @@ from tensordrift.pairing.values.learning import Learnt, learn
 from tensordrift.vocabulary import AUTO, Role
 
 _BY_NAME = 0.98  # of the outputs: then both sides are the same code
+_NO_VALUES = "--mapping auto needs the values of both sides, and a dump has none. Tensors were paired by their names."
 _HEADER = """\
 # The rules that were learnt from the values. Check them against the models, and give this file to --mapping from
 # then on. Take it from a run that passes: after a fault, rules may be wrong or missing.
@@ -28,12 +29,15 @@ class AutoMapping(NameMapping):
     """The user's rules come first. If they and the names leave little unpaired, nothing is learnt."""
 
     def _paired(self, target: Trace, golden: Trace, idle: list[str]) -> Paired:
+        if not all(any(tensor.view for op in side.ops for tensor in op.tensors) for side in (target, golden)):
+            paired = super()._paired(target, golden, idle)
+            return replace(paired, notes=[*paired.notes, _NO_VALUES])
         unused: list[str] = []
         if self.by_name and _is_enough(paired := super()._paired(target, golden, unused), target):
             idle += unused
             return paired
         learnt = learn(target, golden)
-        paired = pair_across(target, golden, [*self.tensors, *learnt.mapping.tensors], unused)
+        paired = pair_across(target, golden, [*self.tensors, *learnt.mapping.tensors], self.ignore, unused)
         idle += [each for each in unused if any(repr(rule.target.name[0]) in each for rule in self.tensors)]
         return replace(paired, notes=[*paired.notes, *learnt.notes], learnt=learnt)
 
@@ -48,9 +52,8 @@ def as_yaml(steps: Iterable[Learnt]) -> str:
     """Return a mapping file with the rules of all steps and ranks."""
 
     def spelled(source: object) -> str:
-        return yaml.safe_dump([source], default_flow_style=True, allow_unicode=True, sort_keys=False, width=math.inf)[
-            1:-2
-        ]
+        listed = yaml.safe_dump([source], default_flow_style=True, allow_unicode=True, sort_keys=False, width=math.inf)
+        return listed.strip()[1:-1]
 
     rules = (rule for step in steps for rule in step.rules)
     lines = (f"  - target: {spelled(rule['target'])}\n    golden: {spelled(rule['golden'])}\n" for rule in rules)
