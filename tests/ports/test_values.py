@@ -1,5 +1,7 @@
 """--mapping auto on recorded arrays: each case is one way in which two ports differ."""
 
+import re
+
 import numpy as np
 import pytest
 import yaml
@@ -8,6 +10,7 @@ import tensordrift
 from tensordrift.pipeline.request import Request
 from tests.conftest import IN_PROCESS
 from tests.dumps import BF16, forward, normal, rows_of, write_msprobe, write_npy
+from tests.sharding import write_mlps
 
 LAYERS, TOKENS, WIDTH = 5, 6, 24
 
@@ -282,3 +285,22 @@ def test_dumps_of_statistics_pair_by_name_with_a_note(compare, tmp_path):
     del ops["Module.net.3.Layer.forward.0"]
     run = compare(write_msprobe(tmp_path / "target", ops, mode="statistics"), golden, mapping="auto")
     assert (run.verdict, "needs the values" in run.notes[0]) == ("pass", True)
+
+
+@pytest.mark.parametrize(
+    ("fault", "op"),
+    [
+        ({}, None),
+        (
+            {"tamper": lambda op, rank, output: output * np.float32(1.1 if (op, rank) == ("1.act.SwiGLU", 1) else 1)},
+            "1.down",
+        ),
+        ({"unreduced": 0}, "0.down"),
+    ],
+)
+def test_a_sharded_port_is_checked_by_its_first_rank_and_its_reduced_tensors(fault, op, compare, tmp_path):
+    golden = write_mlps(tmp_path / "golden")
+    for path in golden.rglob("*.json"):
+        path.write_text(re.sub(r'(?<!"data_name": )"Module\.', '"Module.net.', path.read_text()))
+    run = compare(write_mlps(tmp_path / "target", {"tp": 2}, **fault), golden, mapping="auto", shards="auto")
+    assert run.first_fault.op.startswith(f"Module.layers.{op}") if op else run.verdict == "pass"
