@@ -33,7 +33,7 @@ def recorded(folder, layers, name, noise):
     return discover(str(folder), Side.TARGET, load_settings(None)).parts[0].read()
 
 
-for layers in map(int, sys.argv[1:] or (100, 1000, 10000)):
+for layers in map(int, sys.argv[1:] or (100, 1000, 5000)):
     with tempfile.TemporaryDirectory() as scratch:
         golden = recorded(Path(scratch, "golden"), layers, lambda layer, at: f"layers.{layer}.{PARTS[at]}", 0)
         for naming, name in NAMES.items():

@@ -87,7 +87,7 @@ class Request:
             labels={str(key): str(value) for key, value in (labels or {}).items()},
             steps=tuple(map(operator.index, _listed(steps))),
             ranks=tuple(map(operator.index, _listed(ranks))),
-            mapping=mappings(mapping),
+            mapping=tuple(map(_mapping, _listed(mapping))),
             noise_run=_if_given(noise_run, "noise run", "a dump of the golden's code in the target's precision"),
             shards=str(shards) if is_word(shards) else _if_given(shards, "file of --shards", _SHARDS),
             fusion_rules=_if_given(fusion_rules, "file of fusion rules", _RULES),
@@ -122,9 +122,9 @@ class Request:
         return {key: list(value) if isinstance(value, tuple) else value for key, value in values.items()}
 
 
-def mappings(given: StrPath | Iterable[StrPath] | None) -> tuple[str, ...]:
-    """Return the absolute paths of --mapping, and the word auto as it is."""
-    return tuple(AUTO if path == AUTO else existing(path, "mapping", "a YAML file, or auto") for path in _listed(given))
+def _mapping(given: StrPath) -> str:
+    """Return an absolute path of --mapping; or the word auto, unless a file has that name."""
+    return AUTO if given == AUTO and not os.path.isfile(AUTO) else existing(given, "mapping", "a YAML file, or auto")
 
 
 def require_absolute(**paths: object) -> None:

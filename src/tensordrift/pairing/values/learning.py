@@ -77,9 +77,11 @@ def _on_frontier(choice: Choice) -> Iterator[str]:
 
 
 def _on_refuted(choice: Choice) -> Iterator[str]:
-    for match in [each for each in choice.refuted if choice.are_free(*each.ends)][:1]:
+    """Yield a note on the first activation that was dropped as a lookalike, or else on the first weight."""
+    dropped = [(choice.ours.sightings[each.ours.name], each) for each in choice.refuted if choice.are_free(*each.ends)]
+    for _, match in sorted(dropped, key=lambda each: (each[0].is_weight, each[0].time))[:1]:
         yield (
-            f"{match.ours.name} resembles the golden's {match.theirs.name}, but is {match.distance:.1%} off in "
-            "every layer, more than what follows it. So they were taken for different tensors. "
+            f"{match.ours.name} resembles the golden's {match.theirs.name}, but is {match.distance:.1%} off, "
+            "far more than what follows it. So they were taken for different tensors. "
             "If they are the same, pair them in a --mapping."
         )

@@ -98,5 +98,6 @@ def _resolved(suite: Suite, key: str, value: Any) -> Any:
     if key == "shards" and is_word(value):
         return value
     if isinstance(value, tuple):
-        return [path if path == AUTO else suite.resolve(path) for path in value]
+        paths = zip(value, map(suite.resolve, value), strict=True)
+        return [AUTO if given == AUTO and not os.path.isfile(path) else path for given, path in paths]
     return suite.resolve(value)
