@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from tensordrift.tensors.placements import Shard
 from tests.ascend.graphs import overflow_record, write_op
@@ -38,6 +39,18 @@ def checkpoints(here):
 def formats(here):
     runners = [json.loads((SAMPLES / f"polygraphy/{name}.json").read_text()) for name in ("healthy", "golden")]
     (here / "both.json").write_text(json.dumps(runners[0] | {"lst": runners[0]["lst"] + runners[1]["lst"]}))
+
+
+def onnx(here):
+    quantization = pytest.importorskip("onnxruntime.quantization")
+    from tests.onnx_capture.graphs import helper, model_of
+
+    x, weight = normal(6, 32), normal(32, 48, seed=1) / 8
+    nodes = [helper.make_node("MatMul", ["x", "w"], ["h"], "dense"), helper.make_node("Tanh", ["h"], ["y"], "act")]
+    (here / "model.onnx").write_bytes(model_of(nodes, {"x": x}, {"w": weight}).SerializeToString())
+    quantization.quantize_dynamic(here / "model.onnx", here / "model_quantized.onnx", reduce_range=True)
+    np.savez(here / "inputs.npz", x=x)
+    write_npy(here / "dumps/original", {"hidden": x @ weight, "output": np.tanh(x @ weight)})
 
 
 def ports(here):
