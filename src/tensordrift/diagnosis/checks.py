@@ -144,10 +144,12 @@ def worst_token(run: Facts, tolerance: Tolerance) -> Outcome:
     has_grown = (tolerance.error > _RISE * tolerance.expected) | (rows.has("by_samples") & ~rows.is_backward)
     limit = run.rules.margins.gain * _TOKEN * before
     # Behind a few huge tokens, all the others may be wrong. Their error is handed on, so it answers to `growth` too.
-    ordinary, grown = errors.of_ordinary_tokens() * tolerance.share, growth(run, tolerance).limit
-    grown = np.maximum(tolerance.widened(Check.GROWTH, grown), np.maximum(tolerance.limit, run.noise.bound))
-    is_hidden = (ordinary > grown) & (ordinary > errors.worst_token / 2) & (tolerance.error < ordinary / _HIDDEN)
-    np.minimum(limit, grown, out=limit, where=is_hidden)
+    ordinary = errors.of_ordinary_tokens() * tolerance.share
+    if (is_hidden := (ordinary > errors.worst_token / 2) & (tolerance.error < ordinary / _HIDDEN)).any():
+        grown = tolerance.widened(Check.GROWTH, growth(run, tolerance).limit)
+        grown = np.maximum(grown, np.maximum(tolerance.limit, run.noise.bound))
+        is_hidden &= ordinary > grown
+        np.minimum(limit, grown, out=limit, where=is_hidden)
     applies = _shows_pattern(run) & ~rows.is_summed & ~rows.is_weight & (has_grown | is_hidden)
     return Outcome(applies, errors.worst_token, limit)
 
@@ -185,6 +187,8 @@ def passed_on(run: Facts, tolerance: Tolerance) -> Outcome:
     In a quantised model, the error upstream is so large that a factor there would pass every other check.
     """
     rows, calls = run.rows, run.calls
+    if not run.grids.is_quantised.any():
+        return Outcome(run.grids.is_quantised, tolerance.error, tolerance.error)
     results = np.flatnonzero(run.grids.is_quantised & _shows_pattern(run) & rows.is_output & ~rows.is_backward)
     changes, ops = np.full(len(rows), np.nan), calls.of_row[results]
     marks = rows["golden_norm"][results].tolist(), rows["golden_mean"][results].tolist()

@@ -18,7 +18,7 @@ from tensordrift.vocabulary import JUDGED, Evidence, Phase, Role, Status
 
 Row = Mapping[str, Any]  # of `tensors`, by column
 
-_MASK, _MASK_DOMINATES = -9e3, 10  # a mask lies below this, and this many times further from zero than any score
+_MASK_DOMINATES = 10  # a mask lies this many times further from zero than any score
 
 
 class Rows(Table):
@@ -54,7 +54,9 @@ class Rows(Table):
         self.is_exact: Flags = self.is_discrete | self.by_checksum
         self.is_real: Flags = (self.by_values | self.by_statistics) & ~self.is_discrete & ~self.is_cross_check
         # The kernel leaves masks out. But a dump's statistics hold them, and there they swamp the rest.
-        self.holds_mask: Flags = self["golden_min"] < np.minimum(_MASK, -_MASK_DOMINATES * np.abs(self["golden_max"]))
+        self.holds_mask: Flags = self["golden_min"] < np.minimum(
+            dtypes.MASK, -_MASK_DOMINATES * np.abs(self["golden_max"])
+        )
         self.axes = np.empty(len(self), np.uint8)
         self.last_axis, self.size = np.empty((2, len(self)), np.float32)
         for where, block in self.blocks():

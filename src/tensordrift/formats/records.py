@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from tensordrift.errors import UnreadableError
 from tensordrift.tensors.boxes import Shape
 from tensordrift.tensors.placements import Cut
-from tensordrift.tensors.quantised import Grid, grid_of
 from tensordrift.tensors.views import View
 from tensordrift.vocabulary import Phase, Role
 
@@ -66,11 +65,6 @@ class Tensor(NamedTuple):
     equals_output: bool = False  # an input that its op hands on as it is, or that was recorded after the op changed it
     identity: int | None = None  # the same wherever this very tensor appears in its trace, unchanged
     maker: Maker | None = None
-
-    @property
-    def grid(self) -> Grid | None:
-        """Return the grid of a quantised weight. A reader declares it by making the view with `tensors.quantised`."""
-        return grid_of(self.view) if self.view else None
 
     @property
     def is_none(self) -> bool:

@@ -22,7 +22,6 @@ _MOST_IN_MEMORY = 1 << 23  # elements
 _MOST_MATCHED = 4096  # slices along an axis
 _SHUFFLED = 0.3  # a smaller error is too near the golden in any order for sorting to tell
 _SAME_NORM = 1e-5
-_MASK = -9e3  # padding lies below this, and would swamp the rest
 _LOCAL = 0.25  # of an axis
 
 
@@ -75,7 +74,7 @@ def _is_within(target: View, golden: View, noise: float, norm: float) -> bool:
 def _loaded(target: View, golden: View) -> tuple[Array, Array]:
     with np.errstate(all="ignore"):
         t, g = (np.nan_to_num(view.read_all().astype(np.float32), posinf=0, neginf=0) for view in (target, golden))
-        is_padding = (t <= _MASK) & (g <= _MASK)
+        is_padding = (t <= dtypes.MASK) & (g <= dtypes.MASK)
         t, g = np.where(is_padding, 0, t), np.where(is_padding, 0, g)
         largest = np.abs(g).max() or 1
         return t / largest, g / largest

@@ -10,7 +10,7 @@ from tensordrift.tensors.views import Array, View
 
 _HUGE = 990  # 1e3, however it was rounded
 _GAP = 16  # times: a fill is so much larger than every other value
-_ADDITIVE, _WITH_SCORE = -9e3, 2.0**-7  # a mask below this may have had a score added, of this share of its size
+_WITH_SCORE = 2.0**-7  # a mask may have had a score added, of this share of its size
 
 
 def may_hold_fills(record: Any) -> bool:
@@ -43,7 +43,7 @@ def masked(t: Array, g: Array, target: View, golden: View) -> tuple[Array, Array
 
 
 def _are_shared(t: Array, g: Array, round_off: float) -> Array:
-    shared: Array = np.abs(t - g) <= np.where(g < _ADDITIVE, max(_WITH_SCORE, round_off), round_off) * np.abs(g)
+    shared: Array = np.abs(t - g) <= np.where(g < dtypes.MASK, max(_WITH_SCORE, round_off), round_off) * np.abs(g)
     for narrow in map(dtypes.to_numpy, ("bfloat16", "float16")):  # one side may have been saved widened
         shared |= (t == g.astype(narrow)) | (g == t.astype(narrow))
     return shared

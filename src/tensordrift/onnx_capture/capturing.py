@@ -51,8 +51,10 @@ def capture_onnx(model: Path, inputs: Path, out: Path) -> Captured:
             notes.append(
                 f"the nodes {', '.join(kinds)} were recorded with their codes, which match no float model's values"
             )
-        root, distances, problems = _root(graph, feeds, values)
-        notes += _overflows(graph, feeds) if values.has_int8 else []
+        shipped, problems = _shipped(graph, feeds)
+        root, distances, far_off = _root(graph, feeds, values, shipped)
+        problems += far_off
+        notes += _overflows(graph, feeds, shipped) if values.has_int8 and shipped else []
         environment = {"onnx": onnx.__version__, "onnxruntime": onnxruntime.__version__}
         manifest = {"world_size": 1, "environment": environment, "notes": notes, "problems": problems}
         writer.publish({**manifest, "ops": [*ops, root]})
@@ -98,17 +100,22 @@ def _op(graph: Graph, node: NodeProto, name: str, values: Values) -> Op:
     return {**op, "attributes": attributes, "tensors": tensors} | ({"hides": True} if subgraphs(node) else {})
 
 
-def _root(graph: Graph, feeds: Mapping[str, Array], values: Values) -> tuple[Op, dict[str, float], list[str]]:
-    """Return the op of the whole graph, whose outputs are the optimised session's, since those are what users ship."""
-    plain, problems = {name: values[name].content for name in graph.outputs}, []
+def _shipped(graph: Graph, feeds: Mapping[str, Array]) -> tuple[dict[str, Any], list[str]]:
+    """Return the outputs of an optimised session; or none, and a problem."""
     try:
-        shipped = {name: each.content for name, each in zip(graph.outputs, run_optimised(graph, feeds), strict=True)}
+        return {name: each.content for name, each in zip(graph.outputs, run_optimised(graph, feeds), strict=True)}, []
     except Exception as error:  # ONNX Runtime's errors have no common class
-        shipped = {}
-        problems.append(f"ONNX Runtime runs each node, and fails on the whole model ({error})")
+        return {}, [f"ONNX Runtime runs each node, and fails on the whole model ({error})"]
+
+
+def _root(
+    graph: Graph, feeds: Mapping[str, Array], values: Values, shipped: Mapping[str, Any]
+) -> tuple[Op, dict[str, float], list[str]]:
+    """Return the op of the whole graph, whose outputs are the optimised session's, since those are what users ship."""
+    plain = {name: values[name].content for name in graph.outputs}
     tensors = [entry for name in feeds for entry in _entries(ROOT, Role.INPUT, name, values.stored(name))]
     distances = {name: found for name in shipped if (found := _distance(shipped[name], plain[name])) is not None}
-    problems += [
+    problems = [
         f"the optimised session's {name} is {distance:.0%} off the last node's, so the nodes tell little of it"
         for name, distance in distances.items()
         if distance > _FAR_OFF and "float" in plain[name].dtype.name
@@ -119,11 +126,11 @@ def _root(graph: Graph, feeds: Mapping[str, Array], values: Values) -> tuple[Op,
     return {"name": ROOT, "type": ROOT, "phase": Phase.FORWARD, "tensors": tensors}, distances, problems
 
 
-def _overflows(graph: Graph, feeds: Mapping[str, Array]) -> list[str]:
+def _overflows(graph: Graph, feeds: Mapping[str, Array], shipped: Mapping[str, Any]) -> list[str]:
     """Return a note if ONNX Runtime's quick int8 products give other results than its exact ones."""
-    with suppress(Exception):  # a model that fails is reported already
-        quick, exact = (run_optimised(graph, feeds, is_exact) for is_exact in (False, True))
-        if distance := max(_distance(a.content, b.content) or 0 for a, b in zip(quick, exact, strict=True)):
+    with suppress(Exception):  # the note is only a help
+        exact = zip(graph.outputs, run_optimised(graph, feeds, is_exact=True), strict=True)
+        if distance := max(_distance(shipped[name], each.content) or 0 for name, each in exact):
             return [
                 f"ONNX Runtime's int8 products overflow on this CPU, which moves the results by {distance:.2g}. "
                 "Quantise with reduce_range, or to uint8 weights"

@@ -4,11 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tensordrift.tensors import dtypes
 from tensordrift.tensors.boxes import Box
 from tensordrift.tensors.transforms import Derived
 from tensordrift.tensors.views import Array, View
-
-_SHUT = -9e3  # an additive mask shuts a key out with a number below this
 
 
 @dataclass(frozen=True)
@@ -21,8 +20,8 @@ class _Additive(Derived):
     def read(self, box: Box) -> Array:
         seen, partner = self.source.read(box), self.partner.read(box)
         lowest = partner.min(initial=0)
-        if partner.max(initial=0) == 0 and (lowest < _SHUT or (self.is_named and lowest == 0)):
-            return np.where(seen, 0, lowest or _SHUT).astype(partner.dtype)
+        if partner.max(initial=0) == 0 and (lowest < dtypes.MASK or (self.is_named and lowest == 0)):
+            return np.where(seen, 0, lowest or dtypes.MASK).astype(partner.dtype)
         return seen.astype(partner.dtype)
 
 

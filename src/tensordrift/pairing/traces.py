@@ -10,6 +10,7 @@ from tensordrift.pairing.alignment import align, interleave
 from tensordrift.pairing.functions import align_with_functions
 from tensordrift.pairing.makers import with_makers
 from tensordrift.tensors.boxes import Box
+from tensordrift.vocabulary import NOTHING_LIKE
 
 TensorPair = tuple[Tensor | None, Tensor | None]  # target, golden
 _SLOT = attrgetter("slot")
@@ -45,6 +46,11 @@ class Paired:
     inferred: Any = field(default=None, kw_only=True)  # the placements of shards, to be pinned
     learnt: Any = field(default=None, kw_only=True)  # the mapping that the values gave, to be pinned
     absence: str = field(default="no partner of this name", kw_only=True)  # why a tensor may have no partner
+
+    @property
+    def is_across(self) -> bool:
+        """Whether the two sides are other code, whose inner tensors need no partners."""
+        return self.absence == NOTHING_LIKE
 
 
 Pairing = Callable[[Trace, Trace], Paired]  # of target and golden; it runs in a worker, so it must pickle

@@ -17,7 +17,6 @@ from tensordrift.tensors.transforms import crop
 from tensordrift.tensors.views import Array, View
 
 _BLOCK = 1 << 15  # elements: a formula's steps each make an array, and all should stay in the CPU's cache
-_MASK = -9e3  # below this lie masks, whose rounding would swamp that of the other elements
 
 
 def add_blocks(tally: Tally, work: Blockwise, precision: Precision, is_plain: bool) -> None:
@@ -27,8 +26,8 @@ def add_blocks(tally: Tally, work: Blockwise, precision: Precision, is_plain: bo
     for box, observed, expected, spread in evaluate(work, precision, is_plain):
         error = observed - expected
         squares = [np.square(error, out=error), np.square(expected), precision.steps(observed), *[spread] * is_plain]
-        if not (np.isfinite(squares[0].sum()) and expected.min() > _MASK):
-            masked = (expected < _MASK) & (np.abs(observed / expected - 1) < 2 * precision.round_off)
+        if not (np.isfinite(squares[0].sum()) and expected.min() > dtypes.MASK):
+            masked = (expected < dtypes.MASK) & (np.abs(observed / expected - 1) < 2 * precision.round_off)
             kept = np.isfinite(observed) & np.isfinite(expected) & ~masked
             tally.unexplained += int(np.count_nonzero(np.isfinite(observed) & ~np.isfinite(expected)))
             squares = [np.where(kept, each, 0) for each in squares]
@@ -47,7 +46,7 @@ def add_blocks(tally: Tally, work: Blockwise, precision: Precision, is_plain: bo
 def rough_blocks(work: Blockwise, precision: Precision) -> Iterator[tuple[Array, Array]]:
     """Yield blocks of the observed result and of the right one, which is NaN in a block that holds a mask."""
     for _, observed, expected, _ in evaluate(work, precision, is_plain=False):
-        yield observed, expected if expected.min() > _MASK else expected * np.nan
+        yield observed, expected if expected.min() > dtypes.MASK else expected * np.nan
 
 
 def evaluate(work: Blockwise, precision: Precision, is_plain: bool) -> Iterator[tuple[Box, Array, Array, Array]]:

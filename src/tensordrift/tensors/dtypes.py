@@ -29,6 +29,7 @@ NAMES = tuple(_NUMPY)
 HIFLOAT8 = "hifloat8"  # NumPy has no such type: its views read as float32
 FLOAT4 = "float4_e2m1fn"  # two to a byte: its views read as float32
 _finfo: Any = ml_dtypes.finfo
+MASK = -9e3  # additive masks and padding lie below this, in any dtype
 
 
 @cache

@@ -65,6 +65,8 @@ def rounded_buffers(rows: Rows, own: OwnErrors) -> Iterator[str]:
 
 def _of_quantised(run: Facts, tolerance: Tolerance, has_fault: bool) -> Iterator[str]:
     rows, grids = run.rows, run.grids
+    if not grids.is_quantised.any():
+        return
     is_off = grids.is_quantised & rows.is_parameter & ~rows.is_trained & (tolerance.error > run.noise.floor)
     for name in _first(rows, is_off & ~grids.is_on_grid & (rows.axes > 1)) if has_fault else ():
         yield f"{name} lies on no grid that is recognised, as other weights do. Its scales may be too large."

@@ -12,7 +12,7 @@ from tensordrift.pairing.mapping.rearranging import rearrange
 from tensordrift.pairing.mapping.renaming import Renaming
 from tensordrift.pairing.mapping.suggestions import suggest
 from tensordrift.pairing.traces import Paired, pair_traces
-from tensordrift.vocabulary import NOTHING_LIKE, Side
+from tensordrift.vocabulary import Side
 
 _SHOWN = 3
 
@@ -42,7 +42,7 @@ class NameMapping:
             ops = without_padding(ops, rule, problems)
         ops = both.of_rows(ops)
         idle += [f"ignore {pattern!r}" for each in (ours, theirs, both) for pattern in each.idle]
-        suggested = suggest(ops, has_mapping=self != NameMapping()) if paired.absence != NOTHING_LIKE else []
+        suggested = [] if paired.is_across else suggest(ops, has_mapping=self != NameMapping())
         notes = [*paired.notes, *_idle_note(idle), *suggested]
         return replace(paired, ops=ops, notes=notes, problems=[*paired.problems, *problems])
 

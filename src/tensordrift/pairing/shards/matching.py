@@ -16,7 +16,7 @@ from tensordrift.pairing.shards.placing import Case, Placer
 from tensordrift.pairing.shards.probing import EXPLAINED
 from tensordrift.pairing.shards.sharded_tensors import Grid, ShardedTensor
 from tensordrift.tensors.placements import Layout, Mesh, Shard
-from tensordrift.vocabulary import NOTHING_LIKE, Role
+from tensordrift.vocabulary import Role
 
 _SAMPLE = 32  # tensors, all of different shapes or roles, that decide between meshes
 _CLEARLY = 0.25  # by how much less a mesh with more axes must leave unexplained
@@ -37,7 +37,7 @@ class Matched:
         # What a mapping makes of a shard says nothing of that shard's place.
         pairs = (pair for op in paired.ops for pair in op.tensors)
         partners = {t.name: g for t, g in pairs if t and g and t.view is views[t.name]}
-        if paired.absence == NOTHING_LIKE:  # by its values, a shard pairs with a part of the golden's tensor
+        if paired.is_across:  # by its values, a shard pairs with a part of the golden's tensor
             wholes = {each.name: math.prod(each.shape or ()) for op in golden.trace.ops for each in op.tensors}
             partners = {name: g for name, g in partners.items() if math.prod(g.shape or ()) == wholes[g.name]}
         return cls(declared, target, golden, partners)

@@ -17,7 +17,7 @@ from tensordrift.pairing.shards.stages import guess_stages
 from tensordrift.pairing.shards.vocabularies import Padding
 from tensordrift.pairing.traces import Dumped, Paired, TensorPair, with_checks
 from tensordrift.tensors.placements import Layout, Mesh
-from tensordrift.vocabulary import NOTHING_LIKE, Role
+from tensordrift.vocabulary import Role
 
 _AXES, _GOLDEN_AXES = "xyz", "uvw"  # the names of inferred axes
 _SIZE_TYPES = ("int", "torch.Size", "slice")
@@ -47,7 +47,7 @@ class ShardPairing:
         if isinstance(golden, Ranks) or (padding and padding.golden > padding.target):
             golden = _whole_golden(placed, matched, golden_mesh)
         paired = self.mapping(target, golden)
-        if paired.absence == NOTHING_LIKE:  # with no partner, nothing shows that the ranks hold copies and not shards
+        if paired.is_across:  # with no partner, nothing shows that the ranks hold copies and not shards
             checks = {name: rows for name, rows in checks.items() if name in matched.partners}
         ops = [with_checks(op, checks) for op in paired.ops]
         found = ops, paired.ordered, [*notes, *paired.notes], [*problems, *paired.problems]

@@ -23,6 +23,7 @@ _NEAR_BY_STEPS = np.array([0, 0.6, 0.85])  # the least correlation: among many f
 _A_STEP = 0.5  # what a step adds to a match's distance, as a share of it
 _A_SCALE = 0.2  # the distance that another scale or offset counts for, however large it is
 _OF_PEAKS = 0.25  # the distance that a factor of e between two peaks counts for
+_FEWEST = 5  # elements: fewer correlate by chance
 _BLOCK, _TABLES = 1024, 3
 
 
@@ -90,7 +91,7 @@ class _Rows(NamedTuple):
 
 def _mutual(ours: Sketches, theirs: Sketches, our_ends: Sequence[End], their_ends: Sequence[End]) -> list[Match]:
     own, other = _by_count(ours, our_ends), _by_count(theirs, their_ends)
-    counts = sorted(own.keys() & other.keys())
+    counts = sorted(count for count in own.keys() & other.keys() if count >= _FEWEST)
     found = [each for n in counts for each in _nearest(_rows(ours, own[n]), _rows(theirs, other[n]), min(n, SAMPLES))]
     return _in_one_layout(found)
 
@@ -155,7 +156,7 @@ def _nearest(ours: _Rows, theirs: _Rows, samples: int) -> Iterator[Match]:
             best[side][own[is_better]] = other[table.argmin(1)[is_better]]
             least[side][own[is_better]] = table.min(1)[is_better]
     for row, column in enumerate(best[0].tolist()):
-        if column >= 0 and best[1][column] == row and samples > 4:
+        if column >= 0 and best[1][column] == row:
             apart, _ = _apart(ours.values[row, None], theirs.values[column, None])
             pairs = product(ours.ends[row], theirs.ends[column])
             yield from (

@@ -10,12 +10,13 @@ import numpy as np
 from tensordrift.errors import UnreadableError
 from tensordrift.pairing.mapping.sightings import Sightings
 from tensordrift.pairing.values.forms import PLAIN, SUM, Form, count_of, sources
+from tensordrift.tensors import dtypes
 from tensordrift.tensors.boxes import Chunks, Shape, extent
 from tensordrift.tensors.views import Array, View
+from tensordrift.vocabulary import Role
 
 SAMPLES = 256
 _CLIPPED = 4  # of them. A massive activation would make all tensors that carry it look alike
-_MASK = -9e3
 
 
 class End(NamedTuple):
@@ -76,7 +77,7 @@ def _addends(sightings: Sightings) -> dict[str, str]:
     """Return the tensors that are returned with another of their shape, as a layer's output is with its residual."""
     found, before = {}, None
     for each in sightings.values():
-        if each.tensor.role == "output" and each.name == each.first and not each.is_weight:
+        if each.tensor.role is Role.OUTPUT and each.name == each.first and not each.is_weight:
             if before and before.view.shape == each.view.shape:
                 names = f"{before.name} {each.name}".lower()
                 is_loose = not each.op.type and ("resid" in names or names.endswith(f"{before.name[:-2].lower()}.1"))
@@ -113,4 +114,4 @@ def _sampled(view: View, positions: Array, finds_peak: bool) -> tuple[Array, flo
 
 
 def _unmasked(values: Array) -> Array:
-    return np.where(np.isfinite(values) & (values > _MASK), values, 0)
+    return np.where(np.isfinite(values) & (values > dtypes.MASK), values, 0)
