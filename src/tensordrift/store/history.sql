@@ -4,6 +4,7 @@
 CREATE VIEW nights AS
 WITH in_order AS (
     SELECT name AS job, run_id, started_at, verdict, target, golden, baseline_run_id,
+           coalesce("commit", target_environment['commit']) AS "commit",
            row_number() OVER of_job AS night,
            lag(verdict) OVER of_job = 'pass' OR (lag(golden) OVER of_job <> golden AND verdict <> 'pass') AS begins,
            baseline_run_id IS NOT NULL
@@ -12,7 +13,10 @@ WITH in_order AS (
     WHERE kind = 'nightly'
     WINDOW of_job AS (PARTITION BY name ORDER BY started_at, run_id)
 ), in_episodes AS (
-    SELECT *, 1 + count(*) FILTER (begins) OVER (PARTITION BY job ORDER BY night) AS episode FROM in_order
+    SELECT *, 1 + count(*) FILTER (begins) OVER of_job AS episode,
+              max(night) FILTER (verdict = 'pass') OVER (of_job ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING) AS good
+    FROM in_order
+    WINDOW of_job AS (PARTITION BY job ORDER BY night)
 ), traced AS (
     SELECT *, arg_min(run_id, night) FILTER (verdict = 'fail') OVER so_far AS since_run_id,
               min(started_at) FILTER (verdict = 'fail') OVER so_far AS since
@@ -23,8 +27,13 @@ SELECT job, night, run_id, started_at, verdict,
        CASE WHEN verdict = 'fail' THEN if(since_run_id = run_id, 'new', 'still failing')
             WHEN verdict = 'pass' AND since_run_id IS NOT NULL THEN if(has_new_baseline, 'accepted', 'fixed')
        END AS change,
-       since, since_run_id, op AS first_fault, episode, baseline_run_id, target, golden
-FROM traced LEFT JOIN (SELECT run_id, coalesce(op, tensor) AS op FROM faults WHERE position = 1) USING (run_id);
+       since, since_run_id, op AS first_fault, episode, baseline_run_id, target, golden,
+       "commit", last_good_run_id, last_good_commit, first_bad_commit
+FROM traced
+LEFT JOIN (SELECT run_id, coalesce(op, tensor) AS op FROM faults WHERE position = 1) USING (run_id)
+LEFT JOIN (SELECT job, night AS good, run_id AS last_good_run_id, "commit" AS last_good_commit FROM in_order)
+    USING (job, good)
+LEFT JOIN (SELECT run_id AS since_run_id, "commit" AS first_bad_commit FROM in_order) USING (since_run_id);
 
 -- A row a night and an op that is faulty, or was until then. An op that now inherits an earlier op's error, or was
 -- not compared, is hidden: nothing shows that it was fixed.

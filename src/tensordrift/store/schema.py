@@ -119,7 +119,9 @@ NIGHT_INPUTS = {
     "dump_finished_at": TIME,
     **_columns(TEXT, "dump_fingerprint suite_golden baseline_run_id"),
     "noise_run_ids": TEXTS,
+    **_columns(TEXT, "commit log"),  # the log of the job's command, as a path inside the store
 }
+MISSED_NIGHTS = {"job": TEXT, "started_at": TIME, **_columns(TEXT, "outcome cause commit log")}
 
 # These join `tensors` on run_id, step, rank, model and seq.
 _OF_TENSOR = {"run_id": TEXT, **_columns(INT, "step rank"), "model": TEXT, "seq": INT}

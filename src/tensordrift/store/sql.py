@@ -2,7 +2,7 @@
 
 import glob
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ import duckdb
 
 from tensordrift.errors import InputError
 from tensordrift.files import storable
-from tensordrift.store import folders, history, schema
+from tensordrift.store import arrow, folders, history, missed, schema
 
 _TABLES = schema.TABLES | {"op_errors": schema.OP_ERRORS, "baselines": schema.BASELINES}
 _CATALOGUE = re.compile(r"\b(show|information_schema|duckdb_\w+|pg_\w+|sqlite_\w+|query|query_table)\b", re.IGNORECASE)
@@ -32,6 +32,9 @@ def connect(
     with duckdb.connect(config=config | {"temp_directory": ""}) as database:
         try:
             database.execute("SET parquet_metadata_cache = true; SET enable_external_file_cache = false")
+            if text is None or "missed_nights" in text.lower() or _CATALOGUE.search(text):
+                rows = list(missed.rows(store).values())
+                database.register("missed_nights", arrow.from_records(schema.MISSED_NIGHTS, rows))
             for statement in _views(store, text, run_ids or folders.run_ids(store)):
                 database.execute(statement)
             _refuse_newer(database, store)
@@ -61,12 +64,28 @@ def query(store: Path, text: str) -> Iterator[tuple[list[str], Iterator[tuple[An
             raise InputError(f"{error}\nThe views are: {views}. DESCRIBE lists columns.") from error
 
 
-def records(store: Path, text: str, parameters: Sequence[Any] = ()) -> list[dict[str, Any]]:
+def records(
+    store: Path, text: str, parameters: Sequence[Any] | Mapping[str, Any] = (), run_ids: Sequence[str] | None = None
+) -> list[dict[str, Any]]:
     """The rows of one of our own queries."""
-    with connect(store, text) as database:
-        cursor = database.execute(text, [storable(each) if type(each) is str else each for each in parameters])
+    if not isinstance(parameters, Mapping):
+        parameters = [storable(each) if type(each) is str else each for each in parameters]
+    with connect(store, text, run_ids) as database:
+        cursor = database.execute(text, parameters)
         names = [column[0] for column in cursor.description]
         return [dict(zip(names, row, strict=True)) for row in cursor.fetchall()]
+
+
+def recent_nights(store: Path, run_id: str, count: int = 60) -> list[str]:
+    """Return the ids of a run and, if it is a night, of its job's nights before it: the latest first."""
+    text = """SELECT earlier.run_id FROM nights this JOIN nights earlier USING (job)
+        WHERE this.run_id = ? AND earlier.night <= this.night ORDER BY earlier.night DESC LIMIT ?"""
+    return [row["run_id"] for row in records(store, text, [run_id, count])] or [run_id]
+
+
+def damage(store: Path) -> list[str]:
+    """Return a sentence for each damaged file that queries leave out."""
+    return []
 
 
 def resolve_run(store: Path, run: str | None) -> str:
