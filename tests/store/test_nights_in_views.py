@@ -3,16 +3,14 @@ from datetime import UTC, datetime
 import pytest
 
 from tensordrift.errors import InputError
-from tensordrift.store import documents, missed
+from tensordrift.store import documents, missed, trends
+from tensordrift.store.sql import records
 from tests.store.nights import write_night
 
 
 def test_a_failure_lies_between_the_last_good_commit_and_the_first_bad_one(store, sql):
     story = [("fail", "a"), ("pass", "b"), ("incomplete", "c"), ("fail", "d"), ("fail", "e"), ("pass", "f")]
-    ids = [
-        write_night(store, age, verdict, commit=commit)
-        for age, (verdict, commit) in zip(range(9, 3, -1), story, strict=True)
-    ]
+    ids = [write_night(store, 9 - at, verdict, commit=commit) for at, (verdict, commit) in enumerate(story)]
     write_night(store, 5.5, "pass", job="other", commit="x")
     write_night(store, 1, "fail", captured="g")
     rows = sql("FROM nights WHERE job = 'gpt' ORDER BY night")
@@ -48,3 +46,13 @@ def test_documents_stay_inside_the_store(store, tmp_path):
     for name in ("../source", str(source), "logs/../../source"):
         with pytest.raises(InputError, match="not the name of a file inside"):
             documents.read(store, name)
+
+
+def test_changes_and_drift_from_few_nights_are_those_of_the_views(store):
+    verdicts = ["pass"] * 4 + ["incomplete", "fail", "incomplete", "fail"] + ["pass"] * 3 + ["fail"]
+    ids = [write_night(store, 20 - at, verdict, error=1e-3 * 2**at) for at, verdict in enumerate(verdicts)]
+    write_night(store, 3, "pass", job="young")
+    whole = records(store, "SELECT * EXCLUDE (night) FROM changes ORDER BY started_at")
+    assert [row for run_id in ids[3:] for row in trends.changes(store, run_id)] == whole != []
+    assert trends.drift(store) == trends.drift(store, "gpt") == records(store, "FROM drift") != []
+    assert trends.drift(store, "young") == []

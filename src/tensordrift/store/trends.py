@@ -1,0 +1,32 @@
+"""Rows of the history views that rest on `op_errors`, read from only the nights that they need."""
+
+from pathlib import Path
+from typing import Any
+
+from tensordrift.store import sql
+
+_EPISODE = """
+SELECT earlier.run_id FROM nights this JOIN nights earlier USING (job, episode)
+WHERE this.run_id = ? AND earlier.night <= this.night AND earlier.since IS NOT NULL
+"""
+_CHANGES = "SELECT * EXCLUDE (night) FROM changes WHERE run_id = ? ORDER BY position, op"
+_ENDS = """
+SELECT run_id FROM (FROM nights WHERE job = coalesce(?, job)
+                    QUALIFY golden = arg_max(golden, night) OVER (PARTITION BY job))
+WHERE verdict = 'pass'
+QUALIFY count(*) OVER (PARTITION BY job) >= 6 AND 3 >= least(
+    row_number() OVER (PARTITION BY job ORDER BY night), row_number() OVER (PARTITION BY job ORDER BY night DESC))
+"""
+_DRIFT = "FROM drift ORDER BY job, recent_rel_l2 / limit_rel_l2 DESC, op"
+
+
+def changes(store: Path, run_id: str) -> list[dict[str, Any]]:
+    """Return a night's rows of `changes`, less the column `night`, with the first fault first."""
+    run_ids = [row["run_id"] for row in sql.records(store, _EPISODE, [run_id])]
+    return sql.records(store, _CHANGES, [run_id], run_ids) if run_ids else []
+
+
+def drift(store: Path, job: str | None = None) -> list[dict[str, Any]]:
+    """Return the rows of `drift`, of one job or of all. A job's op that is nearest to its limit comes first."""
+    run_ids = [row["run_id"] for row in sql.records(store, _ENDS, [job])]
+    return sql.records(store, _DRIFT, (), run_ids) if run_ids else []
