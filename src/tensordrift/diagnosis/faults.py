@@ -1,6 +1,6 @@
 """What judging finds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -52,3 +52,4 @@ class Judgement:
     faults: list[Fault]  # the first fault first
     problems: list[str]  # each makes the run incomplete
     notes: list[str]
+    tables: dict[str, pa.Table] = field(default_factory=dict)  # what a second look at the faults adds to the run

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -77,8 +77,7 @@ class ErrorProfile:
 
 def error_profile(target: View, golden: View, row: Row) -> ErrorProfile:
     """Return the pair's worst elements, a histogram of its error, and its error along each axis."""
-    norm = min(max(row["golden_norm"] or 0, row["l2_dist"] or 0), sys.float_info.max)
-    shape, scale = target.shape, norm / math.sqrt(row["n"] or 1) or 1.0
+    shape, scale = target.shape, typical_size(row)
     axes = {axis: AxisErrors(*np.zeros((2, size))) for axis, size in enumerate(shape) if 1 < size <= _LONGEST_AXIS}
     edges = [np.nextafter(0, 1), *(10.0**decade for decade in DECADES), np.inf]
     histogram, worst, totals = np.zeros(len(edges) + 1, int), list[Element](), np.zeros(2)
@@ -91,20 +90,34 @@ def error_profile(target: View, golden: View, row: Row) -> ErrorProfile:
             places = [unravel(start + at, shape) for at in top.tolist()]
             worst += map(Element, places, *(values.ravel()[top].tolist() for values in (t, g, errors)))
             worst = sorted(worst, key=lambda element: -element.error)[:_KEPT]
-            counted = np.isfinite(errors) & np.isfinite(g) & ((g.real > _LOWEST) | (errors > 0))
-            squares = [np.where(counted, np.abs(values) / scale, 0) ** 2 for values in (errors, g)]
-        totals += [each.sum() for each in squares]
+        squared = squares(errors, g, scale)
+        totals += [each.sum() for each in squared]
         for axis, sums in axes.items():
             others = tuple(other for other in range(len(shape)) if other != axis)
-            for total, each in zip(sums, squares, strict=True):
+            for total, each in zip(sums, squared, strict=True):
                 total[box[axis]] += each.sum(others)
     return ErrorProfile(worst, histogram.tolist(), axes, float(totals[0]), float(totals[1]), scale)
 
 
-def differences(target: View, golden: View) -> Iterator[tuple[Box, int, Array, Array, Array]]:
+def typical_size(row: Row) -> float:
+    """Return the RMS of the golden, or of the error if that is larger."""
+    norm: float = min(max(row["golden_norm"] or 0, row["l2_dist"] or 0), sys.float_info.max)
+    return norm / math.sqrt(row["n"] or 1) or 1.0
+
+
+def squares(errors: Array, golden: Array, scale: float) -> list[Array]:
+    """Return the squares of a chunk's errors and of its golden, in units of `scale`: 0 for masks, NaN and Inf."""
+    with np.errstate(all="ignore"):
+        counted = np.isfinite(errors) & np.isfinite(golden) & ((golden.real > _LOWEST) | (errors > 0))
+        return [np.where(counted, np.abs(values) / scale, 0) ** 2 for values in (errors, golden)]
+
+
+def differences(
+    target: View, golden: View, only: Iterable[tuple[Box, int]] | None = None
+) -> Iterator[tuple[Box, int, Array, Array, Array]]:
     """Yield each chunk's box, flat start, values of both sides, and abs(t - g): 0 for masks and matched NaN or Inf."""
     floors = dtypes.lowest(target.dtype), dtypes.lowest(golden.dtype)
-    for box, start in Chunks.of(target.shape):
+    for box, start in only or Chunks.of(target.shape):
         chunks = np.asarray(target.read(box)), np.asarray(golden.read(box))
         t, g = map(widened, (chunks[0].ndim and fills.masked(*chunks, target, golden)) or chunks)
         with np.errstate(all="ignore"):

@@ -26,7 +26,7 @@ from tensordrift.pipeline.run import Run, open_run, retried
 from tensordrift.pipeline.stages.discover import note_same_path
 from tensordrift.pipeline.stages.grids import with_grids
 from tensordrift.pipeline.stages.publish import publish
-from tensordrift.pipeline.stages.second_look import with_kinds
+from tensordrift.pipeline.stages.second_look import with_error_maps, with_kinds
 from tensordrift.reports.progress import Progress, terminal_progress
 from tensordrift.reports.summary import Summary
 from tensordrift.runtime import scratch
@@ -122,7 +122,7 @@ def _explained(run: Run, plans: Sequence[Plan], tensors: pa.Table, judgement: Ju
     most = min(int(np.searchsorted(elements, _MOST_ELEMENTS)) + 1, _MOST_EXPLAINED)
     if most < len(seqs):
         run.notes.append(f"Only the first {most:,} of {len(seqs):,} differing keys were examined for their kind.")
-    return with_kinds(run, plans, tensors, judgement, most)
+    return with_error_maps(run, plans, tensors, with_kinds(run, plans, tensors, judgement, most))
 
 
 def _checks_apart(rows: pa.Table) -> Mapping[str, pa.Table]:

@@ -25,6 +25,7 @@ def assemble(record: Mapping[str, Any], measured: Mapping[str, pa.Table], judgem
     faults = [{"position": position, **fault.record()} for position, fault in enumerate(judgement.faults, 1)]
     tables = {
         **measured,
+        **judgement.tables,
         "runs": arrow.from_records(schema.RUNS, [run]),
         "tensors": arrow.with_columns(measured["tensors"], judgement.columns),
         "faults": arrow.from_records(schema.FAULTS, faults),

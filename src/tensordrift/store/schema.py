@@ -147,6 +147,14 @@ TOKENS = {
 }
 # Its rank is the one that computed the part. The whole, in `tensors`, has none.
 RANK_ERRORS = {**_OF_TENSOR, "name": TEXT, "rel_l2": FLOAT}
+# Of the first faults: the cells of a grid for each leading axis of the tensor, by its last axis.
+ERROR_MAPS = {
+    **_OF_TENSOR,
+    "name": TEXT,
+    **_columns(INT, "row_axis row_start row_stop column_axis column_start column_stop"),
+    **_columns(FLOAT, "rel_l2 max_abs_err"),
+    **_columns(INT, "n n_nan n_inf"),
+}
 # Of imported results: the metrics and verdict of each row, as msprobe wrote them.
 MSPROBE_ROWS = {**_OF_TENSOR, **_columns(TEXT, "name mode"), "cells": LABELS}
 
@@ -165,6 +173,7 @@ TABLES = {
     "custom_metrics": CUSTOM_METRICS,
     "tokens": TOKENS,
     "rank_errors": RANK_ERRORS,
+    "error_maps": ERROR_MAPS,
     "msprobe_rows": MSPROBE_ROWS,
     "night_inputs": NIGHT_INPUTS,
 }

@@ -27,5 +27,5 @@ def judge(run: Run, plans: Sequence[Plan], collected: Path) -> Path:
     path = run.scratch / "judgement"
     for look in second_look.with_kinds, second_look.with_places:
         judgement = look(run, plans, tensors, judgement, _EXPLAINED)
-    scratch.save(path, judgement)
+    scratch.save(path, second_look.with_error_maps(run, plans, tensors, judgement))
     return path

@@ -18,11 +18,12 @@ from tensordrift.diagnosis.table import Table
 from tensordrift.diagnosis.verdict.kinds import Named, from_metrics
 from tensordrift.errors import UnreadableError, WorkerLostError
 from tensordrift.inspection import profile, samples
+from tensordrift.inspection.error_maps import error_map
 from tensordrift.inspection.kinds import from_values
 from tensordrift.pipeline.run import Run
 from tensordrift.runtime import scratch
 from tensordrift.runtime.plans import Plan
-from tensordrift.store import arrow
+from tensordrift.store import arrow, schema
 from tensordrift.tensors import dtypes
 from tensordrift.tensors.boxes import Chunks
 from tensordrift.tensors.views import View
@@ -32,6 +33,7 @@ T = TypeVar("T")
 Place = tuple[int, int | None, str | None, int | None]  # step, rank, model, seq
 
 _PLACE = ("step", "rank", "model", "seq")
+_MAPPED = 5  # faults
 
 
 def with_kinds(run: Run, plans: Sequence[Plan], tensors: pa.Table, judgement: Judgement, most: int) -> Judgement:
@@ -39,13 +41,8 @@ def with_kinds(run: Run, plans: Sequence[Plan], tensors: pa.Table, judgement: Ju
     vague = [fault for fault in judgement.faults if fault.is_vague][:most]
     if not vague:
         return judgement
-    table, asked = arrow.with_columns(tensors, judgement.columns), {}
-    candidates = pc.is_in(table["seq"], pa.array([fault.seq or 0 for fault in vague], pa.int64()))
-    wanted = {fault.place for fault in vague}
-    for row in table.filter(candidates).to_pylist():
-        if (place := tuple(row[name] for name in _PLACE)) in wanted and row["rel_l2"]:
-            rounding = max(dtypes.round_off(row["dtype"]), dtypes.round_off(row["golden_dtype"]))
-            asked[place] = row, rounding if row["limit_rel_l2"] is None else row["limit_rel_l2"]
+    rows, wanted = _rows_of(vague, tensors, judgement), {fault.place for fault in vague}
+    asked = {place: (row, _noise(row)) for place, row in rows.items() if place in wanted}
     found = _look(run, plans, _name, asked)
 
     def named(fault: Fault) -> Fault:
@@ -64,14 +61,10 @@ def with_places(run: Run, plans: Sequence[Plan], tensors: pa.Table, judgement: J
     logits = table.only(np.flatnonzero(table.has("softmax_kl")), "step", "target_norm", "golden_norm").arrow.to_pylist()
     if not (faults and (logits or table.has("by_samples").any())):
         return judgement
-    # A fault of a joined row may name a rank, which its row has not.
-    judged, wanted = arrow.with_columns(tensors, judgement.columns), {key for each in faults for key in _keys(each)}
     files = {plan.place: plan.file("samples") for plan in plans}
     asked = {}
-    for row in judged.filter(
-        pc.is_in(judged["seq"], pa.array([each.seq or 0 for each in faults], pa.int64()))
-    ).to_pylist():
-        if (place := tuple(row[name] for name in _PLACE)) in wanted and row["rel_l2"] and not row["check_kind"]:
+    for place, row in _rows_of(faults, tensors, judgement).items():
+        if not row["check_kind"]:
             is_logits = {name: row[name] for name in ("step", "target_norm", "golden_norm")} in logits
             asked[place] = row, files.get(place[:3]) if row["by_samples"] else None, is_logits
     found = _look(run, plans, _place, asked)
@@ -90,6 +83,17 @@ def with_places(run: Run, plans: Sequence[Plan], tensors: pa.Table, judgement: J
         return replace(fault, kind=kind, kind_detail=words, rank=fault.rank if located.rank is None else located.rank)
 
     return replace(judgement, faults=list(map(placed, judgement.faults)))
+
+
+def with_error_maps(run: Run, plans: Sequence[Plan], tensors: pa.Table, judgement: Judgement) -> Judgement:
+    """Return the judgement, with pictures of where in their tensors the error of the first faults lies."""
+    if not judgement.faults:
+        return judgement
+    rows = _rows_of(judgement.faults[:_MAPPED], tensors, judgement)
+    found = _look(run, plans, error_map, {place: (row,) for place, row in rows.items()})
+    keys = {place: {name: rows[place][name] for name in (*_PLACE, "name")} for place in found}
+    cells = [keys[place] | cell for place in found for cell in found[place]]
+    return replace(judgement, tables={"error_maps": arrow.from_records(schema.ERROR_MAPS, cells)} if cells else {})
 
 
 def with_excess(run: Run, plans: Sequence[Plan], tensors: pa.Table) -> pa.Table:
@@ -123,7 +127,21 @@ def with_infinite_maxima(run: Run, plans: Sequence[Plan], tensors: pa.Table) -> 
     return arrow.with_columns(tensors, {"target_max": pc.if_else(pa.array(is_positive), np.inf, tensors["target_max"])})
 
 
+def _rows_of(faults: Sequence[Fault], tensors: pa.Table, judgement: Judgement) -> dict[Place, Row]:
+    """Return the judged rows of those faults whose values differ."""
+    judged, wanted = arrow.with_columns(tensors, judgement.columns), {key for each in faults for key in _keys(each)}
+    rows = judged.filter(pc.is_in(judged["seq"], pa.array([each.seq or 0 for each in faults], pa.int64()))).to_pylist()
+    placed = {(row["step"], row["rank"], row["model"], row["seq"]): row for row in rows if row["rel_l2"]}
+    return {place: row for place, row in placed.items() if place in wanted}
+
+
+def _noise(row: Row) -> float:
+    rounding = max(dtypes.round_off(row["dtype"]), dtypes.round_off(row["golden_dtype"]))
+    return rounding if row["limit_rel_l2"] is None else float(row["limit_rel_l2"])
+
+
 def _keys(fault: Fault) -> list[Place]:
+    """Return where the fault's row may be. That of a joined row may name a rank, which its row has not."""
     return [fault.place, (fault.step, None, fault.model, fault.seq)]
 
 
@@ -134,8 +152,7 @@ def _has_positive_inf(view: View, _same: View) -> bool:
 def _place(
     target: View, golden: View, row: Row, file: Path | None, is_logits: bool
 ) -> tuple[Named | None, samples.Located | None]:
-    rounding = max(dtypes.round_off(row["dtype"]), dtypes.round_off(row["golden_dtype"]))
-    noise = rounding if row["limit_rel_l2"] is None else row["limit_rel_l2"]
+    noise = _noise(row)
     tokens, rows = scratch.load(file) if file else (None, {})
     name = row["name"]
     located = samples.locate(target, golden, tokens, rows[name], noise, name) if tokens and name in rows else None
