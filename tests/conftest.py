@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 
 import tensordrift
 from tensordrift.cli.main import run
+from tests.s3 import NO_ACCOUNT, running_s3
 from tests.servers import running_server
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
@@ -20,9 +21,11 @@ IN_PROCESS = {"resources": {"workers": 0, "retry_delays_seconds": []}}
 
 @pytest.fixture(autouse=True)
 def store(tmp_path, monkeypatch):
-    """Each test has a store of its own, and none sees the user's Prefect settings."""
-    for name in [name for name in os.environ if name.startswith("PREFECT_")]:
+    """Each test has a store of its own, and none sees the user's Prefect settings or AWS account."""
+    for name in [name for name in os.environ if name.startswith(("PREFECT_", "AWS_"))]:
         monkeypatch.delenv(name)
+    for name, value in NO_ACCOUNT.items():
+        monkeypatch.setenv(name, value)
     monkeypatch.setenv("PREFECT_HOME", str(tmp_path / "prefect"))
     monkeypatch.setenv("DO_NOT_TRACK", "1")
     monkeypatch.setenv("TENSORDRIFT_STORE", str(tmp_path / "store"))
@@ -102,3 +105,17 @@ def server(_shared_server, store, monkeypatch):
     """A real Prefect server, shared by all tests, which commands started by this test will use."""
     monkeypatch.setenv("PREFECT_API_URL", _shared_server.url)
     return _shared_server
+
+
+@pytest.fixture(scope="session")
+def _shared_s3():
+    with running_s3() as server:
+        yield server
+
+
+@pytest.fixture
+def s3(_shared_s3, store, monkeypatch):
+    """A new, empty bucket on a real S3 server, which this test and the commands that it starts will use."""
+    for name, value in _shared_s3.environment.items():
+        monkeypatch.setenv(name, value)
+    return _shared_s3.new_bucket()

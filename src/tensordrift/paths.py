@@ -1,14 +1,31 @@
 """Paths that users give: made absolute, and checked before any work is done."""
 
 import os
+import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from tensordrift import storage
 from tensordrift.errors import InputError
 from tensordrift.files import StrPath
 
+_URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)://?(.*)", re.DOTALL)  # pathlib drops the second slash
+_BUCKET = re.compile(r"[\w.-]+(/.*)?", re.ASCII | re.DOTALL)
+
+
+def location(path: StrPath) -> str:
+    """Return an absolute path, or a URL in S3. Any other URL is refused."""
+    if not (url := _URL.fullmatch(os.fspath(path))):
+        return absolute(path)
+    if url[1].lower() != "s3" or not _BUCKET.fullmatch(url[2]):
+        raise InputError(f"Cannot use {url[1]}://{url[2]}. Give a local path, or a URL such as s3://bucket/folder.")
+    return storage.resolved(f"s3://{url[2]}")
+
 
 def absolute(path: StrPath) -> str:
+    """Return an absolute path, for what can only be local. A URL is refused."""
+    if url := _URL.fullmatch(os.fspath(path)):
+        raise InputError(f"Cannot use the URL {url[1]}://{url[2]} here. Give a local path.")
     try:
         return os.path.abspath(os.path.expanduser(path))
     except FileNotFoundError as error:

@@ -31,7 +31,8 @@ def is_abandoned() -> bool:
 
 def may_fork() -> bool:
     """Only where we know all that is loaded, no other thread could hold a lock, and the system's libraries allow it."""
-    return _is_ours and threading.active_count() == 1 and sys.platform == "linux"
+    is_alone = threading.active_count() == 1 and "obstore" not in sys.modules  # its threads are not Python's
+    return _is_ours and is_alone and sys.platform == "linux"
 
 
 def keep_freed_memory() -> None:

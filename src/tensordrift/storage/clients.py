@@ -1,0 +1,64 @@
+"""A bucket's client. boto3 finds the credentials and the profile, and obstore makes the requests."""
+
+import os
+from datetime import timedelta
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tensordrift.errors import InputError
+
+if TYPE_CHECKING:
+    from obstore.store import S3Store
+
+_ATTEMPTS = 8
+
+
+def client(bucket: str) -> "S3Store":
+    """Return the client for the AWS_* variables as they are now."""
+    return _client(bucket, tuple((name, os.environ[name]) for name in os.environ if name.startswith("AWS_")))
+
+
+@lru_cache(16)
+def _client(bucket: str, variables: tuple[tuple[str, str], ...]) -> "S3Store":
+    try:
+        import boto3
+        import botocore.session
+        from botocore.exceptions import BotoCoreError
+        from obstore.auth.boto3 import Boto3CredentialProvider
+        from obstore.store import S3Store
+    except ImportError as error:
+        raise InputError(
+            f"s3://{bucket} needs the extra s3. In tensordrift's folder, run: pip install '.[s3]'"
+        ) from error
+    given, session = dict(variables), botocore.session.Session()
+    try:
+        profile, setting = session.get_scoped_config(), session.get_config_variable
+        options: dict[str, Any] = {"region": given.get("AWS_REGION") or setting("region") or "us-east-1"}
+        if endpoint := given.get("AWS_ENDPOINT_URL_S3") or given.get("AWS_ENDPOINT_URL") or profile.get("endpoint_url"):
+            if not endpoint.startswith(("http://", "https://")):
+                raise ValueError(f"the endpoint {endpoint} must begin with http:// or https://")
+            options["endpoint"] = endpoint
+        if given.get("AWS_SKIP_SIGNATURE", "").lower() not in ("true", "1"):
+            if session.get_credentials() is None:
+                raise InputError(
+                    f"There are no credentials for s3://{bucket}. Set AWS_PROFILE, or AWS_ACCESS_KEY_ID and "
+                    "AWS_SECRET_ACCESS_KEY; or AWS_SKIP_SIGNATURE=true if the bucket is public."
+                )
+            # boto3 renews credentials at least ten minutes before they expire.
+            signer = boto3.Session(botocore_session=session)
+            options["credential_provider"] = Boto3CredentialProvider(signer, ttl=timedelta(minutes=10))
+        http: Any = {"allow_http": True, "read_timeout": "30s", "timeout": "1h"}
+        if bundle := setting("ca_bundle"):
+            http["root_certificate"] = Path(bundle).read_bytes()
+        return S3Store(
+            bucket,
+            client_options=http,
+            retry_config={
+                "max_retries": max((setting("max_attempts") or _ATTEMPTS) - 1, 0),
+                "backoff": {"max_backoff": timedelta(seconds=5)},
+            },
+            **options,
+        )
+    except (BotoCoreError, OSError, ValueError) as error:
+        raise InputError(f"Cannot use s3://{bucket}: {error}. Check the AWS_* variables and ~/.aws/config.") from error
