@@ -4,6 +4,8 @@ import shutil
 from contextlib import contextmanager
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "google-chrome", "chromium-browser"))), None)
+MARKUP = "<!--<script><img src=x onerror=alert(1)><b>{{ 7*7 }} %{x} &amp; 层"
+CLOSING = "</script><a href='x'>link</a>"
 
 
 @contextmanager

@@ -1,15 +1,43 @@
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import pytest
 
+from tests.browsers import CHROMIUM, chromium, open_report
 from tests.nightly.sites import Site
 
 
 @pytest.fixture
 def site(tmp_path, cli):
     return Site(tmp_path / "a [site] 夜", cli)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    pytest.importorskip("playwright")
+    if not CHROMIUM:
+        pytest.skip("needs chromium on PATH")
+    with chromium() as opened:
+        yield opened
+
+
+@pytest.fixture
+def report(browser, cli):
+    """Runs `tensordrift report`, and opens its page, which must raise no error and ask for nothing."""
+    opened = []
+
+    def open_page(*arguments):
+        output = cli("report", *arguments)
+        assert output.code == 0, output.err
+        opened.append(open_report(browser, Path(output.out.strip())))
+        return opened[-1][0]
+
+    yield open_page
+    for page, complaints in opened:
+        page.close()
+        assert complaints == []
 
 
 @pytest.fixture

@@ -7,41 +7,13 @@ import pytest
 from benchmarks.synthetic_store import write_run
 from tensordrift import sample
 from tensordrift.reports.html import figures
-from tests.browsers import CHROMIUM, chromium, open_report
+from tests.browsers import CLOSING, MARKUP
 from tests.diagnosis.models import write_pair
 from tests.dumps import forward, normal, write_msprobe, write_npy
 from tests.nightly.sites import SECOND
 from tests.sharding import write_mlps
 
 pytestmark = pytest.mark.xdist_group("browser")
-
-MARKUP = "<!--<script><img src=x onerror=alert(1)><b>{{ 7*7 }} %{x} &amp; 层"
-CLOSING = "</script><a href='x'>link</a>"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    pytest.importorskip("playwright")
-    if not CHROMIUM:
-        pytest.skip("needs chromium on PATH")
-    with chromium() as opened:
-        yield opened
-
-
-@pytest.fixture
-def report(browser, cli):
-    opened = []
-
-    def open_latest():
-        output = cli("report")
-        assert output.code == 0, output.err
-        opened.append(open_report(browser, Path(output.out.strip())))
-        return opened[-1][0]
-
-    yield open_latest
-    for page, complaints in opened:
-        page.close()
-        assert complaints == []
 
 
 def traces(page, chart):

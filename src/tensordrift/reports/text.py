@@ -1,5 +1,6 @@
 """Wording that the terminal and Markdown summaries share."""
 
+import re
 from typing import Any
 
 from tensordrift.diagnosis.faults import Fault
@@ -56,6 +57,22 @@ def run_facts(summary: Summary) -> list[tuple[str, str]]:
 
 def paths(summary: Summary) -> list[tuple[str, str]]:
     return [("Target", summary.target), *([("Golden", summary.golden)] if summary.golden else [])]
+
+
+def short_commit(commit: str) -> str:
+    """Return the start of a hash, or else the whole text, which may be a tag."""
+    return commit[:10] if re.fullmatch("[0-9a-f]{40,64}", commit) else commit
+
+
+def commit_range(last_good: str | None, first_bad: str | None) -> str | None:
+    """Return where a failure began, as a range that `git log` takes if there is one."""
+    if not first_bad:
+        return None
+    if not last_good:
+        return f"{short_commit(first_bad)} or earlier: no good commit is known"
+    if last_good == first_bad:
+        return f"{short_commit(first_bad)}, which also passed: something else has changed"
+    return f"{short_commit(last_good)}..{short_commit(first_bad)} (last good..first bad)"
 
 
 def worst_rows(summary: Summary) -> list[list[Any]]:
