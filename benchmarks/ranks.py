@@ -57,7 +57,7 @@ def view(_msprobe: Path, scratch: Path, rounds: int) -> None:
 def _many_ranks(store: Path, rows: int) -> Path:
     """A store whose one run has the first rows of the pair's 8 ranks, over and over."""
     time_command([*TENSORDRIFT, "compare", PAIR / "target", PAIR / "golden", "--store", store, "--direct"])
-    [run_id] = folders.run_ids(store)
+    [run_id] = [path.name for path in store.glob("runs/*")]
     table = parquet.read(store, run_id, "tensors")
     ranks = [table.filter((pc.field("rank") == rank) & (pc.field("seq") < rows)) for rank in range(8)]
     ranks = [own.combine_chunks() for own in ranks]

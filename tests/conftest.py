@@ -114,8 +114,12 @@ def _shared_s3():
 
 
 @pytest.fixture
-def s3(_shared_s3, store, monkeypatch):
+def s3(_shared_s3, store, monkeypatch, tmp_path_factory):
     """A new, empty bucket on a real S3 server, which this test and the commands that it starts will use."""
     for name, value in _shared_s3.environment.items():
         monkeypatch.setenv(name, value)
+    # Stores in S3 are cached in a folder of the test's own. The compiled kernel is still shared.
+    kernels = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tensordrift")
+    (cache := tmp_path_factory.mktemp("cache")).joinpath("tensordrift").symlink_to(kernels)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
     return _shared_s3.new_bucket()

@@ -9,7 +9,7 @@ from tensordrift import storage
 from tensordrift.errors import InputError
 from tensordrift.files import StrPath
 
-_URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)://?(.*)", re.DOTALL)  # pathlib drops the second slash
+_URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+):(?://?|$)(.*)", re.DOTALL)  # pathlib drops slashes
 _BUCKET = re.compile(r"[\w.-]+(/.*)?", re.ASCII | re.DOTALL)
 
 

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from tensordrift.store import folders, parquet
+from tensordrift.store import parquet, published
 from tests.ascend.networks import compiled, framework
 from tests.diagnosis.models import write_run
 from tests.dumps import BF16, SAMPLES, normal, write_safetensors
@@ -79,7 +79,7 @@ def test_the_batches_feed_the_merge_and_direct_gives_the_same_tables(make, serve
     assert finished.returncode == 1, finished.stderr
     assert cli(*arguments, "--direct", "--store", direct := tmp_path / "direct").code == 1
     [run] = sql("SELECT run_id, flow_run_id FROM runs")
-    assert stored(store, run["run_id"]) == stored(direct, *folders.run_ids(direct))
+    assert stored(store, run["run_id"]) == stored(direct, *published.names(direct))
 
     found = edges(server, run["flow_run_id"], "notify" if make is night else "publish")
     batches = {name for _, name in found if name.startswith(BATCH)}

@@ -84,30 +84,17 @@ def test_the_store_may_lie_anywhere_and_move(tmp_path, sides, compare, cli):
     assert cli("sql", "SELECT DISTINCT rank FROM tensors", "--store", moved, "--format", "json").json == [{"rank": 0}]
 
 
-def test_a_run_under_way_is_not_seen_and_not_swept(result, store, sides, compare, sql):
-    abandoned = store / "staging" / "20260101-000000-dead00"
-    with folders.staging(store, "20260101-000000-11fe00") as scratch:
-        (scratch / "runs.parquet").write_text("half")
-        abandoned.mkdir()
-        compare(*sides)
-        assert len(sql("FROM runs")) == 2
-        assert (scratch.exists(), abandoned.exists()) == (True, False)
-
-
 def test_an_empty_store_has_empty_views(store, sql):
     (store / "runs").mkdir(parents=True)
     assert sql("SELECT count(rel_l2) AS n FROM tensors") == [{"n": 0}]
 
 
-def test_a_missing_damaged_or_newer_store_is_named(cli, store, sides, compare):
+def test_a_missing_or_newer_store_is_named(cli, store, sides, compare):
     assert "no store at" in cli("runs").err
     path = folders.run_folder(store, compare(*sides).run_id) / "runs.parquet"
     table = pq.read_table(path)
     pq.write_table(table.drop_columns("format_version").append_column("format_version", pa.array([99])), path)
     assert "store format 99" in cli("runs").err
-    path.write_text("cut")
-    output = cli("runs")
-    assert (output.code, str(path) in output.err) == (2, True)
 
 
 def test_runs_lists_the_latest_first(result, sides, compare, cli):
@@ -115,10 +102,3 @@ def test_runs_lists_the_latest_first(result, sides, compare, cli):
     listed = json.loads(cli("runs", "--json").out)
     assert [(run["run_id"], run["verdict"]) for run in listed] == [(later.run_id, "pass"), (result.run_id, "fail")]
     assert result.run_id in cli("runs").out
-
-
-def test_a_run_that_cannot_be_entered_is_not_left_out(cli, store):
-    (store / "runs").mkdir(parents=True, exist_ok=True)
-    (store / "runs/20990101-000000-abcdef").symlink_to("20990101-000000-abcdef")  # root would ignore permissions
-    output = cli("runs")
-    assert (output.code, "Cannot read" in output.err) == (2, True)

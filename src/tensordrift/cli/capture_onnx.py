@@ -1,13 +1,15 @@
 """`tensordrift capture-onnx`."""
 
 from pathlib import Path
+from typing import Annotated
 
+from tensordrift.cli import options
 from tensordrift.cli.exits import Exit
 from tensordrift.errors import InputError
 from tensordrift.reports.console import warn
 
 
-def capture_onnx(model: Path, /, *, inputs: Path, out: Path) -> Exit:
+def capture_onnx(model: Path, /, *, inputs: Path, out: Annotated[Path, options.Local]) -> Exit:
     """Run an ONNX model in ONNX Runtime on the CPU, and write every node's tensors as a dump.
 
     Parameters

@@ -1,6 +1,7 @@
 """`tensordrift judge` and `tensordrift inspect`."""
 
 from pathlib import Path
+from typing import Annotated
 
 from tensordrift.cli import options
 from tensordrift.cli.exits import Exit
@@ -29,8 +30,8 @@ def inspect(
     run: options.Run = None,
     step: int | None = None,
     rank: int | None = None,
-    save: Path | None = None,
-    reproduce: Path | None = None,
+    save: Annotated[Path | None, options.Local] = None,
+    reproduce: Annotated[Path | None, options.Local] = None,
     store: options.Store = None,
     as_json: options.Json = False,
 ) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated
 from cyclopts import App, Parameter
 
 from tensordrift.cli import options, queries
-from tensordrift.reports.console import counted, show
+from tensordrift.reports.console import counted, show, warn
 
 Why = Annotated[str, Parameter(help="The reason, which is kept with your user name and the time.")]
 
@@ -51,7 +51,7 @@ def list_decisions(*, as_json: options.Json = False, store: options.Store = None
 
 
 def prune(*, keep_days: float, dry_run: bool = False, store: options.Store = None) -> None:
-    """Remove old runs and their reports. Baselines, and what a job's next night needs, always stay.
+    """Remove old runs, reports and logs. Baselines, and what a job's next night needs, always stay.
 
     Parameters
     ----------
@@ -60,11 +60,14 @@ def prune(*, keep_days: float, dry_run: bool = False, store: options.Store = Non
     dry_run
         Only list them.
     """
-    from tensordrift.store import folders, pruning
+    from tensordrift.reports.html.overview import write_overview
+    from tensordrift.reports.html.rendering import OVERVIEW
+    from tensordrift.store import documents, folders, pruning, sql
 
     folder = folders.locate(store)
-    run_ids = pruning.expired(folder, keep_days)
-    if not dry_run:
-        pruning.remove(folder, run_ids)
+    run_ids = pruning.prune(folder, keep_days, dry_run=dry_run)
+    if not dry_run and documents.read(folder, OVERVIEW):
+        write_overview(folder)
+    warn(*sql.damage(folder))
     done = "Would remove" if dry_run else "Removed"
     print(*run_ids, f"{done} {counted(len(run_ids), 'run')}.", sep="\n")

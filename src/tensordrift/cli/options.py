@@ -6,7 +6,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from tensordrift.errors import InputError
-from tensordrift.paths import existing
+from tensordrift.paths import absolute, existing
 
 
 def _settings_file(_type: object, path: Path | None) -> None:
@@ -14,8 +14,13 @@ def _settings_file(_type: object, path: Path | None) -> None:
         existing(path, "file of --config", "a YAML file of settings")
 
 
+def _no_url(_type: object, path: Path | None) -> None:
+    absolute(path or ".")
+
+
+Local = Parameter(validator=_no_url)  # for an output that cannot be in S3
 Run = Annotated[str | None, Parameter(help="An id, the start of one, or a name. Default: the latest run.")]
-Store = Annotated[Path | None, Parameter(help="The result store. Default: $TENSORDRIFT_STORE, or ./data/store.")]
+Store = Annotated[Path | None, Parameter(help="A folder or s3://. Default: $TENSORDRIFT_STORE, or ./data/store.")]
 Json = Annotated[bool, Parameter(name="--json", help="Print JSON, and nothing else, on standard output.")]
 Direct = Annotated[bool, Parameter(help="Run without Prefect: the same stages, and a quicker start.")]
 Dask = Annotated[str | None, Parameter(help="The address of a Dask scheduler whose workers share our file system.")]

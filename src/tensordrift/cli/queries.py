@@ -8,11 +8,12 @@ from cyclopts import Parameter, validators
 from tensordrift import startup
 from tensordrift.cli import options
 from tensordrift.cli.presenting import present
+from tensordrift.reports.console import warn
 
 _RUNS = """
 SELECT run_id, kind, name, date_trunc('second', started_at) AS started_at, round(seconds, 1) AS seconds, verdict,
        op AS first_fault, target, golden
-FROM runs LEFT JOIN (SELECT run_id, op FROM faults WHERE position = 1) USING (run_id)
+FROM runs LEFT JOIN (SELECT run_id, op FROM first_faults) USING (run_id)
 ORDER BY runs.started_at DESC LIMIT {limit}
 """
 
@@ -35,9 +36,13 @@ def sql(
     """
     from tensordrift.reports.rows import WRITERS
     from tensordrift.store import folders
+    from tensordrift.store.sql import damage
     from tensordrift.store.sql import query as run_query
 
-    with run_query(folders.locate(store), sys.stdin.read() if query == "-" else query) as (header, rows):
+    startup.spare_pandas()
+    folder = folders.locate(store)
+    with run_query(folder, sys.stdin.read() if query == "-" else query) as (header, rows):
+        warn(*damage(folder))
         WRITERS[form](header, rows)
 
 

@@ -1,5 +1,6 @@
 """`tensordrift report` and `tensordrift export`."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -7,7 +8,7 @@ from cyclopts import Parameter
 
 from tensordrift.cli import options
 from tensordrift.errors import InputError
-from tensordrift.paths import output_file
+from tensordrift.paths import location
 
 
 def report(
@@ -24,7 +25,7 @@ def report(
     Parameters
     ----------
     out
-        The file to write. Default: in the store's folder of reports.
+        The file to write, which may be in S3. Default: in the store's folder of reports.
     form
         Default: html.
     overview
@@ -34,22 +35,25 @@ def report(
     from tensordrift.reports.html.page import write_page
     from tensordrift.reports.junit import as_junit
     from tensordrift.reports.nights import night_of
-    from tensordrift.reports.saving import save
+    from tensordrift.reports.saving import output, save
     from tensordrift.reports.stored import stored_summary
-    from tensordrift.store import folders
+    from tensordrift.store import documents, folders
 
     if overview:
         if run or out or form != "html":
             raise InputError("The overview is one HTML page beside all reports. Give no run, --out or --format.")
         print(write_overview(folders.locate(store)))
         return
-    out = out and output_file(out, [".html", ".htm"] if form == "html" else [".xml"])
-    found = options.stored_run(store, run)
-    night = night_of(stored_summary(*found))
-    if form == "html":
-        print(write_page(night, out))
-    else:
-        print(save(out or folders.report_file(*found).with_suffix(".xml"), as_junit([night])))
+    with output(out, [".html", ".htm"] if form == "html" else [".xml"]) if out else nullcontext() as path:
+        folder, run_id = options.stored_run(store, run)
+        night = night_of(stored_summary(folder, run_id))
+        if form == "html":
+            written = str(write_page(night, path))
+        elif path:
+            written = str(save(path, as_junit([night])))
+        else:
+            written = documents.write(folder, f"reports/{run_id}.xml", as_junit([night]))
+    print(location(out) if out else written)
 
 
 def export(run: options.Run = None, /, *, out: Path, table: str | None = None, store: options.Store = None) -> None:
@@ -64,6 +68,4 @@ def export(run: options.Run = None, /, *, out: Path, table: str | None = None, s
     """
     from tensordrift.reports import exports
 
-    path = output_file(out, exports.SUFFIXES)
-    exports.export(*options.stored_run(store, run), path, table)
-    print(path)
+    print(exports.export(*options.stored_run(store, run), out, table))

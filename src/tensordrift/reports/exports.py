@@ -10,21 +10,29 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 
+from tensordrift import storage
 from tensordrift.errors import InputError
-from tensordrift.reports.saving import replacing
+from tensordrift.paths import location
+from tensordrift.reports.saving import output, replacing
 from tensordrift.reports.sheets import Sheet, write_csv, write_xlsx
-from tensordrift.store import parquet
+from tensordrift.store import documents, parquet
 
 SUFFIXES = (".csv", ".xlsx", ".parquet", ".duckdb")
 
 
-def export(store: Path, run_id: str, path: Path, table: str | None) -> None:
-    """A workbook or a database takes every table, unless one is named. The other files take `tensors`."""
+def export(store: Path, run_id: str, out: Path, table: str | None) -> str:
+    """Return the file's location. A workbook or a database takes every table, unless one is named; else, `tensors`."""
+    if storage.resolved(where := location(out)).startswith(f"{storage.resolved(documents.location(store, 'runs'))}/"):
+        raise InputError(f"{where} lies among the store's own runs. Choose a file elsewhere.")
+    with output(out, SUFFIXES) as path:
+        _write(store, run_id, path, table)
+    return where
+
+
+def _write(store: Path, run_id: str, path: Path, table: str | None) -> None:
     suffix, names = path.suffix.lower(), parquet.stored_tables(store, run_id)
     if table is not None and table not in names:
         raise InputError(f"Run {run_id} has no table {table!r}. It has: {', '.join(names)}.")
-    if path.resolve().is_relative_to((store / "runs").resolve()):
-        raise InputError(f"{path} lies among the store's own runs. Choose a file elsewhere.")
     names = [table] if table else names if suffix in (".xlsx", ".duckdb") else ["tensors"]
     tables = {name: parquet.read(store, run_id, name) for name in names}
     sheets = [Sheet(name, rows.column_names, _rows(rows)) for name, rows in tables.items()]

@@ -16,7 +16,7 @@ def as_markdown(summary: Summary) -> str:
         *text.run_facts(summary),
         *(("Note", note) for note in summary.notes),
         *text.paths(summary),
-        ("Results", str(folders.run_folder(summary.store, summary.run_id))),
+        ("Results", folders.run_location(summary.store, summary.run_id)),
     ]
     lines = [f"# {summary.verdict.upper()}: {text.headline(summary)}", ""]
     lines += [f"- **{label}:** {_code(value)}" for label, value in facts]

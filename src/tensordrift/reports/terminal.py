@@ -8,7 +8,7 @@ from typing import Any
 from tensordrift.reports import text
 from tensordrift.reports.console import columns, show
 from tensordrift.reports.summary import Summary
-from tensordrift.store import folders
+from tensordrift.store import documents, folders
 from tensordrift.vocabulary import Status, Verdict
 
 _STYLES = {Verdict.PASS: "bold green", Verdict.FAIL: "bold red", Verdict.INCOMPLETE: "bold yellow"}
@@ -31,7 +31,7 @@ def print_briefly(summary: Summary, written: Path | None) -> None:
 
 def show_results(summary: Summary, next_commands: Sequence[str]) -> None:
     show()
-    show_facts([("Results", f"{folders.run_folder(summary.store, summary.run_id)}  ({summary.seconds:.1f} s)")])
+    show_facts([("Results", f"{folders.run_location(summary.store, summary.run_id)}  ({summary.seconds:.1f} s)")])
     show_facts([("Next", command) for command in next_commands])
 
 
@@ -65,7 +65,7 @@ def _notes(summary: Summary) -> list[tuple[str, str]]:
 
 
 def _store_flag(summary: Summary) -> str:
-    return "" if summary.store == folders.locate(None) else f" --store {shlex.quote(str(summary.store))}"
+    return "" if summary.store == folders.locate(None) else f" --store {shlex.quote(documents.location(summary.store))}"
 
 
 def _next_commands(summary: Summary) -> list[str]:

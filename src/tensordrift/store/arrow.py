@@ -28,6 +28,10 @@ def column(values: Sequence[Any], kind: str) -> pa.Array:
         return pa.array([_storable(value) for value in values], _TYPES[kind])
 
 
+def struct(columns: Mapping[str, str]) -> pa.DataType:
+    return pa.struct({name: _TYPES[kind] for name, kind in columns.items()})
+
+
 def table(columns: Mapping[str, str], values: Mapping[str, Any]) -> pa.Table:
     """A table with every one of `columns`. `values` holds Arrow arrays or Python lists; the rest is NULL."""
     rows = max(map(len, values.values()), default=0)

@@ -7,15 +7,15 @@ import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
-from io import BufferedReader
+from io import BufferedReader, BytesIO
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import pyarrow.parquet as pq
 
 from tensordrift.errors import InputError
-from tensordrift.files import open_binary, read_json
-from tensordrift.store import arrow, folders, listings, schema, sql
+from tensordrift.files import open_binary
+from tensordrift.store import arrow, documents, folders, ledgers, listings, schema, sql
 
 
 class Baseline(NamedTuple):
@@ -49,8 +49,10 @@ def accept(store: Path, run: str, why: str) -> Baseline:
 def revoke(store: Path, job: str, why: str) -> None:
     """Send a job back to the golden that its suite names."""
     _require_reason(why)
+    sql.records(store, "FROM runs LIMIT 0")  # a store that is missing, or of a later format, is refused
     if not _latest(store, job).get("run_id"):
-        raise InputError(f"The job {job!r} has no baseline in {store}. `tensordrift baseline list` shows them.")
+        where = documents.location(store)
+        raise InputError(f"The job {job!r} has no baseline in {where}. `tensordrift baseline list` shows them.")
     _record(store, {"job": job, "why": why}, None)
 
 
@@ -64,7 +66,12 @@ def current(store: Path, job: str, suite_golden: str) -> Baseline | None:
 
 def verify(store: Path, baseline: Baseline) -> None:
     """Raise unless the dump holds exactly the files that were accepted."""
-    manifest = read_json(folders.decision_file(store, baseline.decision_id, "json"))
+    name = f"baselines/{baseline.decision_id}.json"
+    try:
+        manifest = json.loads(documents.read(store, name) or "")
+    except ValueError as error:
+        remedy = "Restore it, or accept the baseline again."
+        raise InputError(f"{documents.location(store, name)} is missing or damaged. {remedy}") from error
     if difference := next(_differences(baseline.path, manifest), None):
         raise InputError(
             f"The baseline {baseline.path}, accepted from run {baseline.run_id}, {difference}. Restore it, "
@@ -90,8 +97,18 @@ def _digest(path: str, name: str) -> str:
 
 
 def _latest(store: Path, job: str) -> dict[str, Any]:
-    found = sql.records(store, "FROM baselines WHERE job = ? ORDER BY decided_at DESC LIMIT 1", [job])
-    return found[0] if found else {}
+    """Return the job's last decision. Raises if a damaged one may have come after it."""
+    decisions = ledgers.decisions(store)
+    last = _last(decisions, job)
+    for name, flaw in decisions.flaws.items():
+        if name >= f"baselines/{last.get('decision_id', '')[: folders.TIME_IN_ID]}":
+            raise InputError(f"The baseline of {job} is not known. {flaw}")
+    return last
+
+
+def _last(decisions: ledgers.Ledger, job: str) -> dict[str, Any]:
+    of_job = [row for row in decisions.rows.values() if row["job"] == job]
+    return max(of_job, key=lambda row: row["decided_at"], default={})
 
 
 def _require_reason(why: str) -> None:
@@ -100,15 +117,13 @@ def _require_reason(why: str) -> None:
 
 
 def _record(store: Path, decision: dict[str, Any], manifest: dict[str, list[Any]] | None) -> str:
-    now = datetime.now(UTC)
+    now = folders.after(datetime.now(UTC), _last(ledgers.decisions(store), decision["job"]).get("decided_at"))
     decision_id = folders.new_run_id(now)
     row = decision | {"decision_id": decision_id, "decided_at": now, "decided_by": _user()}
-    with folders.staging(store, decision_id) as scratch:
-        (final := folders.decision_file(store, decision_id, "parquet")).parent.mkdir(exist_ok=True)
-        if manifest:
-            final.with_suffix(".json").write_text(json.dumps(manifest))
-        pq.write_table(arrow.from_records(schema.BASELINES, [row]), scratch / final.name)
-        (scratch / final.name).rename(final)
+    if manifest:
+        documents.write(store, f"baselines/{decision_id}.json", json.dumps(manifest))
+    pq.write_table(arrow.from_records(schema.BASELINES, [row]), content := BytesIO())
+    documents.write(store, f"baselines/{decision_id}.parquet", content.getvalue())
     return decision_id
 
 

@@ -1,12 +1,4 @@
-"""Where things lie in a store, and how a run appears in it: whole, by one rename, or not at all.
-
-<store>/runs/<run id>/{runs,tensors,faults}.parquet     published runs
-<store>/staging/<run id>/                               runs under way, each locked by its process
-<store>/unfinished/<digest of the two paths>/           the finished batches of runs that were interrupted
-<store>/baselines/<decision id>.{parquet,json}          a decision on a job's baseline, and the files that it accepted
-<store>/reports/<run id>.html                           reports
-<store>/jobs/<job>/                                     locked while the job runs; holds what was notified
-"""
+"""Where things lie in a store. docs/store.md has the layout."""
 
 import glob
 import hashlib
@@ -16,23 +8,29 @@ import secrets
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from datetime import datetime
+from contextlib import AbstractContextManager, contextmanager, suppress
+from datetime import UTC, datetime, timedelta
+from itertools import chain
 from pathlib import Path
 
+from tensordrift import paths, storage
 from tensordrift.errors import InputError
 from tensordrift.files import StrPath, storable
-from tensordrift.locks import is_locked, locked
-from tensordrift.paths import absolute
+from tensordrift.store import documents, mirrors, owners, turns
 
 _DEFAULT = "data/store"
-_UNFINISHED_SECONDS = 7 * 24 * 3600
-_RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}")
+ABANDONED_SECONDS = 7 * 24 * 3600  # far more than clocks disagree by
+RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}")
+TIME_IN_ID = len("20260101-000000")
 
 
 def locate(store: StrPath | None) -> Path:
-    """Return the absolute path of the store that was given, or else named by TENSORDRIFT_STORE, or else the default."""
-    return Path(absolute(store or os.environ.get("TENSORDRIFT_STORE") or _DEFAULT))
+    """Return the folder of the store that was given, or else named by TENSORDRIFT_STORE, or else the default.
+
+    For a store in S3 that is its mirror, so reach its files through `documents`.
+    """
+    found = paths.location(store or os.environ.get("TENSORDRIFT_STORE") or _DEFAULT)
+    return mirrors.of(found) if storage.is_remote(found) else Path(found)
 
 
 def require_queryable(store: Path) -> None:
@@ -49,21 +47,17 @@ def new_run_id(started_at: datetime) -> str:
     return f"{started_at:%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
 
 
+def after(now: datetime, earlier: datetime | None) -> datetime:
+    """Return `now`; or the moment after a stored time, if that came from a host whose clock is ahead of ours."""
+    return max(now, earlier.replace(tzinfo=UTC) + timedelta(microseconds=1)) if earlier else now
+
+
 def run_folder(store: Path, run_id: str) -> Path:
     return store / "runs" / run_id
 
 
-def run_ids(store: Path) -> list[str]:
-    """Return the ids of the runs. One that we may not read is an error, or an older one would seem the latest."""
-    found = []
-    try:
-        for name in sorted(os.listdir(store / "runs")):
-            with suppress(FileNotFoundError, NotADirectoryError):
-                os.stat(run_folder(store, name) / "runs.parquet")
-                found.append(name)
-    except OSError as error:
-        raise InputError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from error
-    return found
+def run_location(store: Path, run_id: str) -> str:
+    return documents.location(store, f"runs/{run_id}")
 
 
 def unfinished(store: Path, target: str, golden: str) -> Path:
@@ -75,17 +69,9 @@ def forget_unfinished(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     with suppress(OSError):
         for other in folder.parent.iterdir():
-            if other.stat().st_mtime < time.time() - _UNFINISHED_SECONDS:
+            if other.stat().st_mtime < time.time() - ABANDONED_SECONDS:
                 shutil.rmtree(other, ignore_errors=True)
         folder.parent.rmdir()
-
-
-def decision_file(store: Path, decision_id: str, suffix: str) -> Path:
-    return store / "baselines" / f"{decision_id}.{suffix}"
-
-
-def decision_files(store: Path) -> Iterator[Path]:
-    yield from (store / "baselines").glob("*.parquet")
 
 
 def report_file(store: Path, run_id: str) -> Path:
@@ -96,31 +82,32 @@ def job_folder(store: Path, job: str) -> Path:
     return store / "jobs" / job
 
 
-@contextmanager
-def turn_of_job(store: Path, job: str) -> Iterator[None]:
-    """Hold the job's lock, so that a job that is started twice never takes one dump twice."""
-    with _writing(store):
-        for made in (store / "runs", job_folder(store, job)):
-            made.mkdir(parents=True, exist_ok=True)
-    with locked(job_folder(store, job)):
-        yield
+def turn_of_job(store: Path, job: str) -> AbstractContextManager[None]:
+    """Return the job's turn, to hold so that a job that is started twice never takes one dump twice."""
+    _create(store)
+    return turns.turn(store, f"jobs/{job}/turn")
 
 
 @contextmanager
 def staging(store: Path, run_id: str) -> Iterator[Path]:
-    """Yield a scratch folder on the store's file system, removed at the end. Those of killed runs are removed first."""
-    folder = store / "staging" / run_id
-    with ExitStack() as stack:
+    """Yield a scratch folder in the store's folder, removed at the end. Those of killed runs are removed first."""
+    folder = store / "staging" / f"{run_id}{owners.this_process()}"
+    _create(store)
+    try:
         with _writing(store):
-            for made in (store / "runs", folder.parent):
-                made.mkdir(parents=True, exist_ok=True)
-            # Held while the folder is made and locked, so that another run cannot take it for abandoned in between.
-            with locked(folder.parent):
-                _sweep(folder.parent)
-                folder.mkdir()
-                stack.enter_context(locked(folder))
-        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+            folder.mkdir(parents=True)
+            _sweep(folder)
         yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _create(store: Path) -> None:
+    """Make the store if it is new, and raise before any work is done if it cannot be written."""
+    if mirrors.origin(store):
+        documents.write(store, "runs/.keep", "")
+    with _writing(store):
+        (store / "runs").mkdir(parents=True, exist_ok=True)
 
 
 @contextmanager
@@ -132,7 +119,11 @@ def _writing(store: Path) -> Iterator[None]:
         raise InputError(f"Cannot write to the store {store}: {error.strerror}. {remedy}") from error
 
 
-def _sweep(folder: Path) -> None:
-    for other in folder.iterdir():
-        if _RUN_ID.fullmatch(other.name) and is_locked(other) is False:
-            shutil.rmtree(other, ignore_errors=True)
+def _sweep(own: Path) -> None:
+    """Remove the folders whose process has ended, and those in which nothing has changed for a week."""
+    long_ago = own.stat().st_mtime - ABANDONED_SECONDS  # by the clock that stamps the files
+    for other in own.parent.iterdir():
+        with suppress(OSError):
+            is_idle = all(path.lstat().st_mtime < long_ago for path in chain([other], other.rglob("*")))
+            if RUN_ID.match(other.name) and (is_idle or owners.has_ended(other.name)):
+                shutil.rmtree(other, ignore_errors=True)

@@ -1,6 +1,7 @@
 """The views of `history.sql`, and the table `op_errors` beneath them."""
 
 import re
+from functools import cache
 from importlib.resources import files
 from typing import TYPE_CHECKING
 
@@ -24,6 +25,7 @@ def op_errors(tensors: "pa.Table") -> "pa.Table":
         return database.register("tensors", tensors).sql(_OP_ERRORS).to_arrow_table()
 
 
+@cache
 def definitions() -> dict[str, str]:
     """The statement that creates each view. A view rests only on those before it."""
     script = files("tensordrift.store").joinpath("history.sql").read_text("utf-8")

@@ -1,5 +1,9 @@
 -- The history of nightly jobs, as views over runs, faults, night_inputs and op_errors.
 
+-- A row a run that has a fault. tensordrift takes these rows from its index.
+CREATE VIEW first_faults AS
+FROM faults WHERE position = 1;
+
 -- A row a night. An episode is a stretch of trouble against one golden, with the passing night that ends it.
 CREATE VIEW nights AS
 WITH in_order AS (
@@ -30,7 +34,7 @@ SELECT job, night, run_id, started_at, verdict,
        since, since_run_id, op AS first_fault, episode, baseline_run_id, target, golden,
        "commit", last_good_run_id, last_good_commit, first_bad_commit
 FROM traced
-LEFT JOIN (SELECT run_id, coalesce(op, tensor) AS op FROM faults WHERE position = 1) USING (run_id)
+LEFT JOIN (SELECT run_id, coalesce(op, tensor) AS op FROM first_faults) USING (run_id)
 LEFT JOIN (SELECT job, night AS good, run_id AS last_good_run_id, "commit" AS last_good_commit FROM in_order)
     USING (job, good)
 LEFT JOIN (SELECT run_id AS since_run_id, "commit" AS first_bad_commit FROM in_order) USING (since_run_id);

@@ -3,7 +3,6 @@
 import json
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
 from tensordrift.files import storable
 from tensordrift.store import documents, folders
@@ -23,13 +22,3 @@ def record(
     row = {"job": job, "started_at": started_at.isoformat(), "outcome": outcome, "cause": cause}
     stored = {key: text and storable(text) for key, text in (row | {"commit": commit, "log": log}).items()}
     documents.write(store, f"missed/{folders.new_run_id(started_at)}.json", json.dumps(stored))
-
-
-def rows(store: Path) -> dict[str, dict[str, Any]]:
-    """Return the rows of `missed_nights` by the names of their files."""
-    found = {}
-    for name in documents.names(store, "missed"):
-        if content := documents.read(store, name):
-            row = json.loads(content)
-            found[name] = row | {"started_at": datetime.fromisoformat(row["started_at"])}
-    return found

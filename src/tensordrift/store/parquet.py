@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from tensordrift.columns import Column, plain
 from tensordrift.errors import InputError
-from tensordrift.store import arrow, folders, schema
+from tensordrift.store import arrow, documents, folders, published, schema
 
 _GROUP_ROWS = 1 << 17
 _DICTIONARY_BYTES = 8 << 20  # all of a rank's names
@@ -22,27 +22,31 @@ def staged(scratch: Path) -> Path:
     return folder
 
 
-def publish(store: Path, run_id: str, scratch: Path, tables: Mapping[str, pa.Table]) -> Path:
-    """Write the tables in `scratch`, then move them into the store together."""
+def publish(store: Path, run_id: str, scratch: Path, tables: Mapping[str, pa.Table]) -> None:
+    """Write the tables in `scratch`, then put them into the store together."""
     folders.require_queryable(store)
     folder = staged(scratch)
     for name, table in tables.items():
         write(table, folder / f"{name}.parquet")
-    return folder.rename(folders.run_folder(store, run_id))
+    published.add(store, run_id, folder)
 
 
 def stored_tables(store: Path, run_id: str) -> list[str]:
-    folder = folders.run_folder(store, run_id)
-    return [name for name in schema.TABLES if name in schema.OF_EVERY_RUN or (folder / f"{name}.parquet").exists()]
+    files = published.files(store, run_id)
+    return [name for name in schema.TABLES if name in schema.OF_EVERY_RUN or published.file(run_id, name) in files]
 
 
 def read(store: Path, run_id: str, name: str) -> pa.Table:
     """One table of a stored run, with today's columns."""
-    path = folders.run_folder(store, run_id) / f"{name}.parquet"
+    file = published.file(run_id, name)
+    documents.fetch(store, {each: stat for each, stat in published.files(store, run_id).items() if each == file})
     try:
-        with pa.OSFile(os.fsencode(path)) as file:
-            table = pq.ParquetFile(file).read()
+        with pa.OSFile(os.fsencode(store / file)) as source:
+            table = pq.ParquetFile(source).read()
     except (OSError, pa.ArrowException) as error:
+        if not published.files(store, run_id):
+            raise published.gone(store, run_id) from error
+        path = documents.location(store, file)
         raise InputError(f"{path} cannot be read ({error}). Restore it, or remove that run's folder.") from error
     return arrow.completed(schema.TABLES[name], table)
 

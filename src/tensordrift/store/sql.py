@@ -1,79 +1,71 @@
-"""Read-only SQL over a store. Each connection is an in-memory database with views, so no writer is ever blocked."""
+"""Read-only SQL over a store. A query starts again if a run is pruned under it, or turns out to be damaged."""
 
-import glob
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import duckdb
 
 from tensordrift.errors import InputError
 from tensordrift.files import storable
-from tensordrift.store import arrow, folders, history, missed, schema
+from tensordrift.store import documents, entries, folders, index, ledgers, published, views
 
-_TABLES = schema.TABLES | {"op_errors": schema.OP_ERRORS, "baselines": schema.BASELINES}
-_CATALOGUE = re.compile(r"\b(show|information_schema|duckdb_\w+|pg_\w+|sqlite_\w+|query|query_table)\b", re.IGNORECASE)
+T = TypeVar("T")
+
+HELD_ROWS = 100_000  # of a user's query: until one is printed, it can start again
 
 
 @contextmanager
 def connect(
     store: Path, text: str | None = None, run_ids: Sequence[str] | None = None
 ) -> Iterator[duckdb.DuckDBPyConnection]:
-    """The views of a store as it is now. The connection can read nothing else, and write nothing.
+    """Yield the views of a store as it is now. The connection can read nothing else, and write nothing.
 
     It opens sooner if it is told the query that it is for, or the only runs that matter.
     """
-    folders.require_queryable(store)
-    if not (store / "runs").is_dir():
-        raise InputError(f"There is no store at {store}. Run `tensordrift compare` first, or name one with --store.")
-    config: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
-    with duckdb.connect(config=config | {"temp_directory": ""}) as database:
-        try:
-            database.execute("SET parquet_metadata_cache = true; SET enable_external_file_cache = false")
-            if text is None or "missed_nights" in text.lower() or _CATALOGUE.search(text):
-                rows = list(missed.rows(store).values())
-                database.register("missed_nights", arrow.from_records(schema.MISSED_NIGHTS, rows))
-            for statement in _views(store, text, run_ids or folders.run_ids(store)):
-                database.execute(statement)
-            _refuse_newer(database, store)
-        except duckdb.Error as error:
-            raise _damaged(store, error) from error
-        database.execute(f"SET allowed_directories = [{_literal(str(store))}, {_literal(glob.escape(str(store)))}]")
-        database.execute("SET enable_external_access = false; SET enable_progress_bar = false")
-        database.execute("SET lock_configuration = true")
-        try:
-            yield database
-        except (duckdb.IOException, duckdb.InvalidInputException) as error:
-            raise _damaged(store, error) from error
+    # The caller's queries cannot start again, so the small tables of several runs are read before any can be pruned.
+    loaded = views.IN_FILES.keys() - {"tensors"} if len(run_ids or ()) > 1 else ()
+    with _started(store, text, run_ids, lambda database: database, loaded) as database:
+        if run_ids and len(run_ids) == 1:
+            _require(store, database, run_ids[0])
+        yield database
 
 
 @contextmanager
 def query(store: Path, text: str) -> Iterator[tuple[list[str], Iterator[tuple[Any, ...]]]]:
-    """The header and rows of a user's query. Only what can stand in a FROM clause is accepted, so none can write."""
+    """Yield the header and rows of a user's query. Only what can stand in a FROM clause is accepted: none can write."""
     if storable(text) != text:
         raise InputError("The query is not UTF-8. Set your terminal or editor to that encoding.")
-    with connect(store, text) as database:
-        try:
-            cursor = database.execute(_as_subquery(database, text))
-            batches = iter(lambda: cursor.fetchmany(10_000), [])
-            yield [column[0] for column in cursor.description], (row for batch in batches for row in batch)
-        except duckdb.Error as error:
-            views = ", ".join([*_TABLES, *history.definitions()])
-            raise InputError(f"{error}\nThe views are: {views}. DESCRIBE lists columns.") from error
+
+    def start(database: duckdb.DuckDBPyConnection) -> tuple[list[str], Iterator[tuple[Any, ...]]]:
+        cursor = database.execute(_as_subquery(database, text))
+        later = chain.from_iterable(iter(lambda: cursor.fetchmany(10_000), []))
+        return [column[0] for column in cursor.description], chain(cursor.fetchmany(HELD_ROWS), later)
+
+    index.current(store, checked=None)
+    try:
+        with _started(store, text, None, start) as result:
+            yield result
+    except duckdb.Error as error:
+        raise InputError(f"{error}\nThe views are: {', '.join(views.names())}. DESCRIBE lists columns.") from error
 
 
 def records(
     store: Path, text: str, parameters: Sequence[Any] | Mapping[str, Any] = (), run_ids: Sequence[str] | None = None
 ) -> list[dict[str, Any]]:
-    """The rows of one of our own queries."""
+    """Return the rows of one of our own queries."""
     if not isinstance(parameters, Mapping):
         parameters = [storable(each) if type(each) is str else each for each in parameters]
-    with connect(store, text, run_ids) as database:
+
+    def fetch(database: duckdb.DuckDBPyConnection) -> list[dict[str, Any]]:
         cursor = database.execute(text, parameters)
         names = [column[0] for column in cursor.description]
         return [dict(zip(names, row, strict=True)) for row in cursor.fetchall()]
+
+    with _started(store, text, run_ids, fetch) as rows:
+        return rows
 
 
 def recent_nights(store: Path, run_id: str, count: int = 60) -> list[str]:
@@ -84,21 +76,91 @@ def recent_nights(store: Path, run_id: str, count: int = 60) -> list[str]:
 
 
 def damage(store: Path) -> list[str]:
-    """Return a sentence for each damaged file that queries leave out."""
-    return []
+    """Return a warning for each run or file that the views leave out."""
+    runs = [entries.describe(store, entry) for _, entry in sorted(index.current(store).damaged.items())]
+    return [*runs, *ledgers.decisions(store).flaws.values(), *ledgers.missed_nights(store).flaws.values()]
 
 
 def resolve_run(store: Path, run: str | None) -> str:
-    """The id of the latest run, or of the latest that has this id, start of an id, or name."""
-    found = records(store, "SELECT run_id, name FROM runs ORDER BY started_at DESC")
+    """Return the id of the latest run, or of the latest that has this id, start of an id, or name.
+
+    Raises if that may be a damaged run: an older one must not stand in for it.
+    """
+    found = records(store, "SELECT run_id, name, started_at FROM runs ORDER BY started_at DESC")
+    named = [row for row in found if run in (None, "latest", row["run_id"], row["name"])]
+    begun = [row for row in found if run and row["run_id"].startswith(run)]
+    chosen = next(iter(named or begun), None)
+    for entry in index.current(store, [chosen["run_id"]] if chosen else []).damaged.values():
+        if _may_be_meant(entry, run, chosen):
+            raise InputError(f"{entries.describe(store, entry)} For another run, give its id.")
+    where = documents.location(store)
     if not found:
-        raise InputError(f"The store {store} has no runs. Run `tensordrift compare` first, or give another --store.")
-    named = [row["run_id"] for row in found if run in (None, "latest", row["run_id"], row["name"])]
-    begun = [row["run_id"] for row in found if run and row["run_id"].startswith(run)]
-    if not named and len(begun) != 1:
+        raise InputError(f"The store {where} has no runs. Run `tensordrift compare` first, or give another --store.")
+    if not chosen or (not named and len(begun) > 1):
         cause = f"{len(begun)} runs begin with {run!r}" if begun else f"There is no run {run!r}"
-        raise InputError(f"{cause} in {store}. `tensordrift runs` lists them.")
-    return str((named or begun)[0])
+        raise InputError(f"{cause} in {where}. `tensordrift runs` lists them.")
+    return str(chosen["run_id"])
+
+
+def _may_be_meant(damaged: entries.Entry, run: str | None, chosen: dict[str, Any] | None) -> bool:
+    folder, record = damaged["folder"], damaged["runs"]
+    if entries.is_copy(damaged):
+        return bool(run == folder)
+    if run and (folder.startswith(run) or (chosen and chosen["run_id"].startswith(run))):
+        return bool(folder.startswith(run))
+    if record:
+        return run in (None, "latest", record["name"]) and (not chosen or record["started_at"] >= chosen["started_at"])
+    return not chosen or folder >= chosen["run_id"][: folders.TIME_IN_ID]
+
+
+@contextmanager
+def _started(
+    store: Path,
+    text: str | None,
+    run_ids: Sequence[str] | None,
+    start: Callable[[duckdb.DuckDBPyConnection], T],
+    loaded: Collection[str] = (),
+) -> Iterator[T]:
+    """Yield `start` of a new connection, which stays open."""
+    folders.require_queryable(store)
+    needed = views.needed(text)
+    now = index.current(store, () if views.IN_FILES.keys().isdisjoint(needed) else run_ids)
+    config: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+    with ExitStack() as stack:
+        while True:
+            database = stack.enter_context(duckdb.connect(config=config | {"temp_directory": ""}))
+            try:
+                views.create(database, store, now, needed, run_ids, loaded)
+                result = start(database)
+                break
+            except duckdb.Error as error:
+                stack.close()
+                now = _without_cause(store, now, run_ids, error)
+        try:
+            yield result
+        except duckdb.Error as error:
+            damaged = _without_cause(store, now, run_ids, error).damaged
+            causes = [entries.describe(store, damaged[run_id]) for run_id in damaged.keys() & now.run_ids]
+            raise InputError(" ".join(causes) or "A run was pruned while it was read. Try again.") from error
+
+
+def _without_cause(store: Path, before: index.Index, run_ids: Sequence[str] | None, error: duckdb.Error) -> index.Index:
+    """Return the index, now that it lacks a run which was pruned or is damaged. Else the error is raised again."""
+    is_bare = type(error) is duckdb.Error  # Parquet's decoder names no file
+    doubted = folders.RUN_ID.findall(str(error)) or ((run_ids or before.run_ids) if is_bare else ())
+    after = index.current(store, doubted=set(doubted))
+    if before.run_ids - after.run_ids:
+        return after
+    if is_bare or isinstance(error, duckdb.IOException):
+        raise InputError(f"Cannot read the store {documents.location(store)}: {error}") from error
+    raise error
+
+
+def _require(store: Path, database: duckdb.DuckDBPyConnection, run_id: str) -> None:
+    """Raise if the only run of a connection is not in it. It would seem a run with no rows."""
+    if not database.execute("SELECT run_id FROM runs").fetchall():
+        entry = index.current(store).damaged.get(run_id)
+        raise InputError(entries.describe(store, entry)) if entry else published.gone(store, run_id)
 
 
 def _as_subquery(database: duckdb.DuckDBPyConnection, text: str) -> str:
@@ -114,49 +176,3 @@ def _as_subquery(database: duckdb.DuckDBPyConnection, text: str) -> str:
     except duckdb.ParserException:
         pass
     raise InputError("The store is read-only. Give one query: SELECT, FROM, WITH, DESCRIBE, SUMMARIZE or PIVOT.")
-
-
-def _views(store: Path, text: str | None, run_ids: Sequence[str]) -> list[str]:
-    """Creating a view opens the files beneath it, so only those are created that the text names, or might."""
-    words = None if text is None or _CATALOGUE.search(text) else {"runs", *re.findall(r"\w+", text.lower())}
-    derived: list[str] = []
-    for name, statement in reversed(history.definitions().items()):
-        if words is None or name in words:
-            derived.insert(0, statement)
-            words = words and words | set(re.findall(r"\w+", statement))
-    tables = {name: _files(store, name, run_ids) for name in _TABLES if words is None or name in words}
-    return [f"CREATE VIEW {name} AS {_source(_TABLES[name], files)}" for name, files in tables.items()] + derived
-
-
-def _files(store: Path, table: str, run_ids: Sequence[str]) -> list[str]:
-    if table == "baselines":
-        return sorted(map(str, folders.decision_files(store)))
-    paths = (folders.run_folder(store, run_id) / f"{table}.parquet" for run_id in run_ids)
-    return [str(path) for path in paths if table in schema.OF_EVERY_RUN or path.exists()]
-
-
-def _source(columns: dict[str, str], files: Sequence[str]) -> str:
-    """The empty, typed SELECT gives every column its place, also in an empty store."""
-    empty = "SELECT " + ", ".join(f'NULL::{kind} AS "{name}"' for name, kind in columns.items()) + " WHERE false"
-    if not files:
-        return empty
-    listed = ", ".join(_literal(glob.escape(file)) for file in files)
-    options = "hive_partitioning = false, union_by_name = true, can_have_nan = true"
-    return f"{empty} UNION ALL BY NAME FROM read_parquet([{listed}], {options})"
-
-
-def _refuse_newer(database: duckdb.DuckDBPyConnection, store: Path) -> None:
-    newer = f"SELECT run_id, format_version FROM runs WHERE format_version > {schema.FORMAT_VERSION} LIMIT 1"
-    for run_id, version in database.execute(newer).fetchall():
-        raise InputError(
-            f"Run {run_id} in {store} has store format {version}; this release reads up to {schema.FORMAT_VERSION}. "
-            "Upgrade tensordrift."
-        )
-
-
-def _damaged(store: Path, error: duckdb.Error) -> InputError:
-    return InputError(f"The store {store} is damaged: {error}\nRestore or remove that run's folder.")
-
-
-def _literal(text: str) -> str:
-    return "'" + text.replace("'", "''") + "'"

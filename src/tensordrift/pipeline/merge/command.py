@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from tensordrift import storage
 from tensordrift.errors import InputError
 from tensordrift.files import StrPath
-from tensordrift.paths import absolute, existing, output_file
+from tensordrift.paths import existing, location, output_file
 from tensordrift.pipeline.merge import hosts, importing
 from tensordrift.pipeline.merge.hosts import StoredRun
 from tensordrift.pipeline.merge.selection import Selection, is_merge_file, read_merge_file
@@ -91,7 +92,12 @@ def merge(request: MergeRequest) -> Merged:
 
 def _source(given: str, store: Path) -> StoredRun | str:
     """Return the run that an id, a name, a store or a run's folder gives; or the path of msprobe's results."""
-    path = Path(absolute(given))
+    if storage.is_remote(url := location(given)):
+        above, _, run_id = url.rpartition("/runs/")
+        is_run = storage.is_file(f"{url}/runs.parquet")
+        other = folders.locate(above if is_run else url)
+        return StoredRun(other, sql.resolve_run(other, run_id if is_run else None))
+    path = Path(url)
     if (path / "runs.parquet").is_file():
         if path.parent.name != "runs":
             raise InputError(f"{path} is a run outside of a store. Move it into a store's folder `runs`.")

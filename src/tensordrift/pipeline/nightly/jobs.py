@@ -60,7 +60,7 @@ def prune(suite: Suite, store: Path, night: Night) -> None:
     """Remove the job's nights that are older than the suite's `keep_days`."""
     if night.summary and suite.keep_days:
         with as_warning(night, "Old nights were not pruned"):
-            pruning.remove(store, pruning.expired(store, suite.keep_days, night.job))
+            pruning.prune(store, suite.keep_days, night.job)
 
 
 @contextmanager

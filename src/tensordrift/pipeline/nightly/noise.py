@@ -9,7 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from tensordrift.store import arrow, sql
+from tensordrift.store import arrow, index, sql
 
 _NIGHTS = "SELECT run_id FROM nights WHERE job = ? AND golden = ? AND verdict = 'pass' ORDER BY night LIMIT ?"
 _KEY = ("step", "rank", "model", "name", "check_kind", "check_rank")
@@ -25,6 +25,8 @@ ORDER BY place
 def nights(store: Path, job: str, golden: str, count: int) -> list[str]:
     """Return the ids of the first `count` passing nights, or none while there are fewer."""
     found = [row["run_id"] for row in sql.records(store, _NIGHTS, [job, golden, count])] if count else []
+    if found and not index.current(store, checked=found).run_ids.issuperset(found):  # one is damaged, and now left out
+        return nights(store, job, golden, count)
     return found if len(found) == count else []
 
 

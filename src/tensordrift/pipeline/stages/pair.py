@@ -126,8 +126,8 @@ def _pin(run: Run, plans: Sequence[Plan]) -> None:
     for kind, flag, as_yaml, words in _PINNED:
         if found := [scratch.load(path) for plan in plans if (path := plan.file(kind)).exists()]:
             (parquet.staged(run.scratch) / f"{flag}.yaml").write_text(as_yaml(found), "utf-8")
-            path = folders.run_folder(run.request.store, run.id) / f"{flag}.yaml"
-            run.notes.append(f"{words}. To pin them, copy {path} and give it to --{flag}.")
+            pinned = f"{folders.run_location(run.request.store, run.id)}/{flag}.yaml"
+            run.notes.append(f"{words}. To pin them, copy {pinned} and give it to --{flag}.")
 
 
 def _save(

@@ -1,13 +1,14 @@
 """Publish: write the judged tables as a run of the store."""
 
 import json
+from datetime import datetime
 from pathlib import Path
 
 from tensordrift.pairing.setups import described
 from tensordrift.pipeline.run import Run
 from tensordrift.reports.summary import Summary, summarise
 from tensordrift.runtime import scratch
-from tensordrift.store import parquet, runs
+from tensordrift.store import folders, parquet, runs
 from tensordrift.vocabulary import Side
 
 
@@ -20,7 +21,7 @@ def publish(run: Run, collected: Path, judgement: Path) -> Summary:
         "kind": request.kind,
         "parent_run_ids": [],
         "name": request.name,
-        "started_at": run.started_at,
+        "started_at": folders.after(run.started_at, _last_night(run)),
         "seconds": run.seconds,
         "target": request.target,
         "golden": request.golden or None,
@@ -39,3 +40,14 @@ def publish(run: Run, collected: Path, judgement: Path) -> Summary:
         tables["op_errors"] = op_errors(tables["tensors"])
     parquet.publish(request.store, run.id, run.scratch, tables)
     return summarise(request.store, tables)
+
+
+def _last_night(run: Run) -> datetime | None:
+    """Return when the job's last night began, if this run is a night too."""
+    if run.request.kind != "nightly":
+        return None
+    from tensordrift.store import sql
+
+    query = "SELECT max(started_at) AS began FROM runs WHERE kind = 'nightly' AND name = ?"
+    began: datetime | None = sql.records(run.request.store, query, [run.request.name])[0]["began"]
+    return began
