@@ -7,9 +7,12 @@ import re
 import stat
 import sys
 from contextlib import suppress
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Self
 
+from tensordrift import storage
 from tensordrift.errors import UnreadableError
+from tensordrift.storage import s3
+from tensordrift.storage.streams import as_file
 
 StrPath = str | os.PathLike[str]
 
@@ -25,16 +28,16 @@ _LASTING = {
     errno.ELOOP: "it is a link that leads in a circle",
     errno.ENAMETOOLONG: "its name is too long",
     errno.ENXIO: "it is not a regular file",
+    s3.REPLACED: "it was replaced during the run. Wait for the dump to finish, and run again.",
 }
 
 
 def open_descriptor(path: StrPath) -> tuple[int, int]:
-    """Open a regular file for reading. Gives its descriptor, which the caller closes, and its size."""
+    """Open a local, regular file for reading. Gives its descriptor, which the caller closes, and its size."""
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     except OSError as error:
-        if error.errno in _LASTING:
-            raise UnreadableError(f"{path}: {_LASTING[error.errno]}") from error
+        _raise_if_lasting(error, path)
         raise
     except ValueError as error:
         raise UnreadableError(f"{path!r} is not a valid file name") from error
@@ -45,7 +48,54 @@ def open_descriptor(path: StrPath) -> tuple[int, int]:
 
 
 def open_binary(path: StrPath) -> BinaryIO:
-    return open(open_descriptor(path)[0], "rb")
+    if not storage.source_of(os.fspath(path)):
+        return open(open_descriptor(path)[0], "rb")
+    file = RandomAccess(os.fspath(path))
+    return as_file(file.read, file.size)
+
+
+class RandomAccess:
+    """A file, an object or an archive's member, open for reading at any position."""
+
+    def __init__(self, path: str) -> None:
+        self._path, self._source = path, storage.source_of(path)
+        if not self._source:
+            self._descriptor, self.size = open_descriptor(path)
+            return
+        try:
+            self._place = self._source.place(path)
+        except OSError as error:
+            _raise_if_lasting(error, path)
+            raise
+        self.size = self._place.size
+
+    def read(self, start: int, count: int) -> bytes:
+        """Return `count` bytes, or fewer at the end."""
+        if not self._source:
+            return os.pread(self._descriptor, count, start)
+        try:
+            return self._source.read(self._place, start, count)
+        except OSError as error:
+            _raise_if_lasting(error, self._path)
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._source:
+            os.close(self._descriptor)
+
+
+def _raise_if_lasting(error: OSError, path: StrPath) -> None:
+    if error.errno in _LASTING:
+        raise UnreadableError(f"{path}: {_LASTING[error.errno]}") from error
+
+
+def size_of(file: BinaryIO) -> int:
+    at, size = file.tell(), file.seek(0, os.SEEK_END)
+    file.seek(at)
+    return size
 
 
 def inside(folder: str, name: object) -> str:
@@ -62,7 +112,7 @@ def read_text(path: StrPath, limit: int = MAX_TEXT) -> str:
 
 def _read(path: StrPath, limit: int) -> bytes:
     with open_binary(path) as file:
-        if (size := os.fstat(file.fileno()).st_size) > limit:
+        if (size := size_of(file)) > limit:
             raise UnreadableError(
                 f"{path}: it has {size:,} bytes, and such a file may have {limit >> 20:,} MB. "
                 "Check that it is the right file, or make it smaller."

@@ -10,7 +10,12 @@ from tensordrift.errors import InputError
 from tensordrift.files import StrPath
 
 _URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+):(?://?|$)(.*)", re.DOTALL)  # pathlib drops slashes
+_DUMP = "a dump's folder, a step, a rank or one file"
 _BUCKET = re.compile(r"[\w.-]+(/.*)?", re.ASCII | re.DOTALL)
+
+
+def is_url(path: str) -> bool:
+    return bool(_URL.fullmatch(path))
 
 
 def location(path: StrPath) -> str:
@@ -32,7 +37,8 @@ def absolute(path: StrPath) -> str:
         raise InputError(f"{path} lies in the current folder, which has been removed. Change to another.") from error
 
 
-def existing(path: StrPath, what: str, wanted: str = "a dump's folder, a step, a rank or one file") -> str:
+def existing(path: StrPath, what: str, wanted: str = _DUMP) -> str:
+    """Return the absolute path of a local file or folder."""
     if not os.fspath(path):
         raise InputError(f"The path of the {what} is empty. Give {wanted}.")
     try:
@@ -42,6 +48,19 @@ def existing(path: StrPath, what: str, wanted: str = "a dump's folder, a step, a
     except (OSError, ValueError) as error:
         raise InputError(f"The {what} {found} does not exist. Give {wanted}.") from error
     return found
+
+
+def existing_dump(path: StrPath, what: str, wanted: str = _DUMP) -> str:
+    """Return the location of a dump, which may lie in S3 or in an archive."""
+    found = location(path)
+    try:
+        if storage.archive_of(found) or (storage.is_remote(found) and storage.exists(found)):
+            return found
+    except OSError as error:
+        raise InputError(f"The {what} {found} cannot be read: {error.strerror}.") from error
+    if storage.is_remote(found):
+        raise InputError(f"The {what} {found} does not exist. Give {wanted}.")
+    return existing(path, what, wanted)
 
 
 def output_file(path: StrPath, suffixes: Collection[str]) -> Path:
@@ -54,7 +73,7 @@ def output_file(path: StrPath, suffixes: Collection[str]) -> Path:
 def output_folder(path: StrPath, dumps: Sequence[str]) -> Path:
     folder = Path(absolute(path))
     for dump in dumps:
-        if Path(os.path.realpath(folder)).is_relative_to(os.path.realpath(dump)):
+        if Path(os.path.realpath(folder)).is_relative_to(storage.resolved(dump)):
             raise InputError(f"The output folder {folder} lies inside the dump {dump}. Choose one outside it.")
     return folder
 

@@ -4,6 +4,7 @@ import os
 from typing import NamedTuple, Self
 
 from tensordrift import storage
+from tensordrift.storage.records import Stat
 
 
 class Stamp(NamedTuple):
@@ -15,11 +16,17 @@ class Stamp(NamedTuple):
 
     @classmethod
     def of(cls, path: str | os.PathLike[str]) -> Self:
-        if storage.is_remote(path):
-            size, modified, etag = storage.stat(str(path))
-            return cls(size, modified, modified, 0, etag)
+        """Return the stamp of a file or an object. A member of an archive has the archive's."""
+        if source := storage.source_of(path := os.fspath(path)):
+            if storage.is_remote(path):
+                return cls.of_object(source.version(path))
+            path = source.root(path) or path
         found = os.stat(path)
         return cls(found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino)
+
+    @classmethod
+    def of_object(cls, found: Stat) -> Self:
+        return cls(found.size, found.modified, found.modified, 0, found.etag)
 
 
 def stamp(path: str | os.PathLike[str]) -> Stamp | None:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from cyclopts import App, Parameter
 
-from tensordrift import startup
+from tensordrift import startup, storage
 from tensordrift.cli.compare import comparison
 from tensordrift.cli.exits import Exit
 from tensordrift.cli.msaccucmp import msaccucmp
@@ -29,17 +29,17 @@ def msprobe(*arguments: Annotated[str, Parameter(allow_leading_hyphen=True)]) ->
 
 def _compare(flags: argparse.Namespace, out: Path) -> Exit:
     from tensordrift.compat.msprobe.comparing import write_results
-    from tensordrift.compat.msprobe.requesting import dump_paths, request_for
+    from tensordrift.compat.msprobe.requesting import dump_paths, rank_steps_of, request_for
 
     if flags.mode == "offline_data" or any(vars(flags)[name] for name in RULE_FLAGS):
         return _compare_offline(flags, *dump_paths(flags), out)
-    request, rank_steps = request_for(flags)
-    make_folder(out)
-    with comparison(request, flags.direct) as summary:
-        written = write_results(
-            summary, rank_steps, out, ".json" if flags.diff_analyze else ".xlsx" if flags.xlsx else ".csv"
-        )
-        code = present(summary, flags.json)
+    request, suffix = request_for(flags), ".json" if flags.diff_analyze else ".xlsx" if flags.xlsx else ".csv"
+    with storage.reading(request.dumps):
+        rank_steps = rank_steps_of(request)
+        make_folder(out)
+        with comparison(request, flags.direct) as summary:
+            written = write_results(summary, rank_steps, out, suffix)
+            code = present(summary, flags.json)
     if not flags.json:
         show(f"Wrote {counted(len(written), 'file')} to {out}")
     return code

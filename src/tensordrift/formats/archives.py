@@ -1,5 +1,6 @@
 """ZIP archives, as torch.save and numpy.savez write them."""
 
+import errno
 import os
 import struct
 import zipfile
@@ -27,6 +28,8 @@ class Archive:
         try:
             self._members = {member.filename: member for member in zipfile.ZipFile(file).infolist()}
         except (zipfile.BadZipFile, ValueError, NotImplementedError, struct.error) as error:
+            if isinstance(cause := error.__context__, OSError) and cause.errno == errno.EIO:  # no damage
+                raise cause from None
             raise UnreadableError(
                 f"{path}: the file is cut short or damaged: its ZIP directory cannot be read. Dump or copy it again."
             ) from error

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from tensordrift import storage
 from tensordrift.errors import UnreadableError
 from tensordrift.files import inside, read_json, read_json_start
 from tensordrift.formats import safetensors
@@ -34,7 +35,7 @@ def find(path: str, side: Side, _settings: Settings) -> Dump | None:
     for part in dump.parts if dump else ():
         with suppress(UnreadableError):  # reading the part will report it
             assert dump
-            return replace(dump, setup=_setup(part.path if os.path.isfile(part.path) else f"{part.path}/{_MANIFEST}"))
+            return replace(dump, setup=_setup(part.path if storage.is_file(part.path) else f"{part.path}/{_MANIFEST}"))
     return dump
 
 

@@ -1,8 +1,8 @@
 """Telling which format a path holds. A new format adds its `find` to FINDERS, and nothing anywhere else."""
 
-import os
 from collections.abc import Callable
 
+from tensordrift import storage
 from tensordrift.errors import InputError
 from tensordrift.formats import capture, folders, loose, transformers_debugger
 from tensordrift.formats.ascend import finding as ascend
@@ -30,11 +30,12 @@ FINDERS: tuple[Callable[[str, Side, Settings], Dump | None], ...] = (
 
 def discover(path: str, side: Side, settings: Settings, noun: str | None = None) -> Dump:
     """Return the parts of the dump at an absolute path. No tensor is read. Messages call it `noun`, or by its side."""
+    path = folders.opened(path, noun or side)
     for find in FINDERS:
         if dump := find(path, side, settings):
             _refuse_rivals(dump)
             return dump
-    if os.path.isdir(path) and not os.listdir(path):
+    if storage.is_folder(path) and not storage.names(path):
         raise InputError(f"The {noun or side} {path} is an empty folder. Check that the run dumped into it.")
     raise InputError(
         f"The {noun or side} {path} holds no dumps. Expected msprobe's dump.json or debug.json, a capture, "

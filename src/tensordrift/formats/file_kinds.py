@@ -38,13 +38,13 @@ def suffix(name: str) -> str:
     return os.path.splitext(name)[1].lower()
 
 
-def kind_of(path: str) -> Kind:
+def kind_by_name(path: str) -> Kind | None:
     ending, name = suffix(path), os.path.basename(path).lower()
     if ending in OF_TENSORS:
         return Kind.TENSORS
     if ending in _OTHER_SUFFIXES.split() or (ending != ".pb" and _ABOUT_THE_RUN.search(name)):
         return Kind.OTHER
-    return kind_by_content(path)
+    return None
 
 
 def kind_by_content(path: str) -> Kind:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from tensordrift import storage
 from tensordrift.errors import InputError
 
 MAX_DEPTH = 64
@@ -13,6 +14,7 @@ MAX_LINKS = 10_000  # ways to one folder: a few folders that link to each other 
 
 _NUMBERED = re.compile(r"(step|rank)[_-]?(\d{1,9})", re.IGNORECASE)
 _SINGLE_PROCESS = re.compile(r"rank|proc\d+")
+_OF_A_PART = re.compile(r"\d|step|proc\d|.*rank", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ def walk(root: str, *, closed: frozenset[str] = frozenset()) -> Iterator[Folder]
     visits: Counter[str] = Counter()
 
     def visit(path: str, step: int | None, rank: int | None, prefix: str) -> Iterator[Folder]:
-        if (real := os.path.realpath(path)) in seen:  # a link back to a folder above
+        if (real := storage.resolved(path)) in seen:  # a link back to a folder above
             return
         seen.add(real)
         visits[real] += 1
@@ -53,6 +55,19 @@ def walk(root: str, *, closed: frozenset[str] = frozenset()) -> Iterator[Folder]
         seen.remove(real)
 
     return visit(root, *position(root), "")
+
+
+def opened(path: str, noun: str) -> str:
+    """Return the folder that a path stands for. An archive stands for the folder that it was made from.
+
+    Not so if that is named as a step or a rank: it would seem chosen, and the lack of the others would go unseen.
+    """
+    if not storage.source_of(path):
+        return path
+    if not storage.exists(path):
+        raise InputError(f"The {noun} {path} does not exist. Check its name.")
+    name = os.path.basename(inner := storage.packed_folder(path))
+    return path if _OF_A_PART.match(name) and not os.path.basename(path).startswith(f"{name}.") else inner
 
 
 def position(folder: str) -> tuple[int | None, int | None]:
@@ -93,14 +108,8 @@ def natural(name: str) -> tuple[list[str | int], str]:
 
 def _listing(path: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
     try:
-        with os.scandir(path) as entries:
-            visible = [(entry.name, _is_folder(entry)) for entry in entries if not entry.name.startswith(".")]
+        visible = [entry for entry in storage.entries(path).items() if not entry[0].startswith(".")]
     except PermissionError as error:
         raise InputError(f"{path}: no permission to list this folder. Make it readable, or move it away.") from error
     folders = sorted((name for name, is_folder in visible if is_folder), key=natural)
     return tuple(name for name, is_folder in visible if not is_folder), tuple(folders)
-
-
-def _is_folder(entry: os.DirEntry[str]) -> bool:
-    """A link that leads nowhere, or in a circle, counts as a file."""
-    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()

@@ -7,12 +7,12 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from tensordrift import patterns
+from tensordrift import patterns, storage
 from tensordrift.errors import UnreadableError
 from tensordrift.files import open_binary
 from tensordrift.formats import archives, folders, numpy_files, onnx, safetensors, text, torch_save
 from tensordrift.formats.entries import Entry
-from tensordrift.formats.file_kinds import Kind, kind_by_content, kind_of, suffix
+from tensordrift.formats.file_kinds import Kind, kind_by_content, kind_by_name, suffix
 from tensordrift.formats.npy import open_raw
 from tensordrift.formats.order.tracing import Held, trace
 from tensordrift.formats.records import Dump, Part, Trace
@@ -56,7 +56,7 @@ _SORTED = (".safetensors",)  # its writer sorts the keys, by dtype and then by n
 
 def find(path: str, side: Side, settings: Settings) -> Dump | None:
     declarations = declared_for(side, settings)
-    if os.path.isfile(path):
+    if storage.is_file(path):
         if suffix(path) not in READERS and _kind(path, declarations) is not Kind.TENSORS:
             return None
         if suffix(path) in text.SUFFIXES and kind_by_content(path) is Kind.OTHER:
@@ -85,8 +85,9 @@ def declared_for(side: Side, settings: Settings) -> list[RawFiles]:
 
 def files_of(folder: folders.Folder, declarations: Sequence[RawFiles]) -> list[File]:
     """Return a folder's own files. Text with the name of a binary file beside it only describes that file."""
-    paths = {name: f"{folder.path}/{name}" for name in folder.files}
-    files = [File(path, folder.prefix + name, _kind(path, declarations)) for name, path in paths.items()]
+    named = [(name, f"{folder.path}/{name}") for name in folder.files]
+    paths = storage.ahead(named, lambda each: () if kind_by_name(each[1]) else storage.head(each[1]))
+    files = [File(path, folder.prefix + name, _kind(path, declarations)) for name, path in paths]
     texts = {file for file in files if file.kind is Kind.TENSORS and suffix(file.name) in text.SUFFIXES}
     binary = {_stem(file.name) for file in files if file.kind is Kind.TENSORS and file not in texts} if texts else ()
     return [file._replace(kind=Kind.OTHER) if file in texts and _stem(file.name) in binary else file for file in files]
@@ -105,14 +106,16 @@ def read_files(files: Sequence[File], declarations: Sequence[RawFiles]) -> Trace
     known = Counter(_stem(file.name) for file in files if file.kind is Kind.TENSORS)
     every = Counter(_stem(file.name) for file in files if file.kind is not Kind.OTHER)
     held, unread = [], {}
-    for path, name, kind in sorted(file for file in files if file.kind is not Kind.OTHER):
+    for path, name, kind in storage.ahead(
+        sorted(file for file in files if file.kind is not Kind.OTHER), lambda file: storage.head(file.path)
+    ):
         stem = _stem(name) if (known if kind is Kind.TENSORS else every)[_stem(name)] == 1 else name
         try:
             entries = _entries(path, declarations) if kind is Kind.TENSORS else [Entry("", skip=f"{path}: {UNKNOWN}")]
         except UnreadableError as error:
             entries = [Entry("", damage=str(error))]
         if kind is not Kind.TENSORS:
-            unread[stem] = os.path.getsize(path)
+            unread[stem] = storage.stat(path).size
         held.append(Held(stem, entries, suffix(name) not in _SORTED))
     return replace(trace(held), unread=unread)
 
@@ -129,7 +132,7 @@ def _entries(path: str, declarations: Sequence[RawFiles]) -> list[Entry]:
 
 
 def _kind(path: str, declarations: Sequence[RawFiles]) -> Kind:
-    kind = kind_of(path)
+    kind = kind_by_name(path) or kind_by_content(path)
     return Kind.TENSORS if kind is Kind.RAW and _declared(path, declarations) else kind
 
 

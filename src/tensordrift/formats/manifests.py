@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from tensordrift import storage
 from tensordrift.formats import folders
 from tensordrift.formats.folders import Folder
 from tensordrift.formats.records import Dump, Part, Trace
@@ -16,7 +17,7 @@ def find_manifests(
 
     A rank's folder that lacks its manifest is a part too, which reading then reports as missing.
     """
-    if os.path.isfile(path):
+    if storage.is_file(path):
         stems = tuple(name.removesuffix(".json") for name in manifests)
         name = os.path.basename(path).lower()
         if not (name.endswith(".json") and any(stem in name for stem in stems)):

@@ -1,16 +1,15 @@
 """Unpickling a file without reading its long runs of bytes, which stay in the file as blobs."""
 
 import io
-import os
 import pickle
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
 from tensordrift.errors import UnreadableError
-from tensordrift.files import open_binary
+from tensordrift.files import RandomAccess
 from tensordrift.formats.pickle_opcodes import OF_BYTES, OF_TEXT, WIDTHS, length_after, skip_short
 from tensordrift.formats.pickles import Sealed, StandIns, encode, unpickle
 from tensordrift.tensors.regions import Bytes, FileRegion, cut_short
@@ -59,19 +58,18 @@ class TextRegion:
 
 def unpickle_lazily(path: str, stand_ins: StandIns, start: int = 0) -> Any:
     """The pickle in a file, with a Blob in place of each long bytes or text."""
-    with open_binary(path) as file:
+    with RandomAccess(path) as file:
         skeleton, blobs = _skim(file, path, start)
     passing = {"_codecs.encode": lambda text, encoding: text if isinstance(text, Blob) else encode(text, encoding)}
     return unpickle(skeleton, path, {**stand_ins, **passing}, blobs.__getitem__)
 
 
-def _skim(file: BinaryIO, path: str, at: int) -> tuple[io.BytesIO, list[Blob]]:
+def _skim(file: RandomAccess, path: str, at: int) -> tuple[io.BytesIO, list[Blob]]:
     """A copy of the pickle with no frames, in which each blob is a persistent id."""
-    skeleton, descriptor = io.BytesIO(), file.fileno()
+    skeleton, end = io.BytesIO(), file.size
     blobs: list[Blob] = []
-    end = os.fstat(descriptor).st_size
     while True:
-        window = os.pread(descriptor, _WINDOW + 9, at)  # with room for a last opcode and its length
+        window = file.read(at, _WINDOW + 9)  # with room for a last opcode and its length
         plain = skip_short(window, 0, _WINDOW)
         skeleton.write(window[:plain])
         opcode, at = window[plain : plain + 1], at + plain
@@ -88,7 +86,7 @@ def _skim(file: BinaryIO, path: str, at: int) -> tuple[io.BytesIO, list[Blob]]:
             skeleton.write(pickle.BININT + len(blobs).to_bytes(4, "little") + pickle.BINPERSID)
             blobs.append(Blob(start, size, opcode in OF_TEXT))
         elif opcode != pickle.FRAME:
-            skeleton.write(os.pread(descriptor, start + size - at, at))
+            skeleton.write(file.read(at, start + size - at))
         at = start + size
 
 

@@ -1,7 +1,6 @@
 """Stepping through a pickle's opcodes without loading it."""
 
 import io
-import mmap
 import pickle
 import pickletools
 import re
@@ -15,14 +14,18 @@ OF_BYTES = {pickle.BINBYTES: 4, pickle.BINBYTES8: 8, pickle.BYTEARRAY8: 8, pickl
 WIDTHS = {**OF_TEXT, **OF_BYTES, pickle.LONG4: 4, pickle.FRAME: 8}
 _MEMO_NUMBERS = {pickle.LONG_BINPUT: rb"...\x00", pickle.PUT: rb"\d{1,7}\n"}  # below 2**24, or of seven digits
 _SMALL = 1024
+_STEP = 1 << 13
+_TAKE_LINES = {
+    each.code.encode("latin1") for each in pickletools.opcodes if each.arg and each.arg.n == pickletools.UP_TO_NEWLINE
+}
 
 
-def skip_short(content: bytes | mmap.mmap, start: int, stop: int) -> int:
+def skip_short(content: bytes, start: int, stop: int) -> int:
     """Where a run of whole opcodes with short arguments ends. A loop in Python would take ten times as long."""
     return found.end() if (found := _short_run().match(content, start, stop)) else start
 
 
-def length_after(content: bytes | mmap.mmap, at: int) -> int:
+def length_after(content: bytes, at: int) -> int:
     """Of the argument of an opcode in WIDTHS. A frame only groups the opcodes that follow it."""
     opcode = content[at : at + 1]
     return 0 if opcode == pickle.FRAME else int.from_bytes(content[at + 1 : at + 1 + WIDTHS[opcode]], "little")
@@ -36,19 +39,32 @@ def has_sane_memo(file: IO[bytes]) -> bool:
     if isinstance(file, io.BytesIO):
         content = file.getvalue()
         return (_is_sane_again if len(content) < _SMALL else _is_sane)(content, file.tell())
-    if not file.read(1):
-        return True
-    with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
-        return _is_sane(mapped, file.seek(-1, io.SEEK_CUR))
+    start, content, end = file.tell(), b"", 0
+    # Tensors may follow it, so the file is read in growing steps, and only as far as the pickle goes.
+    while _may_go_on(content, end) and (more := file.read(len(content) + _STEP)):
+        end = _end(content := content + more, 0)
+    file.seek(start)
+    return _is_sane(content, end)
 
 
-def _is_sane(content: bytes | mmap.mmap, at: int) -> bool:
+def _end(content: bytes, at: int) -> int:
+    """Return where the opcodes end that can be passed over: at the last one, at damage, or at a cut."""
     while at < len(content):
         at = skip_short(content, at, len(content))
         if (opcode := content[at : at + 1]) not in WIDTHS:
-            return opcode not in _MEMO_NUMBERS or at + 5 > len(content)
+            break
         at += 1 + WIDTHS[opcode] + length_after(content, at)
-    return True
+    return at
+
+
+def _may_go_on(content: bytes, end: int) -> bool:
+    is_line = content[end : end + 1] in _TAKE_LINES and content.count(b"\n", end) < 2
+    return content[end : end + 1] != pickle.STOP and (is_line or end + _SMALL > len(content))
+
+
+def _is_sane(content: bytes, at: int) -> bool:
+    end = _end(content, at)
+    return content[end : end + 1] not in _MEMO_NUMBERS or end + 5 > len(content)
 
 
 _is_sane_again = lru_cache(maxsize=1024)(_is_sane)  # tensors of one dtype and shape have the same pickle

@@ -2,13 +2,12 @@
 
 import io
 import math
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 from tensordrift.errors import UnreadableError
-from tensordrift.files import open_binary
+from tensordrift.files import open_binary, size_of
 from tensordrift.formats import archives, numpy_pickles
 from tensordrift.formats.entries import Entry
 from tensordrift.formats.numpy_pickles import PickledArray, PickledScalar
@@ -139,7 +138,7 @@ def _load_legacy(file: BinaryIO, path: str) -> Saved:
     if not isinstance(keys, list) or not all(isinstance(key, str) and key in types for key in keys):
         raise UnreadableError(f"{path}: the file is damaged: its list of storages cannot be read")
     storages: dict[str, Region] = {}
-    end = os.fstat(file.fileno()).st_size
+    end = size_of(file)
     for key in keys:
         start = file.tell() + 8
         size = int.from_bytes(file.read(8), "little") * dtypes.itemsize(types[key])

@@ -4,10 +4,8 @@ Parsing an archive costs several times as much as measuring a small tensor. But 
 begin alike but for their own names, have the same layout.
 """
 
-import os
-
 from tensordrift.errors import UnreadableError
-from tensordrift.files import open_descriptor
+from tensordrift.files import RandomAccess
 from tensordrift.formats import torch_save
 from tensordrift.formats.archives import Archive
 from tensordrift.formats.region_files import as_file
@@ -43,15 +41,12 @@ def open_tensor(path: str, inner: FileRegion | None = None) -> View:
 
 def _ends(path: str, inner: FileRegion | None) -> tuple[int, bytes, bytes]:
     """An archive's size, its first bytes, which are all of a small one, and its last."""
-    descriptor, size = open_descriptor(path)
-    start, size = (inner.start, inner.size) if inner else (0, size)
-    try:
+    with RandomAccess(path) as file:
+        start, size = (inner.start, inner.size) if inner else (0, file.size)
         if size <= SMALL_BYTES + _HEAD:
-            content = os.pread(descriptor, size, start)
+            content = file.read(start, size)
             return len(content), content, content[-_END_LENGTH:]
-        return size, os.pread(descriptor, _HEAD, start), os.pread(descriptor, _END_LENGTH, start + size - _END_LENGTH)
-    finally:
-        os.close(descriptor)
+        return size, file.read(start, _HEAD), file.read(start + size - _END_LENGTH, _END_LENGTH)
 
 
 def _likeness(size: int, head: bytes) -> _Likeness | None:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+from tensordrift import storage
 from tensordrift.errors import UnreadableError
 from tensordrift.files import inside, read_json, too_deep
 from tensordrift.formats import folders, loose, safetensors
@@ -18,6 +19,7 @@ from tensordrift.formats.order import words
 from tensordrift.formats.order.arranging import arranged
 from tensordrift.formats.records import Checksum, Dump, Op, Part, Statistics, Tensor, Trace
 from tensordrift.settings import RawFiles, Settings
+from tensordrift.storage.records import Extent
 from tensordrift.tensors import dtypes
 from tensordrift.tensors.views import refuse_oversized
 from tensordrift.vocabulary import Phase, Role, Side
@@ -35,14 +37,14 @@ _PRUNED = "The debugger left out the layers between the first and the last. Give
 
 
 def find_file(path: str, _side: Side, _settings: Settings) -> Dump | None:
-    if not (_TREE.fullmatch(os.path.basename(path)) and os.path.isfile(path)):
+    if not (_TREE.fullmatch(os.path.basename(path)) and storage.is_file(path)):
         return None
     part = Part(path, *folders.position(os.path.dirname(path)), partial(_read, path, [], []))
     return Dump(path, "transformers", [part], one_step=True, one_rank=True)
 
 
 def find(path: str, side: Side, settings: Settings) -> Dump | None:
-    if os.path.isfile(path):
+    if storage.is_file(path):
         return None
     walked, declarations = list(folders.walk(path)), loose.declared_for(side, settings)
     trees = [(folder, name) for folder in walked for name in _trees(folder)]
@@ -96,7 +98,7 @@ class _Call(NamedTuple):
 class _Tree:
     def __init__(self, folder: str, model: str) -> None:
         self._folder, self._model = folder, model
-        self._files = {name.removesuffix(_SUFFIX) for name in os.listdir(folder) if name.endswith(_SUFFIX)}
+        self._files = {name.removesuffix(_SUFFIX) for name in storage.names(folder) if name.endswith(_SUFFIX)}
         self._counts: Counter[str] = Counter()
         self.opened: set[str] = set()
         self.notes: dict[str, None] = {}
@@ -108,7 +110,10 @@ class _Tree:
         if "outputs" not in root:
             top.values.extend((name.removeprefix(f"{self._model}_"), {"value": "./"}) for name in results)
         last = {call.path: call for call in (*calls, top)}
-        return [self._op(call, is_last=last[call.path] is call) for call in (*calls, top)]
+        return [self._op(call, is_last=last[call.path] is call) for call in storage.ahead((*calls, top), self._heads)]
+
+    def _heads(self, call: _Call) -> list[Extent]:
+        return [each for key, _ in call.values for each in storage.head(f"{self._folder}/{call.path}_{key}{_SUFFIX}")]
 
     def _calls(self, node: dict[str, Any], parent: str | None, is_placed: bool = True) -> Iterator[_Call]:
         """Yield a node's calls as they ended."""

@@ -9,7 +9,7 @@ from tensordrift.diagnosis.alone import judge_alone
 from tensordrift.diagnosis.verdict.asked import Asked
 from tensordrift.files import StrPath
 from tensordrift.pairing.parts import RankStep, pair_parts
-from tensordrift.paths import existing
+from tensordrift.paths import existing_dump
 from tensordrift.pipeline.compare import measure_rank_steps
 from tensordrift.pipeline.request import Request
 from tensordrift.pipeline.run import Run, open_run, retried
@@ -29,7 +29,7 @@ class _CheckRequest(Request):
 
 def request_of(dump: StrPath, steps: Iterable[int] | None, ranks: Iterable[int] | None, **shared: Any) -> Request:
     """Return a request with no golden. `shared` is the store, the config, the name and the labels."""
-    path = existing(dump, "dump")
+    path = existing_dump(dump, "dump")
     return replace(_CheckRequest.of(path, path, steps=steps, ranks=ranks, **shared), golden="", kind="check")
 
 

@@ -19,7 +19,7 @@ from tensordrift.pairing.aoa import syntax
 from tensordrift.pairing.keys import KeyPairing
 from tensordrift.pairing.parts import RankStep
 from tensordrift.pairing.values import pairing as by_values
-from tensordrift.paths import existing
+from tensordrift.paths import existing, existing_dump
 from tensordrift.pipeline.compare import measure_rank_steps
 from tensordrift.pipeline.request import Request
 from tensordrift.pipeline.run import Run, open_run, retried
@@ -60,7 +60,7 @@ class CheckpointRequest(Request):
         if aoa_reverse and aoa is None:
             raise InputError("--aoa-reverse turns an AOA file around. Give that file with --aoa.")
         for path, side in ((target, Side.TARGET), (golden, Side.GOLDEN)):
-            existing(path, side, "a checkpoint's folder or file")
+            existing_dump(path, side, "a checkpoint's folder or file")
         statements = None if aoa is None else existing(aoa, "AOA file", "a text file with a statement a line")
         request = cls.of(target, golden, **shared)
         if statements and request.mapping:

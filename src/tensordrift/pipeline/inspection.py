@@ -4,7 +4,8 @@ import difflib
 import json
 import math
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ from tensordrift.pipeline import check, checkpoint
 from tensordrift.pipeline.compare import find_rank_steps
 from tensordrift.pipeline.rejudge import is_of_checkpoints
 from tensordrift.pipeline.request import Request
-from tensordrift.pipeline.run import open_run
+from tensordrift.pipeline.run import Run, open_run
 from tensordrift.pipeline.stages.pair import plan_rank_step
 from tensordrift.pipeline.stages.recompute import op_plans
 from tensordrift.pipeline.stages.rows import Job
@@ -65,8 +66,8 @@ def inspect(
     if not (by_values or reproduce):
         return Inspection(row, None, [], evidence)
     [record] = parquet.read(store, run_id, "runs").drop_columns("started_at").to_pylist()
-    try:
-        job, op_job, samples = _planned_again(record, row, reproduce is not None)
+    with _run_again(record, row) as run:
+        job, op_job, samples = _planned_again(run, record, row, reproduce is not None)
         found, arrays = None, {}
         if by_values:
             found = _profile(job, row)
@@ -78,8 +79,18 @@ def inspect(
             groups.pop("token", None)
             groups |= by_sequence_and_position(job.target, job.golden, samples[0], samples[1][row["name"]])
         return Inspection(row, found, _save(arrays | written), evidence, groups)
-    except (UnreadableError, OSError) as error:
-        raise InputError(f"{row['name']} cannot be inspected: {error}") from error
+
+
+@contextmanager
+def _run_again(record: Mapping[str, Any], row: Row) -> Iterator[Run]:
+    """Yield a run of the same dumps, in a store that is thrown away. Their values can be read while it lasts."""
+    if not record["arguments"]:
+        raise InputError(f"Run {record['run_id']} was put together from others. Inspect the run that read the dumps.")
+    with tempfile.TemporaryDirectory() as folder, open_run(_request(record, folder)) as run:
+        try:
+            yield run
+        except (UnreadableError, OSError) as error:
+            raise InputError(f"{row['name']} cannot be inspected: {error}") from error
 
 
 def _around(tensors: pa.Table, row: Row) -> list[Row]:
@@ -134,30 +145,27 @@ def _choose(tensors: pa.Table, name: str, place: Mapping[str, int | None], wants
     raise InputError(f"The run has no tensor or op named {name!r}{where}. {hint}")
 
 
-def _planned_again(record: Mapping[str, Any], row: Row, with_op: bool) -> tuple[Job | None, OpJob | None, Any]:
+def _planned_again(
+    run: Run, record: Mapping[str, Any], row: Row, with_op: bool
+) -> tuple[Job | None, OpJob | None, Any]:
     """Return the job that compared the row; if asked, the one that recomputed it; and its samples, if it has any."""
-    if not record["arguments"]:
-        raise InputError(f"Run {record['run_id']} was put together from others. Inspect the run that read the dumps.")
     discover = (
         checkpoint.discover if is_of_checkpoints(record) else find_rank_steps if record["golden"] else check.discover
     )
-    with tempfile.TemporaryDirectory() as folder, open_run(_request(record, folder)) as run:
-        place, plans = (row["step"], row["rank"], row["model"]), list[Plan]()
-        for rank_step in discover(run):
-            # A sum over ranks needs the other ranks of its step too.
-            is_needed = rank_step.place == place or (with_op and row["communication"] and rank_step.step == row["step"])
-            if is_needed and not rank_step.is_noise:
-                plans.append(Plan(run.scratch, len(plans), rank_step.place))
-                plan_rank_step(
-                    replace(rank_step, recomputes=with_op, measures_further=False), plans[-1], last_attempt=True
-                )
-        for plan in (each for each in plans if each.place == place):
-            if plan.rows().tables["tensors"].slice(row["seq"], 1)["name"].to_pylist() == [row["name"]]:
-                of_ops = (job for each in op_plans(run, plans) for job in each.jobs([row["seq"]]))
-                own = [job for job in of_ops if job.place[0] == plan.number]
-                own.sort(key=lambda job: row["local_rank"] not in job.calls)  # a sharded run has one for each group
-                samples = scratch.load(plan.file("samples")) if row["by_samples"] else None
-                return next(plan.jobs([row["seq"]]), None), next(iter(own), None), samples
+    place, plans = (row["step"], row["rank"], row["model"]), list[Plan]()
+    for rank_step in discover(run):
+        # A sum over ranks needs the other ranks of its step too.
+        is_needed = rank_step.place == place or (with_op and row["communication"] and rank_step.step == row["step"])
+        if is_needed and not rank_step.is_noise:
+            plans.append(Plan(run.scratch, len(plans), rank_step.place))
+            plan_rank_step(replace(rank_step, recomputes=with_op, measures_further=False), plans[-1], last_attempt=True)
+    for plan in (each for each in plans if each.place == place):
+        if plan.rows().tables["tensors"].slice(row["seq"], 1)["name"].to_pylist() == [row["name"]]:
+            of_ops = (job for each in op_plans(run, plans) for job in each.jobs([row["seq"]]))
+            own = [job for job in of_ops if job.place[0] == plan.number]
+            own.sort(key=lambda job: row["local_rank"] not in job.calls)  # a sharded run has one for each group
+            samples = scratch.load(plan.file("samples")) if row["by_samples"] else None
+            return next(plan.jobs([row["seq"]]), None), next(iter(own), None), samples
     raise InputError(f"{row['name']} is no longer paired as it was. {_CHANGED}")
 
 

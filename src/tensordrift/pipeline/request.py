@@ -10,12 +10,13 @@ from typing import Any, Self
 from tensordrift.errors import InputError
 from tensordrift.files import StrPath
 from tensordrift.pairing.shards.declarations import is_word
-from tensordrift.paths import absolute, existing
+from tensordrift.paths import absolute, existing, existing_dump, is_url
 from tensordrift.settings import Config, Settings, load_settings
 from tensordrift.store import folders
 from tensordrift.vocabulary import AUTO
 
 _RULES = "a JSON file, or a folder of them"
+_NOISE = "a dump of the golden's code in the target's precision"
 _SHARDS = "a YAML file, auto or megatron"
 _OF_ANY_RUN = ("target", "golden", "store", "settings", "name", "labels", "kind")
 _NO_PATHS = ("name", "labels", "ops")  # among a flow's parameters that take text
@@ -79,8 +80,8 @@ class Request:
         save_converted: StrPath | None = None,
     ) -> Self:
         return cls(
-            target=existing(target, "target"),
-            golden=existing(golden, "golden"),
+            target=existing_dump(target, "target"),
+            golden=existing_dump(golden, "golden"),
             store=folders.locate(store),
             settings=load_settings(config),
             name=None if name is None else str(name),
@@ -88,7 +89,7 @@ class Request:
             steps=tuple(map(operator.index, _listed(steps))),
             ranks=tuple(map(operator.index, _listed(ranks))),
             mapping=tuple(map(_mapping, _listed(mapping))),
-            noise_run=_if_given(noise_run, "noise run", "a dump of the golden's code in the target's precision"),
+            noise_run=None if noise_run is None else existing_dump(noise_run, "noise run", _NOISE),
             shards=str(shards) if is_word(shards) else _if_given(shards, "file of --shards", _SHARDS),
             fusion_rules=_if_given(fusion_rules, "file of fusion rules", _RULES),
             quant_rules=_if_given(quant_rules, "file of quantisation rules", _RULES),
@@ -106,6 +107,10 @@ class Request:
         words = (*_NO_PATHS, "shards") if is_word(given["shards"]) else _NO_PATHS
         require_absolute(**{key: value for key, value in given.items() if key not in words})
         return cls.of(**given)
+
+    @property
+    def dumps(self) -> list[str]:
+        return [path for path in (self.target, self.golden, self.noise_run) if path]
 
     @property
     def has_fusion_rules(self) -> bool:
@@ -134,7 +139,7 @@ def require_absolute(**paths: object) -> None:
             if (
                 isinstance(path, str)
                 and (name, path) != ("mapping", AUTO)
-                and not os.path.isabs(os.path.expanduser(path))
+                and not (is_url(path) or os.path.isabs(os.path.expanduser(path)))
             ):
                 raise InputError(f"The flow's {name} is {path!r}. Give an absolute path.")
 

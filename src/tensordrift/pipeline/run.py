@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from tensordrift import storage
 from tensordrift.errors import InputError
 from tensordrift.formats.records import Setup
 from tensordrift.pipeline.request import Request
@@ -72,19 +73,19 @@ def open_run(request: Request, flow_run_id: str | None = None, progress: Progres
         run.flow_run_id, run.progress = flow_run_id, progress
         with closing(run.workers):
             try:
-                yield run
+                with storage.reading(request.dumps, scratch):
+                    yield run
                 folders.forget_unfinished(run.unfinished)
             except OSError as error:
                 full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-                remedy = f"Free some space for the store {request.store}" if full else "Check the file system"
+                remedy = f"Free some space for the store {request.store}" if full else "Check the storage"
                 raise InputError(f"The run stopped on an I/O error: {error}. {remedy}, and run again.") from error
 
 
 def _workers(request: Request, scratch: Path) -> tuple[Pool, Budget]:
     resources = request.settings.resources
     if resources.dask:
-        dumps = [path for path in (request.target, request.golden, request.noise_run) if path]
-        cluster = Cluster(resources.dask, resources.timeout_seconds, scratch, dumps)
+        cluster = Cluster(resources.dask, resources.timeout_seconds, scratch, request.dumps)
         return cluster, cluster.budget
     budget = budget_for(resources)
     workers = Workers(budget.workers, resources.timeout_seconds, WORKERS_IMPORT)

@@ -15,6 +15,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeVar
 
+from tensordrift import storage
 from tensordrift.errors import InputError, WorkerLostError
 from tensordrift.formats.folders import walk
 from tensordrift.runtime.budget import WORKER_BYTES, Budget
@@ -53,7 +54,7 @@ class Cluster(Pool):
         try:
             if worker not in self._vetted:
                 self._vet(worker)
-            return self._run(worker, function, *arguments)
+            return self._run(worker, storage.carried(function), *arguments)
         finally:
             self._busy.discard(worker)
 
@@ -162,6 +163,7 @@ def _inspect(scratch: Path, dumps: Sequence[str]) -> tuple[str, bool, list[objec
 def _first_file(path: str) -> object:
     """Return a dump's first file, size and time: enough to tell an empty mount point, or a stale local copy."""
     with suppress(OSError, InputError, StopIteration):
+        path = storage.archive_of(path) or path
         if os.path.isdir(path):
             path = next(f"{folder.path}/{name}" for folder in walk(path) for name in folder.files)
         found = Stamp.of(path)

@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensordrift import storage
 from tensordrift.errors import InputError, UnreadableError, WorkerLostError
 from tensordrift.metrics.sums import SUMS, Sums
 from tensordrift.runtime import scratch
 from tensordrift.runtime.batches import Batch, Pieces
 from tensordrift.runtime.plans import job_at
 from tensordrift.runtime.workers import Pool
+from tensordrift.tensors.extents import extents
 from tensordrift.tensors.views import View
 
 _MOST_KILLERS = 20  # more files than this do not kill workers: the machine does
@@ -66,12 +68,12 @@ def run_batches(
 def work_through(batch: Batch, last_attempt: bool, do: Callable[[Any, JobKey, range], None]) -> BatchResult:
     """Return which pieces `do` did, in a worker. An I/O error is raised, unless this is the last attempt."""
     pieces, done, failures = batch.pieces(), [], {}
+    jobs = ((job_at(batch.folder, *piece[:2]), piece[:2], range(*piece[2:4])) for piece in pieces.tolist())
     with batch.file("position").open("wb", buffering=0) as position:
-        for index, (plan, number, start, stop, _) in enumerate(pieces.tolist()):
+        for index, (job, key, chunks) in enumerate(storage.ahead(jobs, extents)):
             os.pwrite(position.fileno(), index.to_bytes(8), 0)  # outlives us, if this piece kills us
-            job, key = job_at(batch.folder, plan, number), (plan, number)
             try:
-                do(job, key, range(start, stop))
+                do(job, key, chunks)
                 done.append(index)
             except UnreadableError as error:
                 failures[key] = str(error)

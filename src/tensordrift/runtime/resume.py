@@ -38,7 +38,7 @@ class Kept:
             content = self.path.read_bytes()
             if hashlib.sha256(content[_DIGEST:]).digest() == content[:_DIGEST]:
                 stamps, _, results = content[_DIGEST:].partition(b"\n")
-                if all(list(stamp(path) or ()) == then for path, then in json.loads(stamps).items()):
+                if all(list(stamp(path) or ()) == (then or []) for path, then in json.loads(stamps).items()):
                     return results
         return None
 

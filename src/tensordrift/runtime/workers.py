@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 from loky import ProcessPoolExecutor, process_executor
 
-from tensordrift import startup
+from tensordrift import startup, storage
 from tensordrift.errors import WorkerLostError
 from tensordrift.metrics import native
 
@@ -77,7 +77,7 @@ class Workers(Pool):
         slot = self._idle.get()
         try:
             slot = slot or self._start()
-            future: Future[T] = slot.submit(function, *arguments)
+            future: Future[T] = slot.submit(storage.carried(function), *arguments)
             try:
                 future.exception(self._timeout)
             except TimeoutError as error:

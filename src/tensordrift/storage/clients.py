@@ -1,6 +1,7 @@
 """A bucket's client. boto3 finds the credentials and the profile, and obstore makes the requests."""
 
 import os
+import threading
 from datetime import timedelta
 from functools import lru_cache
 from pathlib import Path
@@ -12,15 +13,21 @@ if TYPE_CHECKING:
     from obstore.store import S3Store
 
 _ATTEMPTS = 8
+_MAKING = threading.Lock()
+_VARIABLES = [
+    f"AWS_{name}"
+    for name in ("PROFILE", "ACCESS_KEY_ID", "REGION", "ENDPOINT_URL", "ENDPOINT_URL_S3", "SKIP_SIGNATURE")
+]
 
 
 def client(bucket: str) -> "S3Store":
-    """Return the client for the AWS_* variables as they are now."""
-    return _client(bucket, tuple((name, os.environ[name]) for name in os.environ if name.startswith("AWS_")))
+    """Return the client for the account and the endpoint that the environment names now."""
+    with _MAKING:
+        return _client(bucket, tuple(map(os.environ.get, _VARIABLES)))
 
 
 @lru_cache(16)
-def _client(bucket: str, variables: tuple[tuple[str, str], ...]) -> "S3Store":
+def _client(bucket: str, _variables: tuple[str | None, ...]) -> "S3Store":
     try:
         import boto3
         import botocore.session
@@ -31,7 +38,7 @@ def _client(bucket: str, variables: tuple[tuple[str, str], ...]) -> "S3Store":
         raise InputError(
             f"s3://{bucket} needs the extra s3. In tensordrift's folder, run: pip install '.[s3]'"
         ) from error
-    given, session = dict(variables), botocore.session.Session()
+    given, session = os.environ, botocore.session.Session()
     try:
         profile, setting = session.get_scoped_config(), session.get_config_variable
         options: dict[str, Any] = {"region": given.get("AWS_REGION") or setting("region") or "us-east-1"}

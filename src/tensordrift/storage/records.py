@@ -11,7 +11,17 @@ class Stat(NamedTuple):
     etag: str = ""  # of an object
 
 
+class Place(NamedTuple):
+    """Where the bytes of an object, or of an archive's member, lie."""
+
+    holder: str  # an object's URL, or a local file; empty for a link that leads nowhere
+    version: Stat  # of the holder
+    start: int
+    size: int
+
+
 Entries = dict[str, Stat | None]  # the names in a folder; None stands for a folder
+Extent = tuple[str, int, int]  # a file, a position in it, and a number of bytes
 
 
 def missing(path: str) -> FileNotFoundError:

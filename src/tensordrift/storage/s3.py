@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from obstore.store import S3Store
 
 SCHEME = "s3://"
+REPLACED = errno.EIDRM  # no file system gives it
 
 
 def stat(url: str) -> Stat:
@@ -34,6 +35,11 @@ def entries(url: str) -> Entries:
     return files | dict.fromkeys(prefix[start:] for prefix in found["common_prefixes"])
 
 
+def has_entries(url: str) -> bool:
+    with _request(url) as (store, key):
+        return any(store.list(key, chunk_size=1))
+
+
 def below(url: str, after: str | None = None) -> dict[str, Stat]:
     """Return the objects at any depth in a folder, by their paths in it; or those whose paths sort after `after`."""
     with _request(url) as (store, key):
@@ -47,13 +53,13 @@ def read(url: str) -> bytes:
         return bytes(store.get(key).bytes())
 
 
-def read_range(url: str, start: int, count: int, etag: str = "") -> memoryview:
+def read_range(url: str, start: int, count: int, etag: str = "") -> bytes:
     """Return `count` bytes from `start`, which lies inside the object. With `etag`, raise if it has been replaced."""
     with _request(url) as (store, key):
         found = store.get(key, options={"range": (start, start + count)})
         if etag and found.meta["e_tag"] != etag:
-            raise OSError(errno.ESTALE, "it was replaced while it was being read", url)
-        return memoryview(found.bytes())
+            raise OSError(REPLACED, "it was replaced while it was being read", url)
+        return found.bytes().to_bytes()
 
 
 def put(url: str, content: bytes | Path, *, overwrite: bool = True) -> None:

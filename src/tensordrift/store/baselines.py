@@ -41,7 +41,10 @@ def accept(store: Path, run: str, why: str) -> Baseline:
         raise InputError(f"The dump {path} has changed or gone since run {run_id} read it. Accept a later night.")
     with ThreadPoolExecutor(4) as pool:
         digests = pool.map(lambda name: _digest(path, name), files)
-        manifest = {name: [*stamp[:3], digest] for (name, stamp), digest in zip(files.items(), digests, strict=True)}
+        manifest = {
+            name: [*stamp[:2], stamp.etag or stamp.changed, digest]
+            for (name, stamp), digest in zip(files.items(), digests, strict=True)
+        }
     decision = {"job": night["job"], "run_id": run_id, "path": path, "suite_golden": night["suite_golden"], "why": why}
     return Baseline(_record(store, decision, manifest), night["job"], run_id, path)
 
@@ -87,12 +90,12 @@ def _differences(path: str, manifest: dict[str, list[Any]]) -> Iterator[str]:
     yield from (f"has lost {name}" for name in manifest if name not in files)
     yield from (f"has gained {name}" for name in files if name not in manifest)
     for name, (*stamp, digest) in manifest.items():
-        if files[name][:3] != tuple(stamp) and _digest(path, name) != digest:
+        if [*(now := files[name])[:2], now.etag or now.changed] != stamp and _digest(path, name) != digest:
             yield f"has changed in {name}"
 
 
 def _digest(path: str, name: str) -> str:
-    with open_binary(os.path.join(path, name) if os.path.isdir(path) else path) as file:
+    with open_binary(listings.file_in(path, name)) as file:
         return hashlib.file_digest(cast("BufferedReader", file), "sha256").hexdigest()
 
 

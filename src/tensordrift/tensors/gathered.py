@@ -1,15 +1,16 @@
 """A tensor whose rows are picked from many others, as a sequence's tokens are from the calls that decoded them."""
 
 import math
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import groupby
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
 
-from tensordrift.files import open_descriptor
+from tensordrift import storage
+from tensordrift.files import RandomAccess
 from tensordrift.tensors import dtypes
 from tensordrift.tensors.boxes import CHUNK_ELEMENTS, Box, Shape, extent, row_major_strides, whole
 from tensordrift.tensors.regions import FileRegion, cut_short
@@ -75,27 +76,18 @@ class Gathered(View):
         order = np.lexsort((offset, file))
         file, offset = file[order], offset[order]
         starts = np.flatnonzero(np.append(True, (np.diff(file) != 0) | (np.diff(offset) != width)))
-        content, current, descriptor = np.empty(len(part) * width, np.uint8), -1, -1
-        memory = content.data
-        try:
-            runs = zip(
-                pairwise([*starts.tolist(), len(part)]), file[starts].tolist(), offset[starts].tolist(), strict=True
-            )
-            for (start, stop), number, position in runs:
-                if number != current:
-                    if descriptor >= 0:
-                        os.close(descriptor)
-                    descriptor = -1
-                    (descriptor, size), current = open_descriptor(files.paths[number]), number
-                at, end = start * width, stop * width
-                while at < end:
-                    if not (got := os.preadv(descriptor, [memory[at:end]], position + at - start * width)):
-                        raise cut_short(files.paths[number], size, position + end - start * width)
-                    at += got
-        finally:
-            if descriptor >= 0:
-                os.close(descriptor)
-        rows = content.view(dtype).reshape(len(part), *features)
+        counts = np.diff(starts, append=len(part)) * width
+        runs = zip(
+            [files.paths[n] for n in file[starts].tolist()], offset[starts].tolist(), counts.tolist(), strict=True
+        )
+        pieces = []
+        for path, own in groupby(storage.ahead(runs, lambda run: [run]), itemgetter(0)):
+            with RandomAccess(path) as opened:
+                for _, position, count in own:
+                    pieces.append(opened.read(position, count))
+                    if len(pieces[-1]) < count:
+                        raise cut_short(path, opened.size, position + count)
+        rows = np.frombuffer(b"".join(pieces), dtype).reshape(len(part), *features)
         return rows if (np.diff(order) == 1).all() else rows[np.argsort(order)]
 
 

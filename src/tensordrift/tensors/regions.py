@@ -8,8 +8,9 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from tensordrift import storage
 from tensordrift.errors import UnreadableError
-from tensordrift.files import open_binary, open_descriptor
+from tensordrift.files import RandomAccess, open_descriptor
 
 Bytes = NDArray[np.uint8]
 
@@ -32,6 +33,11 @@ class FileRegion:
     size: int
 
     def read(self, offset: int, count: int, *, sparse: bool = False) -> Bytes:
+        if storage.source_of(self.path):
+            file = RandomAccess(self.path)
+            if file.size < self.start + offset + count:
+                raise cut_short(self.path, file.size, self.start + self.size)
+            return np.frombuffer(file.read(self.start + offset, count), np.uint8)
         descriptor, _ = open_descriptor(self.path)
         try:
             return (self._map if sparse else self._copy)(descriptor, self.start + offset, count)
@@ -73,8 +79,8 @@ class MemoryRegion:
 
 
 def whole_file(path: str) -> FileRegion:
-    with open_binary(path) as file:
-        return FileRegion(path, 0, os.fstat(file.fileno()).st_size)
+    with RandomAccess(path) as file:
+        return FileRegion(path, 0, file.size)
 
 
 def cut_short(path: str, size: int, needed: int) -> UnreadableError:

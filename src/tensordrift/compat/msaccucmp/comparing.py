@@ -2,11 +2,13 @@
 
 import os
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
+from tensordrift import storage
 from tensordrift.compat.msaccucmp.advice import advice
 from tensordrift.compat.msaccucmp.lines import Line, Place, Row, mapping_lines, result_lines, stored_rows
 from tensordrift.compat.msaccucmp.results import Columns, is_measured, mapping_table, result_table
@@ -30,7 +32,9 @@ from tensordrift.vocabulary import Status
 
 def write_results(flags: Namespace, request: Request, columns: Columns, summary: Summary, out: Path) -> None:
     places, now = stored_rows(summary.store, summary.run_id), f"{datetime.now():%Y%m%d%H%M%S}"
-    if not places and not os.path.isfile(request.target):  # of two plain files, the summary says it all
+    if not places and (
+        storage.archive_of(request.target) or not storage.is_file(request.target)
+    ):  # of two plain files, the summary says it all
         raise InputError("These are not an Ascend graph's dumps. `tensordrift compare` reports on any others.")
     if flags.op_name:
         if len(places) != 1:
@@ -64,35 +68,35 @@ def _write_single_op(flags: Namespace, request: Request, rows: list[Row], out: P
         cause = line.row["reason"] if line else "the dump has no such tensor"
         raise InputError(f"{flags.op_name}:{slot} cannot be compared: {cause}.")
     detail = Detail(flags.topn, None if flags.ignore_single_op_result else flags.max_line)
-    write_detail(out, line, *_views(request, line), detail)
+    with _paired_again(request) as pairs:
+        write_detail(out, line, *_views(pairs[line.row["step"], line.row["rank"], line.row["model"]], line), detail)
 
 
 def _mark_overflows(request: Request, places: Mapping[Place, list[Row]]) -> None:
     """Of the float16 tensors that have no golden, and so were not measured."""
     unread = [(place, row) for place, rows in places.items() for row in rows if row["overflow"] is None]
     if unread := [(place, row) for place, row in unread if row["dtype"] == "float16" and not row["exclusion"]]:
-        pairs = _paired_again(request)
-        for place, row in unread:
-            target, _ = pairs[place][row["seq"]]
-            if target and target.view and row["status"] != Status.UNREADABLE:
-                row["overflow"] = bool(at_float16_limit(kernel.measure_alone(target.view))[0])
+        with _paired_again(request) as pairs:
+            for place, row in unread:
+                target, _ = pairs[place][row["seq"]]
+                if target and target.view and row["status"] != Status.UNREADABLE:
+                    row["overflow"] = bool(at_float16_limit(kernel.measure_alone(target.view))[0])
 
 
-def _paired_again(request: Request) -> dict[Place, list[TensorPair]]:
-    """Return the pairs of a finished run, by their `seq`. Only metadata is read."""
+@contextmanager
+def _paired_again(request: Request) -> Iterator[dict[Place, list[TensorPair]]]:
+    """Yield the pairs of a finished run, by their `seq`. Their values can be read meanwhile."""
     settings = load_settings({"resources": {"workers": 0, "dask": None}}, request.settings.model_dump(mode="json"))
     with open_run(replace(request, settings=settings)) as run:
-        rank_steps = find_rank_steps(run)
-    return {
-        each.place: [pair for op in each.pairing(each.target.read(), each.golden.read()).ops for pair in op.tensors]
-        for each in rank_steps
-        if each.target and each.golden
-    }
+        yield {
+            each.place: [pair for op in each.pairing(each.target.read(), each.golden.read()).ops for pair in op.tensors]
+            for each in find_rank_steps(run)
+            if each.target and each.golden
+        }
 
 
-def _views(request: Request, line: Line) -> tuple[View, View]:
+def _views(pairs: list[TensorPair], line: Line) -> tuple[View, View]:
     """Return the pair that a row measured, with its channels first."""
-    pairs = _paired_again(request)[line.row["step"], line.row["rank"], line.row["model"]]
     target, golden = (tensor.view for tensor in pairs[line.row["seq"]] if tensor and tensor.view)
     golden, order = reshape(golden, target.shape), line.row["golden_layout"]
     if order not in ORDERS or len(order) != len(target.shape) or line.row["layout"] == "FRACTAL_Z":

@@ -10,6 +10,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from tensordrift import storage
 from tensordrift.compat.msprobe.results import NEEDED, RankResult, Row, spelled
 from tensordrift.formats.msprobe import result_columns as columns
 from tensordrift.formats.msprobe.calls import read_stacks
@@ -55,7 +56,7 @@ def _results(summary: Summary, rank_steps: Sequence[RankStep]) -> Iterator[tuple
         if (rank_step := by_place[place]).target:
             path = rank_step.target.path
             target, golden = read_listings(path), read_listings(rank_step.golden.path) if rank_step.golden else None
-            stacks = read_stacks(path if os.path.isdir(path) else os.path.dirname(path))
+            stacks = read_stacks(path if storage.is_folder(path) else os.path.dirname(path))
             golden = golden if golden and golden.by_name else Listings({}, target.has_files)
             yield rank_step, path, RankResult(_of_target(own, target), target, golden, stacks, details[place])
 
@@ -73,7 +74,7 @@ def _of_target(rows: Iterable[Row], target: Listings) -> list[Row]:
 
 def _worker(rank_step: RankStep, path: str) -> str:
     """Return the name of the rank's folder; nothing for a file."""
-    if os.path.isfile(path):
+    if storage.is_file(path):
         return ""
     name = os.path.basename(path)
     return f"{name}_" if name.startswith("proc") else f"rank{rank_step.rank}_"

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
+from tensordrift import storage
 from tensordrift.errors import InputError
 from tensordrift.formats import file_kinds, folders
 from tensordrift.formats.ascend.names import Kind, Listing, list_files
@@ -36,7 +37,7 @@ class _Place(NamedTuple):
 
 
 def find(path: str, side: Side, _settings: Settings) -> Dump | None:
-    if os.path.isfile(path):
+    if storage.is_file(path):
         return _one_file(path)
     listed = [(folder, list_files(folder.path, folder.files)) for folder in folders.walk(path)]
     kinds = Counter(file.kind is Kind.FRAMEWORK for _, listing in listed for file in listing.files)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tensordrift import storage
 from tensordrift.errors import UnreadableError
 from tensordrift.formats import npy
 from tensordrift.formats.ascend.container import read_container
@@ -13,6 +14,7 @@ from tensordrift.formats.ascend.names import MAPPING, DumpFile, Kind, Listing, f
 from tensordrift.formats.ascend.overflow import read_overflows
 from tensordrift.formats.ascend.slices import Slices
 from tensordrift.formats.records import Op, Tensor, Trace
+from tensordrift.storage.records import Extent
 from tensordrift.tensors.layouts import Laid, unpack
 from tensordrift.tensors.views import View
 from tensordrift.vocabulary import Role
@@ -51,7 +53,8 @@ def holding(tensor: Tensor, view: View) -> Tensor:
 def read_device(folder: str, listing: Listing, lone: bool = False) -> DeviceTrace:
     placed: dict[str, Placed] = {}
     by_op = _by_op(file for file in listing.files if file.kind is Kind.DEVICE)
-    ops = [_device_op(files, placed) for files in sorted(by_op, key=lambda files: max(file.time for file in files))]
+    in_order = sorted(by_op, key=lambda files: max(file.time for file in files))
+    ops = [_device_op(files, placed) for files in storage.ahead(in_order, _heads)]
     notes = _notes(folder, listing)
     if older := sum(len(files) - len(_newest(files, lambda file: file.slice)) for files in by_op):
         notes.append(f"{folder} holds {older:,} older dumps of the same ops. The newest of each was read.")
@@ -63,7 +66,7 @@ def read_device(folder: str, listing: Listing, lone: bool = False) -> DeviceTrac
 def read_framework(folder: str, listing: Listing) -> Trace:
     """Timestamps say when the files were written, which need not be the order in which the ops ran."""
     ops = []
-    for files in sorted(_by_op(listing.files), key=lambda files: (files[0].time, files[0].op)):
+    for files in storage.ahead(sorted(_by_op(listing.files), key=lambda files: (files[0].time, files[0].op)), _heads):
         name = files[-1].op
         tensors = [_framework_tensor(name, file) for file in _newest(files, lambda f: f.output)]
         ops.append(Op(name, file_key(name), tensors))
@@ -76,6 +79,10 @@ def _by_op(files: Iterable[DumpFile]) -> list[list[DumpFile]]:
     for file in sorted(files, key=lambda file: (file.time, file.path)):
         found[file_key(file.op)].append(file)
     return list(found.values())
+
+
+def _heads(files: Iterable[DumpFile]) -> list[Extent]:
+    return [extent for file in files for extent in storage.head(file.path)]
 
 
 def _newest(files: Sequence[DumpFile], place: Callable[[DumpFile], Hashable]) -> list[DumpFile]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 
+from tensordrift import storage
 from tensordrift.errors import UnreadableError
 from tensordrift.files import open_binary
 from tensordrift.formats import folders
@@ -37,7 +38,7 @@ def _in_one_round(path: str) -> Part | None:
     """For the path of a round, of its statistics, of an op or of a tensor."""
     folder, name = os.path.split(path)
     read: Callable[[], Trace]
-    if not os.path.isfile(path):
+    if not storage.is_file(path):
         root = _round_around(path)
         read = partial(read_round, root, tuple(path[len(root) :].split("/")[1:]))
     elif name == statistics.NAME:
@@ -83,10 +84,10 @@ def _holds_tensors(op: str, depth: int) -> bool:
 
 
 def _has_sides(op: str) -> bool:
-    return any(os.path.lexists(f"{op}/{side}/{role.removesuffix('put')}tensor0.bin") for role, side in SIDES.items())
+    return any(storage.exists(f"{op}/{side}/{role.removesuffix('put')}tensor0.bin") for role, side in SIDES.items())
 
 
 def _inner(path: str, pattern: re.Pattern[str]) -> list[str]:
-    if not os.path.isdir(path):
+    if not storage.is_folder(path):
         return []
     return [f"{path}/{name}" for name in next(folders.walk(path)).folders if pattern.fullmatch(name)]

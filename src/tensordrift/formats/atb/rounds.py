@@ -1,11 +1,11 @@
 """Reading the folder of one round into a trace."""
 
 import math
-import os
 import re
 from collections import defaultdict
 from collections.abc import Mapping
 
+from tensordrift import storage
 from tensordrift.errors import UnreadableError
 from tensordrift.formats import folders
 from tensordrift.formats.atb import statistics
@@ -24,7 +24,9 @@ def read_round(folder: str, within: tuple[str, ...] = ()) -> Trace:
     files, damage = _Files(folder), list[str]()
     rows = _rows(f"{folder}/{statistics.NAME}", damage)
     held: dict[tuple[str, ...], list[Tensor]] = defaultdict(list)
-    for place in sorted(files.places | rows.keys()):
+    for place in storage.ahead(
+        sorted(files.places | rows.keys()), lambda each: storage.head(f"{folder}/{each.name}.bin")
+    ):
         if place.op[: len(within)] == within:
             row = rows.get(place)
             by_file = place in files.places or (row and row.has_file and (files.places or not row.tensor.statistics))
@@ -53,7 +55,7 @@ def place_of(path: str) -> Place | None:
 
 def _rows(path: str, damage: list[str]) -> Mapping[Place, statistics.Row]:
     try:
-        return statistics.read_statistics(path, damage) if os.path.lexists(path) else {}
+        return statistics.read_statistics(path, damage) if storage.exists(path) else {}
     except UnreadableError as error:
         damage.append(str(error))
         return {}

@@ -1,12 +1,11 @@
 """One .bin file: lines of `key=value` up to `$End=1`, then the tensor's bytes, or the name of a file that has them."""
 
 import math
-import os
 from contextlib import suppress
 from typing import NamedTuple
 
 from tensordrift.errors import UnreadableError
-from tensordrift.files import open_binary
+from tensordrift.files import RandomAccess
 from tensordrift.tensors import decoded, dtypes, layouts
 from tensordrift.tensors.boxes import Shape
 from tensordrift.tensors.regions import FileRegion, cut_short
@@ -35,8 +34,8 @@ class TensorFile(NamedTuple):
 
 
 def read_file(path: str) -> TensorFile:
-    with open_binary(path) as file:
-        head, size = os.pread(file.fileno(), _MAX_HEADER, 0), os.fstat(file.fileno()).st_size
+    with RandomAccess(path) as file:
+        head, size = file.read(0, _MAX_HEADER), file.size
     if not head.startswith(_FIRST[: len(head)]):
         raise UnreadableError(f"{path}: not an ATB tensor: it does not begin with {_FIRST.decode()}")
     header, end, _ = head.partition(b"\n" + _LAST + b"\n")

@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
+from tensordrift import storage
 from tensordrift.errors import InputError, UnreadableError
 from tensordrift.formats.checkpoints import gguf_files, paddle_flex, single, torch_dcp
 from tensordrift.formats.checkpoints.keys import Checkpoint
-from tensordrift.formats.folders import natural
+from tensordrift.formats.folders import natural, opened
 from tensordrift.formats.records import Part
 from tensordrift.vocabulary import Side
 
@@ -24,15 +25,16 @@ _USUAL_NAMES = ("model.safetensors", "pytorch_model.bin", "model_state.pdparams"
 
 
 def find(path: str, side: Side) -> Part:
-    reader = _of_folder(path, side) if os.path.isdir(path) else _of_file(path)
+    path = storage.packed_folder(opened(path, side))
+    reader = _of_folder(path, side) if storage.is_folder(path) else _of_file(path)
     return Part(path, None, None, partial(_read, reader, path, side))
 
 
 def is_sharded(path: str) -> bool:
     """Whether several ranks saved the checkpoint that `find` found."""
-    if not (os.path.isdir(path) or path.endswith(".metadata")):
+    if not (storage.is_folder(path) or path.endswith(".metadata")):
         return False
-    names = os.listdir(path if os.path.isdir(path) else os.path.dirname(path))
+    names = storage.names(path if storage.is_folder(path) else os.path.dirname(path))
     return len({found[1] for found in map(_OF_RANK.fullmatch, names) if found}) > 1
 
 
@@ -44,7 +46,7 @@ def _read(reader: _Reader, path: str, side: Side) -> Checkpoint:
         raise InputError(f"The {side} cannot be read: {error}") from error
     if not checkpoint.keys:
         raise InputError(" ".join([f"The {side} {path} holds no tensors. Give a saved state dict.", *checkpoint.notes]))
-    return replace(checkpoint, folder=path if os.path.isdir(path) else os.path.dirname(path))
+    return replace(checkpoint, folder=path if storage.is_folder(path) else os.path.dirname(path))
 
 
 def _of_file(path: str) -> _Reader:
@@ -60,7 +62,7 @@ def _of_file(path: str) -> _Reader:
 
 def _of_folder(folder: str, side: Side) -> _Reader:
     try:
-        names = sorted(os.listdir(folder), key=natural)
+        names = sorted(storage.names(folder), key=natural)
     except PermissionError as error:
         raise InputError(f"{folder}: no permission to list this folder. Make it readable.") from error
 
@@ -98,7 +100,7 @@ def _only(candidates: Sequence[str], folder: str, side: Side, names: Sequence[st
         return f"{folder}/{candidates[0]}"
     if candidates:
         raise InputError(f"The {side} {folder} holds several checkpoints. Give one of: {_some(candidates)}.")
-    inner = [name for name in names if os.path.isdir(f"{folder}/{name}") and not name.startswith(".")]
+    inner = [name for name in names if storage.is_folder(f"{folder}/{name}") and not name.startswith(".")]
     raise InputError(
         f"The {side} {folder} holds no checkpoint. Expected .metadata, <version>.metadata, an index, or a file ending "
         f"in .safetensors, .gguf, {', '.join(_PICKLED)}."

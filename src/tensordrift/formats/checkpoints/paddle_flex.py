@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from tensordrift import storage
 from tensordrift.errors import UnreadableError
 from tensordrift.files import inside
 from tensordrift.formats.checkpoints.keys import Checkpoint, Key, Replica, disguises, incomplete
@@ -59,7 +60,7 @@ def read(path: str) -> Checkpoint:
 def _unfinished(path: str) -> list[str]:
     """A save that stopped before its metadata leaves an older version as the highest."""
     folder, name = os.path.split(path)
-    names = os.listdir(folder)
+    names = storage.names(folder)
     versions = {int(found[1]) for found in map(_DATA_FILE.fullmatch, names) if found}
     return [
         f"{path} was read. Version {version} has data files but no metadata: its save may not have finished."

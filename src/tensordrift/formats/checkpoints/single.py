@@ -4,6 +4,7 @@ import os
 import pickle
 from collections.abc import Mapping, Sequence
 
+from tensordrift import storage
 from tensordrift.errors import UnreadableError
 from tensordrift.files import inside, open_binary, read_json
 from tensordrift.formats import archives, gguf, safetensors, torch_save
@@ -43,7 +44,7 @@ def _read_safetensors(path: str) -> Checkpoint:
 def read_files(paths: Sequence[str]) -> Checkpoint:
     """Files that each hold some of the keys."""
     keys: dict[str, Key] = {}
-    for path in paths:
+    for path in storage.ahead(paths, storage.head):
         found = read_file(path).keys
         twice = {
             name: Key.damaged(f"{path}: another file of the folder holds {name!r} too. Give one file, or add an index.")
@@ -58,7 +59,7 @@ def read_indexed(index: str) -> Checkpoint:
     places, folder = _weight_map(index), os.path.dirname(index)
     stale = f"the index {os.path.basename(index)} is stale. Save again into an empty folder."
     files, lost = dict[str, Checkpoint](), dict[str, str]()
-    for file in dict.fromkeys(places.values()):
+    for file in storage.ahead(dict.fromkeys(places.values()), lambda file: storage.head(f"{folder}/{file}")):
         try:
             files[file] = read_file(inside(folder, file))
         except UnreadableError as error:
@@ -71,7 +72,9 @@ def read_indexed(index: str) -> Checkpoint:
         for name in [name for name in held.keys if places.get(name) != file]:
             keys[name] = _with_copy(keys.get(name), held.keys[name], f"{name} in {file}", stale)
     notes = [note for held in files.values() for note in held.notes]
-    if unlisted := sorted(name for name in os.listdir(folder) if name.endswith(".safetensors") and name not in files):
+    if unlisted := sorted(
+        name for name in storage.names(folder) if name.endswith(".safetensors") and name not in files
+    ):
         notes.append(f"{folder}/{unlisted[0]} was left unread, as the index does not name it.")
     return Checkpoint.of(keys, notes)
 

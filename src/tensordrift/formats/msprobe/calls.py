@@ -1,10 +1,10 @@
 """Where each op was called from: stack.json gives the line of code, construct.json the enclosing module."""
 
-import os
 import re
 from collections.abc import Iterator
 from typing import Any
 
+from tensordrift import storage
 from tensordrift.errors import UnreadableError
 from tensordrift.files import read_json
 
@@ -37,7 +37,7 @@ def read_parents(folder: str, notes: list[str]) -> dict[str, str]:
 def _optional(path: str, notes: list[str]) -> dict[str, Any]:
     """No value rests on these files, so a damaged one costs only a note."""
     try:
-        document = read_json(path) if os.path.exists(path) else {}
+        document = read_json(path) if storage.exists(path) else {}
     except UnreadableError as error:
         notes.append(f"Left out: {error}")
         return {}

@@ -1,11 +1,11 @@
 """What a dump says of each value, as `msprobe compare` copies it into its results."""
 
-import os
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from tensordrift import storage
 from tensordrift.errors import UnreadableError
 from tensordrift.files import read_json
 from tensordrift.formats.msprobe.result_columns import ABSENT
@@ -33,7 +33,7 @@ class Listings(NamedTuple):
 
 def read_listings(path: str) -> Listings:
     """Of a JSON file, or of a rank's folder. One that cannot be read has none; the comparison has reported it."""
-    paths = [path] if os.path.isfile(path) else [f"{path}/dump.json", f"{path}/debug.json"]
+    paths = [path] if storage.is_file(path) else [f"{path}/dump.json", f"{path}/debug.json"]
     found = Listings({})
     for file in paths:
         with suppress(UnreadableError, RecursionError, AttributeError):

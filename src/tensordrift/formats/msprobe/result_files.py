@@ -4,6 +4,7 @@ import os
 import re
 from collections import defaultdict
 
+from tensordrift import storage
 from tensordrift.errors import InputError
 from tensordrift.formats import folders, sheets
 
@@ -15,7 +16,7 @@ _NOT_INPUT = ("~$", "multi_ranks_compare_merge")  # Excel's lock files, and what
 
 def find_results(path: str) -> tuple[dict[tuple[int, int], list[str]], list[str]]:
     """The files by step and rank, and notes on those left out. Folders named `step<N>` give the steps."""
-    if os.path.isfile(path):
+    if storage.is_file(path):
         return {(0, _rank(os.path.basename(path), None)): [path]}, []
     results: dict[tuple[int, int], dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     others = []

@@ -1,10 +1,10 @@
 """The values inside a record, flattened to one tensor a leaf."""
 
 import json
-import os
 from functools import lru_cache, partial
 from typing import Any
 
+from tensordrift import storage
 from tensordrift.errors import UnreadableError
 from tensordrift.files import inside
 from tensordrift.formats import folders, npy, torch_single
@@ -99,7 +99,7 @@ class Leaves:
         """
         is_blank = all(leaf.get(key, 0) is None for key in ("Max", "Min")) or leaf.get("md5", 0) is None
         has_statistics = view.dtype in _WITH_STATISTICS and 0 not in view.shape and not self._from_mindspore
-        return is_blank and has_statistics and not os.path.lexists(view.path)
+        return is_blank and has_statistics and not storage.exists(view.path)
 
     def _view(self, file: Any, dtype: str, shape: Shape) -> View | None:
         if file is None or file == "-1":

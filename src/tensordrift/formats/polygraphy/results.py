@@ -4,9 +4,11 @@ import json
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+from tensordrift import storage
 from tensordrift.errors import InputError, UnreadableError
 from tensordrift.files import open_binary
 from tensordrift.formats.entries import Entry
@@ -31,10 +33,11 @@ class _Runner(NamedTuple):
 
 def find(path: str, side: Side, settings: Settings) -> Dump | None:
     """Unlike other finders it reads, as only the file tells its steps. It passes over the arrays."""
-    is_folder = os.path.isdir(path)
+    is_folder = storage.is_folder(path)
     if is_folder:
-        names = sorted(filter(_ITERATION.fullmatch, os.listdir(path))) if os.access(path, os.R_OK) else []
-        paths = [f"{path}/{name}" for name in names]
+        paths = []
+        with suppress(PermissionError):  # the next finder reports it
+            paths = [f"{path}/{name}" for name in sorted(filter(_ITERATION.fullmatch, storage.names(path)))]
     else:
         paths = [path]
     if not any(map(_is_polygraphy, paths)):

@@ -1,13 +1,12 @@
 """Parsing a Polygraphy file without its arrays, which are nearly all of it. They stay in the file as strings."""
 
 import json
-import os
 import re
 from dataclasses import dataclass
 from typing import Any
 
 from tensordrift.errors import UnreadableError
-from tensordrift.files import open_binary, too_deep
+from tensordrift.files import RandomAccess, too_deep
 from tensordrift.tensors.regions import FileRegion
 
 _PAYLOADS = ("array", "tensor")  # the keys whose strings hold whole files
@@ -36,10 +35,10 @@ def skim(path: str) -> Any:
                 fields[key] = texts[int(found)]
         return fields
 
-    with open_binary(path) as file:
-        if not json.detect_encoding(file.read(4)).startswith("utf-8"):
+    with RandomAccess(path) as file:
+        if not json.detect_encoding(file.read(0, 4)).startswith("utf-8"):
             raise UnreadableError(f"{path}: the text is not UTF-8, as Polygraphy writes it. Save the file as UTF-8.")
-        skeleton = _skeleton(file.fileno(), path, texts)
+        skeleton = _skeleton(file, path, texts)
     try:
         return json.loads(skeleton, object_hook=restore)
     except RecursionError as error:
@@ -50,27 +49,27 @@ def skim(path: str) -> Any:
         raise UnreadableError(f"{path}: the JSON is {cause}. Save or copy the results again.") from error
 
 
-def _skeleton(descriptor: int, path: str, texts: list[Text]) -> bytes:
+def _skeleton(file: RandomAccess, path: str, texts: list[Text]) -> bytes:
     """The file with each payload's number in its place."""
     pieces, at = [], 0
-    while block := os.pread(descriptor, _BLOCK, at):
+    while block := file.read(at, _BLOCK):
         opening = _OPENING.search(block)
         kept = opening.end() if opening else len(block) - _OVERLAP * (len(block) == _BLOCK)
         pieces.append(block[:kept])
         at += kept
         if opening:
-            end, escaped = _end_of_string(descriptor, at)
+            end, escaped = _end_of_string(file, at)
             pieces.append(b"%d" % len(texts))
             texts.append(Text(FileRegion(path, at, end - at), escaped))
             at = end
     return b"".join(pieces)
 
 
-def _end_of_string(descriptor: int, at: int) -> tuple[int, bool]:
+def _end_of_string(file: RandomAccess, at: int) -> tuple[int, bool]:
     """Where its closing quote is, or else the end of the file; and whether it has escapes."""
     escaped = False
     while True:
-        block = os.pread(descriptor, _BLOCK, at)
+        block = file.read(at, _BLOCK)
         length = len(block) if (quote := block.find(b'"')) < 0 else quote
         if block.find(b"\\", 0, length) >= 0 and (characters := _CHARACTERS.match(block)):
             length, escaped = characters.end(), True

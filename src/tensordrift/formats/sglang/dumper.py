@@ -8,6 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from tensordrift import storage
 from tensordrift.errors import UnreadableError
 from tensordrift.formats.entries import damaged_op
 from tensordrift.formats.records import CrossCheck, Op, Tensor, Trace
@@ -28,7 +29,7 @@ def read_lone(file: File) -> Trace:
 
 
 def read_files(files: Sequence[File], sharded: bool, gap: str | None) -> Trace:
-    values = [read_value(file) for file in sorted(files)]
+    values = [read_value(file) for file in storage.ahead(sorted(files), lambda file: storage.head(file.path))]
     calls, seen, packing = Calls(), Counter[str](), _Packing(values)
     originals: dict[str, list[Sequence[Tensor]]] = defaultdict(list)  # those not recomputed yet
     checks: dict[str, list[tuple[Tensor, Tensor]]] = {}

@@ -1,11 +1,11 @@
 """Finding SGLang's dumps, in either layout."""
 
-import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 
+from tensordrift import storage
 from tensordrift.errors import InputError
 from tensordrift.formats import folders
 from tensordrift.formats.records import Dump, Part
@@ -22,7 +22,7 @@ _MOST_OPENED = 2000  # in search of one that has dims
 
 
 def find(path: str, _side: Side, _settings: Settings) -> Dump | None:
-    if os.path.isfile(path):
+    if storage.is_file(path):
         if file := file_at(path):
             return Dump(path, _FORMAT, [Part(path, file.step, file.rank, partial(read_lone, file))], True, True)
         return _of_passes(path, [path])

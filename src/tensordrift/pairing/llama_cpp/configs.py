@@ -1,13 +1,13 @@
 """Holding a GGUF file's settings, and the tensors that are made from settings, to the other side's config.json."""
 
 import math
-import os
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from tensordrift import storage
 from tensordrift.errors import InputError, UnreadableError
 from tensordrift.files import read_json
 from tensordrift.formats.checkpoints.gguf_files import Gguf
@@ -84,7 +84,7 @@ def _llama3_factors(config: Config) -> Array:
 
 def _read(path: str) -> dict[str, Any]:
     try:
-        found = read_json(path) if os.path.lexists(path) else {}
+        found = read_json(path) if storage.exists(path) else {}
     except UnreadableError as error:
         raise InputError(f"A GGUF file is held to this file too, which cannot be read: {error}") from error
     return found if isinstance(found, dict) else {}

@@ -1,10 +1,10 @@
 """Reading all ranks of a step, and finding for each tensor the piece that every rank holds."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 
+from tensordrift import storage
 from tensordrift.errors import UnreadableError
 from tensordrift.formats.records import Op, Part, Tensor, Trace
 from tensordrift.pairing.alignment import align, interleave
@@ -71,7 +71,7 @@ def gather(ranks: Ranks, mesh: Mesh, side: str) -> Gathered:
     if len(members) > 1:
         leads = stages.with_whole_names(leads)
     pieces = {}  # by identity, as the parts of a module that spans stages have the same names
-    exists = cache(os.path.lexists)
+    exists = cache(storage.exists)
     for stage, stage_leads, counterparts in zip(members, leads, merged, strict=True):
         for lead, by_rank in zip(stage_leads, counterparts, strict=True):
             slots = {rank: {t.slot: _checked(t, exists) for t in op.tensors} for rank, op in by_rank.items()}

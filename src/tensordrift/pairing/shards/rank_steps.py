@@ -14,6 +14,7 @@ from tensordrift.pairing.parts import RankStep, number_ranges, pair_parts
 from tensordrift.pairing.shards.declarations import Declared, filled, load_shards
 from tensordrift.pairing.shards.gathering import read_ranks
 from tensordrift.pairing.shards.sharded import ShardPairing
+from tensordrift.paths import location
 from tensordrift.tensors.placements import Mesh
 
 MOST_MISSING = 256  # ranks; each costs as much time as one that is there
@@ -47,7 +48,7 @@ def _by_step(dump: Dump) -> Dump:
 
 
 def _folder(parts: Sequence[Part]) -> str:
-    return os.path.commonpath([part.path for part in parts])
+    return location(os.path.commonpath([part.path for part in parts]))  # which restores a URL's second slash
 
 
 def _require_room(dump: Dump, key: str, mesh: Mesh | None) -> None:

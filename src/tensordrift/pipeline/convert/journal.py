@@ -28,6 +28,6 @@ def read(journal: Path) -> set[bytes]:
     return set(journal.read_bytes().split()) if journal.exists() else set()
 
 
-def _stamp(path: str | Path) -> tuple[int, ...] | None:
+def _stamp(path: str | Path) -> tuple[int, int, int | str] | None:
     """Return the stamp less the inode's time, which a change of permissions moves."""
-    return (found.size, found.modified, found.inode) if (found := stamp(path)) else None
+    return (found.size, found.modified, found.etag or found.inode) if (found := stamp(path)) else None

@@ -7,7 +7,7 @@ from pathlib import Path
 from tensordrift.errors import InputError
 from tensordrift.files import StrPath
 from tensordrift.formats.writing import FORMATS
-from tensordrift.paths import existing, output_folder
+from tensordrift.paths import existing_dump, output_folder
 from tensordrift.pipeline.convert.items import STORED
 from tensordrift.pipeline.request import Request
 from tensordrift.plugins import Plugins
@@ -35,7 +35,7 @@ class ConvertRequest(Request):
         plugins: Sequence[StrPath] | None = None,
         config: Config = None,
     ) -> "ConvertRequest":
-        path = existing(source, "source")
+        path = existing_dump(source, "source")
         request = cls.of(path, path, store=output_folder(out, [path]) / STATE, config=config, plugins=plugins)
         known = [*layouts.KNOWN, STORED, *(to for _, to in Plugins.of(request.plugins).layouts)]
         spelled = layout and {name.lower(): name for name in known}.get(layout.lower())

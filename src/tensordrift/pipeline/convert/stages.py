@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
+from tensordrift import storage
 from tensordrift.errors import InputError, UnreadableError, WorkerLostError
 from tensordrift.formats.writing import Encoding, encoding, write_chunks
 from tensordrift.paths import make_folder
@@ -55,7 +56,7 @@ class _Job(NamedTuple):
 def destination(out: Path, inputs: Sequence[str], state: Path | None = None) -> Iterator[Destination]:
     make_folder(state := state or out / STATE)
     with folders.staging(state, folders.new_run_id(datetime.now(UTC))) as staging:
-        yield Destination(out, staging, state / "journal", tuple(map(os.path.realpath, inputs)))
+        yield Destination(out, staging, state / "journal", tuple(map(storage.resolved, inputs)))
 
 
 def plan_conversion(run: Run, sources: Sequence[Source], to: Destination) -> list[Plan]:

@@ -3,6 +3,7 @@
 import os
 from dataclasses import replace
 
+from tensordrift import storage
 from tensordrift.diagnosis.verdict.asked import Asked
 from tensordrift.errors import InputError
 from tensordrift.formats import discovery
@@ -55,10 +56,14 @@ def discover(run: Run) -> list[RankStep]:
 
 def note_same_path(run: Run) -> None:
     request = run.request
-    if os.path.samefile(request.target, request.golden):
+    if _is_same(request.target, request.golden):
         run.notes.append("The target and the golden are the same path.")
-    if request.noise_run and os.path.samefile(request.target, request.noise_run):
+    if request.noise_run and _is_same(request.target, request.noise_run):
         run.notes.append("The target is its own noise run, which excuses nearly any error of it.")
+
+
+def _is_same(first: str, second: str) -> bool:
+    return first == second if any(map(storage.source_of, (first, second))) else os.path.samefile(first, second)
 
 
 def find_dump(run: Run, path: str, side: Side, noun: str | None = None) -> Dump:

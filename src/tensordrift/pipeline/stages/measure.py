@@ -1,11 +1,11 @@
 """Measure: workers read each batch through its views, a chunk at a time, into the kernel."""
 
-import os
 import time
 from pathlib import Path
 
 import numpy as np
 
+from tensordrift import storage
 from tensordrift.metrics import kernel
 from tensordrift.metrics.extras import Extras
 from tensordrift.metrics.sums import SUMS, Sums
@@ -72,5 +72,7 @@ def _content(job: Job, chunks: range) -> object:
 
 def _has_changed(path: str, found: Stamp | None, began: float) -> bool:
     """Return whether the file is gone or was written since the run began: it may have been read half old."""
+    if storage.is_remote(path):  # only the version that was listed is ever read
+        return False
     # A time in the future is a file server's fast clock. A folder stands for values that its manifest holds.
-    return not found or (began < found.changed / 1e9 <= time.time() and not os.path.isdir(path))
+    return not found or (began < found.changed / 1e9 <= time.time() and not storage.is_folder(path))
