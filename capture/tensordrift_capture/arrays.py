@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from . import environment
-from .writer import CODES, Snapshot, StepWriter, Stored, check_unused
+from .writer import CODES, Snapshot, StepWriter, Stored, check_unused, local_folder
 
 T = TypeVar("T")
 
@@ -73,7 +73,7 @@ def record(folder: str | os.PathLike[str]) -> Iterator[Recording]:
 
     Raises FileExistsError if `folder` holds an earlier recording or capture.
     """
-    run = Recording(Path(folder).absolute())
+    run = Recording(local_folder(folder))
     try:
         yield run
         run._finish()

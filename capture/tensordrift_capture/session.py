@@ -20,7 +20,7 @@ from .optimizers import UpdateRecorder, optimizers_of
 from .outline import Outline
 from .recorder import StepRecorder
 from .selection import Selection
-from .writer import StepWriter, check_unused
+from .writer import StepWriter, check_unused, local_folder
 
 _LEVELS = ("modules", "functions")
 _NEVER_CALLED = (
@@ -190,7 +190,7 @@ def capture(
     optimizers = [] if optimizer is None else optimizers_of(optimizer)
     selection, mode = Selection(model, include, exclude), FunctionMode() if level == "functions" else None
     texts = {str(key): str(value) for key, value in (labels or {}).items()}
-    run = Capture(model, Path(folder).absolute(), step, optimizers, selection, mode, texts)
+    run = Capture(model, local_folder(folder), step, optimizers, selection, mode, texts)
     try:
         run._begin()
         with mode or ExitStack():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 import re
 import threading
 import uuid
@@ -33,6 +34,12 @@ class Snapshot(NamedTuple):
     shape: tuple[int, ...]
     content: memoryview
     owner: object = None  # keeps the memory alive
+
+
+def local_folder(folder: str | os.PathLike[str]) -> Path:
+    if re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+:/", os.fspath(folder)):
+        raise ValueError(f"{folder} is a URL. Write the dump to a local folder, and then upload that.")
+    return Path(folder).absolute()
 
 
 def check_unused(folder: Path, first_step: int, rank: int) -> None:

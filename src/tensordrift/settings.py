@@ -9,6 +9,7 @@ import yaml
 from pydantic import AfterValidator, Field, model_validator
 
 from tensordrift.files import StrPath
+from tensordrift.paths import absolute
 from tensordrift.tensors import dtypes
 from tensordrift.vocabulary import Side
 from tensordrift.yaml_files import OneOrMore, Strict, read_yaml, validate
@@ -132,7 +133,9 @@ class Settings(Strict):
 def load_settings(config: Config = None, base: Mapping[str, Any] | None = None) -> Settings:
     """Return the defaults, then `base`, then `config`: a YAML file, or a mapping of the same shape."""
     defaults = yaml.safe_load(files("tensordrift.conf").joinpath("defaults.yaml").read_text("utf-8"))
-    origin, given = (config, read_yaml(config)) if isinstance(config, str | os.PathLike) else ("settings", config)
+    origin, given = (
+        (config, read_yaml(absolute(config))) if isinstance(config, str | os.PathLike) else ("settings", config)
+    )
     return validate(Settings, _overlay(_overlay(defaults, base), given), origin)
 
 

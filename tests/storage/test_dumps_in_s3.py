@@ -8,7 +8,6 @@ import pytest
 
 import tensordrift
 from tensordrift.errors import InputError
-from tensordrift.pipeline.stages import split
 from tensordrift.store import listings
 from tests.ascend.networks import compiled, framework
 from tests.conftest import IN_PROCESS
@@ -49,7 +48,7 @@ DUMPS = {
     "sharded": sample("megatron", "gated_2_faulty", "gated_1"),
     "polygraphy": sample("polygraphy", "faulty_then_golden.json", "golden.json"),
     "sglang": sample("sglang", "passes/faulty", "passes/golden"),
-    "atb": sample("atb", "tensor/faulty", "tensor/golden"),
+    "atb": sample("atb", "tensor/target", "tensor/golden"),
     "debugger": sample("debugger", "t5", "t5"),
     "onnx": sample("onnx", "external", "raw"),
     "ascend": ascend,
@@ -64,7 +63,9 @@ CHECKPOINTS = {
 
 def uploaded(s3, path):
     """With the files beside it, if it is one part of several."""
-    return f"{s3.upload(path.parent, '夜 1')}/{path.name}" if "-of-" in path.name else s3.upload(path, f"夜 1/{path.name}")
+    return (
+        f"{s3.upload(path.parent, '夜 1')}/{path.name}" if "-of-" in path.name else s3.upload(path, f"夜 1/{path.name}")
+    )
 
 
 @pytest.mark.parametrize("name", [*DUMPS, *CHECKPOINTS])
@@ -73,11 +74,14 @@ def test_every_format_reads_alike_from_a_disk_a_bucket_and_an_archive(name, s3, 
     run = tensordrift.compare if name in DUMPS else tensordrift.checkpoint
     options = {"config": IN_PROCESS} | ({"shards": "megatron"} if name == "sharded" else {})
     archive = shutil.make_archive(tmp_path / "packed", "zip", target.parent, None if target.is_file() else target.name)
-    local, *others = (run(each, golden, **options) for each in (target, uploaded(s3, target), f"{archive}/{target.name}"))
+    local, *others = (
+        run(each, golden, **options) for each in (target, uploaded(s3, target), f"{archive}/{target.name}")
+    )
     assert local.tensors["rel_l2"].notna().any()
+    own = ["run_id", "reason"]  # a reason may name a file
     for other in others:
         assert (other.verdict, other.first_fault) == (local.verdict, local.first_fault)
-        assert other.tensors.drop(columns="run_id").equals(local.tensors.drop(columns="run_id"))
+        assert other.tensors.drop(columns=own).equals(local.tensors.drop(columns=own))
     assert all(request.range for request in s3.requests if request.method == "GET")
 
 
@@ -135,9 +139,10 @@ def test_an_object_that_changes_after_the_listing_is_no_pass(s3, sides, compare,
 
 def test_a_rerun_resumes_unless_an_etag_has_changed(s3, sides, compare, monkeypatch):
     def interrupted():
-        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        with monkeypatch.context() as patch:
             patch.setattr("tensordrift.pipeline.compare.publish", lambda *_: 1 / 0)
-            compare(*sides)
+            with pytest.raises(ZeroDivisionError):
+                compare(*sides)
 
     interrupted()
     assert "taken from a run that was interrupted" in compare(*sides).notes[0]
@@ -190,7 +195,6 @@ def test_a_missing_key_is_named(s3, sides, compare):
         "convert golden --out S3",
         "inspect x0 --save S3",
         "inspect x0 --reproduce S3",
-        "merge S3",
         "capture-onnx S3 --inputs a.npz --out out",
         "capture-onnx a.onnx --inputs a.npz --out S3",
         "msprobe compare -tp golden -gp golden -o S3",

@@ -8,8 +8,10 @@ from tensordrift.cli.exits import Exit
 from tensordrift.errors import InputError
 from tensordrift.reports.console import warn
 
+_Local = Annotated[Path, options.Local]
 
-def capture_onnx(model: Path, /, *, inputs: Path, out: Annotated[Path, options.Local]) -> Exit:
+
+def capture_onnx(model: _Local, /, *, inputs: _Local, out: _Local) -> Exit:
     """Run an ONNX model in ONNX Runtime on the CPU, and write every node's tensors as a dump.
 
     Parameters

@@ -63,7 +63,7 @@ def _merge_result(flags: argparse.Namespace, out: Path) -> Exit:
     from tensordrift.settings import load_settings
     from tensordrift.store import folders, parquet
 
-    chosen, store = read_merge_file(flags.config_path), folders.locate(flags.store)
+    chosen, store = read_merge_file(absolute(flags.config_path)), folders.locate(flags.store)
     results = existing(flags.input_dir, "folder of -i", "the folder that `msprobe compare` wrote to")
     make_folder(out)
     run = StoredRun(store, import_results(results, store, load_settings()))

@@ -18,7 +18,7 @@ def _no_url(_type: object, path: Path | None) -> None:
     absolute(path or ".")
 
 
-Local = Parameter(validator=_no_url)  # for an output that cannot be in S3
+Local = Parameter(validator=_no_url)  # for a file that cannot be in S3
 Run = Annotated[str | None, Parameter(help="An id, the start of one, or a name. Default: the latest run.")]
 Store = Annotated[Path | None, Parameter(help="A folder or s3://. Default: $TENSORDRIFT_STORE, or ./data/store.")]
 Json = Annotated[bool, Parameter(name="--json", help="Print JSON, and nothing else, on standard output.")]
