@@ -26,8 +26,8 @@ _REQUESTS = 16
 
 def location(store: Path, name: str = "") -> str:
     """Return the path or URL to show to users: of a file, or with no name, of the store."""
-    url = mirrors.origin(store)
-    return f"{url}/{name}".removesuffix("/") if url else str(store / name)
+    where = mirrors.origin(store) or str(store)
+    return os.path.join(where, name) if name else where
 
 
 def write(store: Path, name: str, content: str | bytes | Path) -> str:
@@ -89,9 +89,11 @@ def stats(store: Path, folder: str) -> dict[str, Stat]:
     if storage.is_remote(path := _inside(store, folder)):
         return {f"{folder}/{name}": stat for name, stat in s3.entries(path).items() if stat and name[0] != "."}
     found = {}
-    for name in names(store, folder):
-        with if_present():
-            found[name] = storage.stat(f"{store}/{name}")
+    with if_present():
+        for name in sorted(name for name in os.listdir(path) if name[0] != "."):
+            with if_present():
+                status = os.stat(f"{path}/{name}")
+                found[f"{folder}/{name}"] = Stat(status.st_size, status.st_mtime_ns)
     return found
 
 

@@ -49,9 +49,9 @@ def examine(
         return entry
     if not files or not (folders.RUN_ID.fullmatch(folder) or published.file(folder, "runs") in files):
         return None
-    if stamps(files) == known and not is_doubted:
-        return {}
     entry["stamps"] = stamps(files)
+    if entry["stamps"] == known and not is_doubted:
+        return {}
     for table in (*schema.TABLES, "op_errors"):
         if (name := published.file(folder, table)) in files:
             with _noting(entry, f"{table}.parquet"):
@@ -83,8 +83,8 @@ def describe(store: Path, entry: Entry) -> str:
 def _read(path: Path, view: str | None, is_whole: bool) -> Entry:
     """Return the table's first row, under the name of its view."""
     with pa.OSFile(os.fsencode(path)) as source:
-        file = pq.ParquetFile(source)
-        if "run_id" not in file.schema_arrow.names:
+        file = pq.ParquetFile(source, pre_buffer=False)
+        if "run_id" not in file.schema.names:
             raise ValueError("it is no table of a run")
         for _ in file.iter_batches() if is_whole else ():
             pass

@@ -7,8 +7,9 @@ import hashlib
 import threading
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from heapq import nlargest
 from io import BytesIO
 from pathlib import Path
 
@@ -31,6 +32,7 @@ _FILE = f"index/{hashlib.sha256(str(entries.SCHEMA).encode()).hexdigest()[:8]}.p
 class Index:
     rows: pa.Table
     unsaved: int = 0
+    derived: dict[str, pa.Table] = field(default_factory=dict)  # views that rest on nothing else, once computed
 
     @cached_property
     def stamps(self) -> dict[str, str | None]:
@@ -66,28 +68,37 @@ def current(store: Path, checked: Collection[str] | None = (), doubted: Collecti
     Those of `doubted` are read whole.
     """
     with _updating:
-        names = published.names(store)
-        known = _latest.get(store) or _load(store)
+        names, known = published.names(store), _latest.get(store) or _load(store)
         new = names - known.stamps.keys()
-        wanted = names if checked is None else {*new, *sorted(names)[-_NEWEST:], *known.damaged, *checked, *doubted}
-        listed = published.files_of_many(store, looked_at := sorted(wanted & names), len(names))
+        wanted = names if checked is None else {*new, *nlargest(_NEWEST, names), *known.damaged, *checked, *doubted}
+        return _updated(store, known, wanted & names, known.stamps.keys() - names, doubted)
 
-        def examine(folder: str) -> Entry | None:
-            return entries.examine(store, folder, listed.get(folder), known.stamps.get(folder), folder in doubted)
 
-        found = dict(zip(looked_at, documents.at_once(store, examine, looked_at), strict=True))
-        outdated = {folder for folder in known.stamps if folder not in names or found.get(folder, {}) != {}}
-        fresh = [entry for entry in found.values() if entry]
-        if outdated or fresh:
-            kept = known.rows.filter(pc.invert(_among(known.rows, outdated))) if outdated else known.rows
-            unsaved = known.unsaved + len(outdated & known.run_ids) + sum("flaw" not in entry for entry in fresh)
-            known = Index(pa.concat_tables([kept, pa.Table.from_pylist(fresh, entries.SCHEMA)]), unsaved)
-        if known.unsaved >= SAVED_AFTER:
-            _save(store, known.sound)
-            known = Index(known.rows)
-        _latest.clear()
-        _latest[store] = known
-        return known
+def of_runs(store: Path, run_ids: Collection[str]) -> Index:
+    """Return an index that is up to date for these runs. It spares listing the others."""
+    with _updating:
+        return _updated(store, _latest.get(store) or _load(store), set(run_ids), set(), ())
+
+
+def _updated(store: Path, known: Index, folders: set[str], gone: set[str], doubted: Collection[str]) -> Index:
+    listed = published.files_of_many(store, folders, len(known.stamps))
+
+    def examine(folder: str) -> tuple[str, Entry | None]:
+        return folder, entries.examine(store, folder, listed.get(folder), known.stamps.get(folder), folder in doubted)
+
+    changed = {folder: entry for folder, entry in documents.at_once(store, examine, sorted(folders)) if entry != {}}
+    outdated, fresh = gone | (changed.keys() & known.stamps), [entry for entry in changed.values() if entry]
+    index = known
+    if outdated or fresh:
+        kept = known.rows.filter(pc.invert(_among(known.rows, outdated))) if outdated else known.rows
+        unsaved = known.unsaved + len(outdated & known.run_ids) + sum("flaw" not in entry for entry in fresh)
+        index = Index(pa.concat_tables([kept, pa.Table.from_pylist(fresh, entries.SCHEMA)]), unsaved)
+    if index.unsaved >= SAVED_AFTER:
+        _save(store, index.sound)
+        index = Index(index.rows)
+    _latest.clear()
+    _latest[store] = index
+    return index
 
 
 def _among(rows: pa.Table, folders: Collection[str]) -> pa.ChunkedArray:

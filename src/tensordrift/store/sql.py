@@ -90,7 +90,7 @@ def resolve_run(store: Path, run: str | None) -> str:
     named = [row for row in found if run in (None, "latest", row["run_id"], row["name"])]
     begun = [row for row in found if run and row["run_id"].startswith(run)]
     chosen = next(iter(named or begun), None)
-    for entry in index.current(store, [chosen["run_id"]] if chosen else []).damaged.values():
+    for entry in index.of_runs(store, [chosen["run_id"]] if chosen else []).damaged.values():
         if _may_be_meant(entry, run, chosen):
             raise InputError(f"{entries.describe(store, entry)} For another run, give its id.")
     where = documents.location(store)
@@ -124,7 +124,8 @@ def _started(
     """Yield `start` of a new connection, which stays open."""
     folders.require_queryable(store)
     needed = views.needed(text)
-    now = index.current(store, () if views.IN_FILES.keys().isdisjoint(needed) else run_ids)
+    checked = () if views.IN_FILES.keys().isdisjoint(needed) else None
+    now = index.current(store, checked) if run_ids is None else index.of_runs(store, run_ids)
     config: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
     with ExitStack() as stack:
         while True:

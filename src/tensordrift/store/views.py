@@ -43,7 +43,7 @@ def create(
 ) -> None:
     """Create views over some runs, or all, and then bar all else. Those in `loaded` are read at once."""
     database.execute("SET parquet_metadata_cache = true; SET enable_external_file_cache = false")
-    chosen = sorted(index.run_ids if run_ids is None else index.run_ids.intersection(run_ids))
+    chosen = index.run_ids if run_ids is None else index.run_ids.intersection(run_ids)
     for name in views:
         if name in entries.VIEWS:
             database.register(name, index.view(name, run_ids))
@@ -51,10 +51,14 @@ def create(
             columns, read = _LEDGERS[name]
             database.register(name, arrow.from_records(columns, list(read(store).rows.values())))
         elif name in IN_FILES:
-            files = _files(index, chosen, name)
+            files = _files(index, sorted(chosen), name)
             documents.fetch(store, files)
             source = _source(IN_FILES[name], [f"{store}/{file}" for file in files])
             database.execute(f"CREATE {'TABLE' if name in loaded else 'VIEW'} {name} AS {source}")
+        elif name == "nights" and run_ids is None:  # a night asks for it a dozen times
+            if name not in index.derived:
+                index.derived[name] = database.sql(history.definitions()[name].partition(" AS\n")[2]).to_arrow_table()
+            database.register(name, index.derived[name])
         else:
             database.execute(history.definitions()[name])
     _refuse_newer(database, store)

@@ -25,7 +25,7 @@ ORDER BY place
 def nights(store: Path, job: str, golden: str, count: int) -> list[str]:
     """Return the ids of the first `count` passing nights, or none while there are fewer."""
     found = [row["run_id"] for row in sql.records(store, _NIGHTS, [job, golden, count])] if count else []
-    if found and not index.current(store, checked=found).run_ids.issuperset(found):  # one is damaged, and now left out
+    if found and not index.of_runs(store, found).run_ids.issuperset(found):  # one is damaged, and now left out
         return nights(store, job, golden, count)
     return found if len(found) == count else []
 
