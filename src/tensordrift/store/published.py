@@ -18,7 +18,7 @@ from tensordrift.store import documents, folders, mirrors
 
 Files = dict[str, Stat]  # by their names in the store
 
-_RUNS_A_PAGE = 200  # of a listing in S3
+_RUNS_A_TURN = 20  # a page of a listing has 200 runs, but pages come one at a time, and requests ten or more
 
 
 def file(run_id: str, table: str) -> str:
@@ -55,8 +55,8 @@ def files(store: Path, run_id: str) -> Files:
 
 
 def files_of_many(store: Path, run_ids: Collection[str], count: int) -> dict[str, Files]:
-    """Return these runs' files, if one listing of all `count` takes fewer requests than one of each; else none."""
-    if not (url := mirrors.origin(store)) or len(run_ids) <= 1 + count // _RUNS_A_PAGE:
+    """Return these runs' files, if one listing of all `count` is quicker than one of each; else none."""
+    if not (url := mirrors.origin(store)) or len(run_ids) <= 1 + count // _RUNS_A_TURN:
         return {}
     found = _objects(url)
     return {run_id: found[run_id] if file(run_id, "runs") in found[run_id] else {} for run_id in run_ids}
