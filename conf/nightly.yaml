@@ -8,6 +8,12 @@ jobs:
     golden: ../data/sample/golden
     labels: {precision: bfloat16}
 
+  # - name: gpt-bf16
+  #   command: python capture.py "$TENSORDRIFT_DUMP"    # makes the dump, in a new folder of `target`
+  #   timeout_minutes: 60
+  #   target: /data/dumps/gpt/*
+  #   golden: /data/goldens/gpt
+
   # - name: llama-npu
   #   target: /data/dumps/llama/2*
   #   done: DONE                  # a dump counts once this file is in it
@@ -16,6 +22,9 @@ jobs:
   #   mapping: llama-names.yaml
   #   noise_nights: 3             # the first three passing nights measure the noise
   #   settings: {resources: {workers: 8}}
+
+# How many jobs may be under way at once.
+# parallel: 2
 
 # Apprise addresses, which hear of a new failure and of a recovery. ${NAME} is read from the environment.
 notify:

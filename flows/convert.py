@@ -3,6 +3,7 @@
 from typing import Any
 
 from tensordrift.flows.declaring import flow, open_flow_run
+from tensordrift.flows.server.outages import outlasting
 from tensordrift.pipeline.convert.request import ConvertRequest
 from tensordrift.pipeline.convert.stages import destination
 from tensordrift.pipeline.request import require_absolute
@@ -34,4 +35,4 @@ def convert(
 def run_request(request: ConvertRequest) -> ConversionSummary:
     """Return the flow's result for a request that has been checked. Its parameters show in Prefect's UI."""
     given = request.layout, request.to, list(request.plugins), request.settings.model_dump(mode="json")
-    return convert(request.target, str(request.out), *given)
+    return outlasting(convert, request.target, str(request.out), *given)

@@ -1,9 +1,10 @@
 """The merge flow."""
 
 from tensordrift.flows.declaring import flow
+from tensordrift.flows.server.outages import outlasting
 from tensordrift.pipeline.merge.command import Merged, MergeRequest
 from tensordrift.pipeline.request import require_absolute
-from tensordrift.store import folders
+from tensordrift.store import documents, folders
 from tensordrift.tasks.merge import arrange, import_source, join
 
 
@@ -30,4 +31,4 @@ def run_request(request: MergeRequest) -> Merged:
     sources = [source if isinstance(source, str) else str(folders.run_folder(*source)) for source in request.sources]
     chosen, out = request.selection, request.out and str(request.out)
     lists = [*chosen.ops], [*chosen.names], [*chosen.steps]
-    return merge(str(request.store), sources, *lists, request.config, out or None)
+    return outlasting(merge, documents.location(request.store), sources, *lists, request.config, out or None)

@@ -20,8 +20,6 @@ from tensordrift.runtime.plans import Plan
 from tensordrift.tasks.artifacts import show_summary
 from tensordrift.tasks.policy import task
 
-LATEST: list[Summary] = []  # of this process: its verdict stands even if the flow's end cannot be recorded
-
 discover = task("discover", retried=True)(discovering.discover)
 parse_fusion_rules = task("parse rules", retried=True)(fusion_rules.parse_fusion_rules)
 save_converted = task("save converted")(converting.save_converted)
@@ -47,6 +45,5 @@ def split(run: Run, plans: Sequence[Plan]) -> list[Batch]:
 def publish(run: Run, tables: Path, judgement: Path) -> Summary:
     """Return the summary of the run, once its tables are in the store."""
     summary = publishing.publish(run, tables, judgement)
-    LATEST[:] = [summary]
     show_summary(summary)
     return summary

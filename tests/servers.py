@@ -37,7 +37,11 @@ def until(condition, seconds=120):
 
 
 def left_running(processes):
-    return [process for process in processes if process.is_running() and process.status() != psutil.STATUS_ZOMBIE]
+    running = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            running += [process] if process.is_running() and process.status() != psutil.STATUS_ZOMBIE else []
+    return running
 
 
 def free_port():
@@ -118,16 +122,19 @@ def background(arguments, log, **options):
 
 
 _RELAY = """
-import asyncio, sys
+import asyncio, os, sys
 
-async def pipe(reader, writer):
+async def pipe(reader, writer, client=None):
     while data := await reader.read(1 << 16):
+        if client and os.path.exists(sys.argv[2]):
+            client.write(b"HTTP/1.1 502 Bad Gateway\\r\\nContent-Length: 0\\r\\nConnection: close\\r\\n\\r\\n")
+            break
         writer.write(data)
     writer.close()
 
 async def serve(reader, writer):
     back, forth = await asyncio.open_connection("127.0.0.1", int(sys.argv[1]))
-    await asyncio.gather(pipe(reader, forth), pipe(back, writer), return_exceptions=True)
+    await asyncio.gather(pipe(reader, forth, writer), pipe(back, writer), return_exceptions=True)
 
 async def main():
     server = await asyncio.start_server(serve, "127.0.0.1", 0)
@@ -139,9 +146,9 @@ asyncio.run(main())
 
 
 @contextmanager
-def relay(url):
-    """Another address of a server on loopback, and the process that serves it."""
-    arguments = [sys.executable, "-c", _RELAY, str(httpx.URL(url).port)]
+def relay(url, switch=""):
+    """Another address of a server on loopback, and the process that serves it. It answers 502 once `switch` exists."""
+    arguments = [sys.executable, "-c", _RELAY, str(httpx.URL(url).port), switch]
     with subprocess.Popen(arguments, stdout=subprocess.PIPE) as process:
         try:
             yield f"http://127.0.0.1:{int(process.stdout.readline())}/api", process

@@ -112,7 +112,9 @@ class StepWriter:
         self._claim()
         self._flush()
         partial = self._folder / f"{MANIFEST}.partial"
-        partial.write_text(json.dumps({"format": "tensordrift-capture", "version": 2, "process": _PROCESS, **contents}))
+        # By its id, a nightly job tells a copy of this capture from a new one with the same values.
+        head = {"format": "tensordrift-capture", "version": 2, "process": _PROCESS, "id": uuid.uuid4().hex}
+        partial.write_text(json.dumps({**head, **contents}))
         partial.replace(self._folder / MANIFEST)
         self._published = True
 

@@ -9,10 +9,9 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from importlib import import_module
-from pathlib import Path
 
 from tensordrift.flows.server import connection, home
-from tensordrift.flows.server.process import ServerProcess, await_health, listen
+from tensordrift.flows.server.process import ServerProcess, address, await_health, listen
 
 _NO_TELEMETRY = {
     "DO_NOT_TRACK": "1",
@@ -47,31 +46,31 @@ def prefect_server() -> Iterator[None]:
 
 
 @contextmanager
-def lasting_server(host: str, port: int) -> Iterator[Path | None]:
-    """Yield the file of the server's password, or None if a server was there already.
+def lasting_server(host: str, port: int, store: str) -> Iterator[bool]:
+    """Yield whether we started the server, as none was there already.
 
-    One that we start has the scheduler and the UI, and other commands find it.
+    One that we start has the scheduler, the UI and the store's reports, and other commands find it.
     """
     os.environ.update(_NO_TELEMETRY)
-    name = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}.get(host, f"[{host}]" if ":" in host else host)
-    url, configured, served = f"http://{name}:{port}/api", connection.configured_url(), home.served_url()
+    url = address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port) + "/api"
+    configured, served = connection.configured_url(), home.served_url()
     if configured == url:  # a user may have pointed Prefect at us already
         configured = None
     with ExitStack() as stack:
         if configured or served:
             _join(stack, configured, served)
-            yield None
+            yield False
             return
         with home.migration_lock():
             secret = home.password()
             log = stack.enter_context((home.folder() / "tensordrift-server.log").open("w+b"))
             ui = {"PREFECT_SERVER_UI_API_URL": "/api", "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home.folder() / "ui")}
             with listen(host, port) as listener:
-                stack.enter_context(closing(ServerProcess(listener, secret, log, ui, "lasting")))
+                stack.enter_context(closing(ServerProcess(listener, secret, log, ui, store)))
             stack.enter_context(connection.using(url, secret))
             await_health(url, log)
             stack.enter_context(home.announcing(url))
-        yield home.folder() / home.PASSWORD
+        yield True
 
 
 def _join(stack: ExitStack, configured: str | None, served: str | None) -> None:

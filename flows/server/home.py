@@ -1,5 +1,6 @@
 """What our servers keep in Prefect's home folder, beside its database."""
 
+import hashlib
 import os
 import secrets
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from pathlib import Path
 from tensordrift.errors import InputError
 from tensordrift.locks import is_locked, locked
 
-_ANNOUNCEMENT, PASSWORD = "tensordrift-server.url", "tensordrift-password"
+PASSWORD = "tensordrift-password"
 
 
 def folder() -> Path:
@@ -25,22 +26,29 @@ def password() -> str:
     """Return the password of `tensordrift serve`, which is made on first use."""
     path = folder() / PASSWORD
     if not (path.exists() and path.read_text().strip()):
+        path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
         path.touch(0o600)
         path.write_text(new_secret())
     return path.read_text().strip()
 
 
 @contextmanager
-def announcing(url: str) -> Iterator[None]:
-    (folder() / _ANNOUNCEMENT).write_text(url)
-    with locked(folder() / _ANNOUNCEMENT):
+def announcing(url: str, store: str | None = None) -> Iterator[None]:
+    """Tell this user's other commands the address of the server, or that of a store's reports."""
+    (path := _announcement(store)).write_text(url)
+    with locked(path):
         yield
 
 
-def served_url() -> str | None:
+def served_url(store: str | None = None) -> str | None:
     """Return the address that `tensordrift serve` announced, if that still runs and so holds its lock."""
-    path = folder() / _ANNOUNCEMENT
+    path = _announcement(store)
     return path.read_text().strip() if is_locked(path) else None
+
+
+def _announcement(store: str | None) -> Path:
+    name = f"reports-{hashlib.sha256(os.fsencode(store)).hexdigest()[:16]}" if store else "server"
+    return folder() / f"tensordrift-{name}.url"
 
 
 @contextmanager

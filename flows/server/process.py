@@ -16,10 +16,10 @@ _START_SECONDS = 180.0  # a new database on a busy machine
 
 class ServerProcess:
     def __init__(
-        self, listener: socket.socket, secret: str, log: IO[bytes], settings: dict[str, str], *mode: str
+        self, listener: socket.socket, secret: str, log: IO[bytes], settings: dict[str, str], *store: str
     ) -> None:
         self._listener, self._log = listener, log
-        self._command = [sys.executable, "-P", "-m", "tensordrift.flows.server.private", str(listener.fileno()), *mode]
+        self._command = [sys.executable, "-P", "-m", "tensordrift.flows.server.private", str(listener.fileno()), *store]
         own = {"PREFECT_SERVER_API_BASE_PATH": "/api", "PREFECT_SERVER_API_AUTH_STRING": secret}
         self._environment = os.environ | settings | own
         self._lock, self._closed = threading.Lock(), False
@@ -64,6 +64,10 @@ def listen(host: str, port: int) -> socket.socket:
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "No such host"
         raise InputError(f"Cannot listen on {host}, port {port}: {cause}. Choose another --host or --port.") from error
+
+
+def address(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def await_health(url: str, log: IO[bytes]) -> None:

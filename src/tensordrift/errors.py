@@ -9,5 +9,9 @@ class UnreadableError(InputError):
     """One file is missing, damaged or refused. In a run it becomes a row, and is never retried."""
 
 
+class NoNewDumpError(Exception):
+    """A nightly job has nothing to compare. The message says what was found instead."""
+
+
 class WorkerLostError(Exception):
     """A worker process died, or was killed for taking too long."""

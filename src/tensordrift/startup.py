@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _MMAP_THRESHOLD, _TRIM_THRESHOLD = -3, -1  # glibc's numbers for them
+_BLAS, _BLAS_IS_OURS = "OPENBLAS_NUM_THREADS", "_TENSORDRIFT_SET_BLAS"
 _is_ours = _is_abandoned = False
 
 
@@ -15,8 +16,15 @@ def claim_process() -> None:
     """For the command line."""
     global _is_ours
     _is_ours = True
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # we do no linear algebra, and its threads slow the start
+    if _BLAS not in os.environ:  # we do no linear algebra, and its threads slow the start
+        os.environ[_BLAS] = os.environ[_BLAS_IS_OURS] = "1"
     tune_collector()
+
+
+def users_environment() -> dict[str, str]:
+    """Return the environment for a user's command, whose numbers and speed depend on its threads."""
+    ours = (_BLAS, _BLAS_IS_OURS) if _BLAS_IS_OURS in os.environ else ()
+    return {key: value for key, value in os.environ.items() if key not in ours}
 
 
 def abandon() -> None:

@@ -2,11 +2,14 @@ import json
 import os
 import signal
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing, suppress
 
 import psutil
 import pytest
 
+from tests.conftest import IN_PROCESS
 from tests.dumps import normal, write_npy
 from tests.servers import command, free_port, left_running, relay, start, until
 
@@ -75,7 +78,7 @@ def test_a_profile_names_the_server_and_a_damaged_file_is_no_retry(server, sides
 
 
 def test_a_private_server_is_quiet_and_loses_no_state(sides, tmp_path):
-    process = start("compare", *sides, "--json", cwd=tmp_path)
+    process = start("compare", *sides, "--json", "--name", "fp8 / 夜", "--label", "device=npu", cwd=tmp_path)
     children = until(lambda: psutil.Process(process.pid).children())
     out, err = process.communicate()
     assert (process.returncode, json.loads(out)["verdict"]) == (1, "fail")
@@ -83,8 +86,38 @@ def test_a_private_server_is_quiet_and_loses_no_state(sides, tmp_path):
     until(lambda: not left_running(children), 10)
     with closing(sqlite3.connect(tmp_path / "prefect/prefect.db")) as database:
         assert set(database.execute("SELECT name, state_type FROM task_run")) == {(s, "COMPLETED") for s in STAGES}
-        assert list(database.execute("SELECT state_type FROM flow_run")) == [("COMPLETED",)]
+        [flow_run] = database.execute("SELECT name, tags, state_type, state_name FROM flow_run")
+        assert flow_run == ("fp8 / 夜", '["device=npu"]', "FAILED", "Fault")
         assert set(database.execute("SELECT type FROM artifact")) == {("progress",), ("markdown",)}
+
+
+def test_a_private_server_ends_with_a_parent_that_is_killed_while_it_starts(sides, tmp_path):
+    """It ends while it is still importing, and so never gets to create its database."""
+    process = start("compare", *sides)
+    children = until(lambda: psutil.Process(process.pid).children())
+    until(lambda: "tensordrift.flows.server.private" in children[0].cmdline())
+    process.kill()
+    process.communicate()
+    until(lambda: not left_running(children), 10)
+    assert not (tmp_path / "prefect/prefect.db").exists()
+
+
+def test_an_incomplete_run_is_not_completed_and_bad_input_has_no_traceback(server, sides, tmp_path, sql):
+    cut = write_npy(tmp_path / "cut", {"a": A})
+    os.truncate(cut / "a.npy", 200)
+    (tmp_path / "empty").mkdir()
+    script = f"""if True:
+        from tensordrift.flows.compare import compare
+        arguments = {str(tmp_path / "store")!r},
+        print(compare({str(cut)!r}, {str(cut)!r}, *arguments, config={IN_PROCESS}).verdict)
+        compare({str(tmp_path / "empty")!r}, {str(cut)!r}, *arguments, config={IN_PROCESS}, return_state=True)
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert (done.stdout, str(tmp_path / "empty") in done.stderr) == ("incomplete\n", True)
+    assert "Traceback" not in done.stderr
+    [run] = sql("SELECT run_id, flow_run_id FROM runs")
+    shown = server.get(f"/flow_runs/{run['flow_run_id']}")
+    assert (shown["name"], shown["state_type"], shown["state_name"]) == (run["run_id"], "FAILED", "Incomplete")
 
 
 def test_a_server_that_does_not_answer_is_named(sides, monkeypatch):

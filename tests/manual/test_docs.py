@@ -22,6 +22,7 @@ NOT_RUN = (
     r"make |pip install ",  # they install
     r"atc |polygraphy run ",  # other makers' tools, which write our inputs
     r"tensordrift serve |prefect ",  # lasting servers: tests/nightly/test_schedule.py
+    r"git bisect ",  # tests/nightly/test_commands.py
     r"dask |tensordrift .* --dask ",  # a cluster: tests/pipeline/test_cluster.py
 )
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

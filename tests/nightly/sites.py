@@ -1,6 +1,7 @@
 """A place where a model is dumped every night, with its suite."""
 
 import os
+import subprocess
 
 import numpy as np
 import yaml
@@ -8,6 +9,7 @@ import yaml
 from tests.conftest import IN_PROCESS
 from tests.dumps import BF16, forward, normal, write_msprobe
 
+COPY = 'cp -r golden/. "$TENSORDRIFT_DUMP"'  # a job's command
 FIRST, SECOND, THIRD = (f"Functional.linear.{number}.forward" for number in range(3))
 
 
@@ -57,3 +59,24 @@ class Site:
     def night(self, scale=None, **options):
         self.dump(scale, **options)
         return self.outcome()
+
+
+class Repository:
+    def __init__(self, folder):
+        self.folder = folder
+        folder.mkdir(exist_ok=True)
+        self.git("init", "--quiet")
+
+    def git(self, *arguments):
+        author = ["-c", "user.name=Test", "-c", "user.email=test@example.org", "-c", "commit.gpgsign=false"]
+        done = subprocess.run(
+            ["git", *author, *arguments], cwd=self.folder, capture_output=True, text=True, timeout=300
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout.strip()
+
+    def commit(self, name, text):
+        (self.folder / name).write_text(text)
+        self.git("add", name)
+        self.git("commit", "--quiet", "--message", f"Change {name}")
+        return self.git("rev-parse", "HEAD")

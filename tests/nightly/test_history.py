@@ -64,7 +64,7 @@ def test_pruning_keeps_baselines_and_what_the_next_night_needs(site, cli, sql, s
     assert cli("prune", "--keep-days", 0, "--dry-run").out.splitlines() == [*going, "Would remove 3 runs."]
     assert cli("prune", "--keep-days", 0).out.splitlines() == [*going, "Removed 3 runs."]
     kept = {night["run_id"] for night in (baseline, noise, last_pass, *failing)}
-    assert {row["run_id"] for row in sql("FROM runs")} == kept == {path.stem for path in (store / "reports").iterdir()}
+    assert {row["run_id"] for row in sql("FROM runs")} == kept == {path.stem for path in (store / "reports").glob("2*")}
     assert site.night()["since_run_id"] == failing[0]["run_id"]
 
 

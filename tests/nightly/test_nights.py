@@ -12,6 +12,7 @@ from tensordrift.pipeline.nightly import dumps
 from tensordrift.pipeline.nightly.jobs import compare_night
 from tensordrift.pipeline.nightly.request import find_dump
 from tensordrift.pipeline.nightly.suite import Suite
+from tensordrift.pipeline.nightly.tonight import Tonight
 from tests.dumps import normal, write_npy
 from tests.nightly.sites import FIRST, SECOND, THIRD, write_model
 
@@ -79,16 +80,16 @@ def test_the_newest_dump_is_the_one_finished_last(tmp_path):
         if time:
             (tmp_path / f"{name}.ok").touch()
             os.utime(tmp_path / f"{name}.ok", (time, time))
-    found = dumps.newest(tmp_path, "*", "../{name}.ok", [str(tmp_path / "golden.npy")])
+    found = dumps.newest(f"{tmp_path}/*", "../{name}.ok", [str(tmp_path / "golden.npy")])
     assert (found.path, "c.npy is not finished" in found.notes[0]) == (str(tmp_path / "a.npy"), True)
 
 
 def test_a_dump_that_changes_while_it_is_read_does_not_pass(site, store):
     site.night()
     folder = site.dump()
-    request = find_dump(Suite(site.suite), "gpt", store, again=False, dask=None)
+    request = find_dump(tonight := Tonight(Suite(site.suite), "gpt", store))
     (folder / "late.log").touch()
-    summary = compare_night(request)
+    summary = compare_night(tonight, request)
     assert (summary.verdict, "changed while it was read" in summary.problems[0]) == ("incomplete", True)
 
 

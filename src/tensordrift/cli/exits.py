@@ -11,6 +11,8 @@ class Exit(IntEnum):
     CANNOT_RUN = 2
     INCOMPLETE = 3
     BUG = 4
+    SKIP_COMMIT = 125  # these two are those of `git bisect run`
+    STOP_BISECTING = 128
     INTERRUPTED = 130
     BROKEN_PIPE = 141
 

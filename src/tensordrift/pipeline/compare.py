@@ -40,7 +40,12 @@ def find_rank_steps(run: Run) -> list[RankStep]:
 def measure_rank_steps(run: Run, rank_steps: Sequence[RankStep]) -> tuple[list[Plan], Path]:
     """Return the plans, and the file of the tables that are ready to be judged."""
     plans = retried(pair)(run, rank_steps)
+    return plans, measure_plans(run, plans)
+
+
+def measure_plans(run: Run, plans: Sequence[Plan]) -> Path:
+    """Return the file of the tables that are ready to be judged."""
     measured = run.map(retried(measure), split(run, plans))
     recomputed = run.map(retried(recompute), split_ops(run, plans))
     further = run.map(retried(measure_further), split_further(run, plans))
-    return plans, collect(run, plans, measured, recomputed, further)
+    return collect(run, plans, measured, recomputed, further)

@@ -1,5 +1,6 @@
 """How a job's night ended, and the words for it: in the terminal, in a notification and in Prefect."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -10,17 +11,16 @@ from tensordrift.reports import text
 from tensordrift.reports.console import printable, show
 from tensordrift.reports.summary import Summary
 from tensordrift.reports.terminal import show_facts
-from tensordrift.store import sql
+from tensordrift.store import sql, trends
 
 _NAMED = 3  # ops, or notes
+_OUTPUT_LINES = 5
+_RANGE = ("last_good_commit", "first_bad_commit")
 _NIGHTS_FOR_DRIFT = 6
-_CHANGES = """
-SELECT change, count(*) AS ops, list(op ORDER BY position, op)[:?] AS first FROM changes WHERE run_id = ?
-GROUP BY change ORDER BY list_position(['new', 'still failing'], change), change
-"""
-_DRIFT = """
-FROM drift WHERE job = (SELECT job FROM nights GROUP BY job HAVING arg_max(run_id, night) = ?)
-ORDER BY recent_rel_l2 / limit_rel_l2 DESC, op
+_PLACE = """
+SELECT name, placed.* FROM runs
+LEFT JOIN (SELECT *, night = max(night) OVER (PARTITION BY job) AS is_latest FROM nights) placed USING (run_id)
+WHERE run_id = ?
 """
 
 
@@ -43,7 +43,12 @@ class Night:
     summary: Summary | None = None
     place: dict[str, Any] = field(default_factory=dict)  # its row of the view `nights`
     history: list[tuple[str, str]] = field(default_factory=list)  # what has changed, as facts
-    report: Path | None = None
+    commit: str | None = None
+    output: list[str] = field(default_factory=list)  # the last lines of the job's command, if there is no run
+    report: str | None = None  # these three are locations in the store
+    log: str | None = None
+    overview: str | None = None
+    links: dict[str, str] = field(default_factory=dict)  # the same as web addresses, by their labels
     warnings: list[str] = field(default_factory=list)
 
     @property
@@ -81,27 +86,31 @@ class Night:
 
     @property
     def facts(self) -> list[tuple[str, str]]:
+        commits = [("Commit", self.commit)] if self.commit else []
+        if self.outcome is Outcome.FAIL and (suspects := text.commit_range(*(self.place.get(key) for key in _RANGE))):
+            commits.append(("Suspect", suspects))
+        files = {"Report": self.report, "Log": self.log, "Overview": None} | self.links
+        places = [(label, place) for label, place in files.items() if place]
         if not self.summary:
-            return self.findings
-        where = [("Run", self.summary.run_id), *text.paths(self.summary)]
+            return [*self.findings, *(("Output", line) for line in self.output[-_OUTPUT_LINES:]), *commits, *places]
         notes = [("Note", note) for note in self.summary.notes[:_NAMED]]
-        return [*self.findings, *notes, *where, *([("Report", str(self.report))] if self.report else [])]
+        return [*self.findings, *commits, *notes, ("Run", self.summary.run_id), *text.paths(self.summary), *places]
 
     def as_json(self) -> dict[str, Any]:
         run = self.summary.as_json() if self.summary else dict.fromkeys(("run_id", "verdict", "counts", "first_fault"))
-        history = {key: self.place.get(key) for key in ("change", "since_run_id")}
-        report = self.report and str(self.report)
-        return {"job": self.job, "outcome": self.outcome, "message": self.headline, **run, **history, "report": report}
+        history = {key: self.place.get(key) for key in ("change", "since_run_id", *_RANGE)}
+        own = {"commit": self.commit, "report": self.report, "log": self.log}
+        return {"job": self.job, "outcome": self.outcome, "message": self.headline, **run, **history, **own}
 
 
 def night_of(summary: Summary) -> Night:
     """A stored run, with its place in its job's history if it is a night."""
-    query = "SELECT name, nights.* FROM runs LEFT JOIN nights USING (run_id) WHERE run_id = ?"
-    [place] = sql.records(summary.store, query, [summary.run_id])
+    [place] = sql.records(summary.store, _PLACE, [summary.run_id])
     history = _changes(summary) if place["since"] else []
-    if (place["night"] or 0) >= _NIGHTS_FOR_DRIFT:
-        history += _drift(summary)
-    return Night(place["name"] or summary.run_id, Outcome(summary.verdict), "", summary, place, history)
+    if place["is_latest"] and place["night"] >= _NIGHTS_FOR_DRIFT:  # drift is of the present
+        history += _drift(summary.store, place["job"])
+    name = place["name"] or summary.run_id
+    return Night(name, Outcome(summary.verdict), "", summary, place, history, place["commit"])
 
 
 def gravest(nights: Sequence[Night]) -> Outcome:
@@ -133,17 +142,19 @@ def print_night(night: Night) -> None:
 
 
 def _changes(summary: Summary) -> list[tuple[str, str]]:
-    rows = sql.records(summary.store, _CHANGES, [_NAMED, summary.run_id])
-    labels = {"still failing": "Still faulty"}
-    return [(labels.get(row["change"], row["change"].title()), _some(row["first"], row["ops"])) for row in rows]
+    ops = defaultdict(list)
+    for row in trends.changes(summary.store, summary.run_id):
+        ops[row["change"]].append(row["op"])
+    others = {change: change.title() for change in sorted(ops) if change != "still failing"}
+    labels = {"new": "New", "still failing": "Still faulty"} | others
+    return [(label, _some(ops[change])) for change, label in labels.items() if ops[change]]
 
 
-def _drift(summary: Summary) -> list[tuple[str, str]]:
-    """Drift is of the present, so only a job's latest night shows it."""
-    rows = sql.records(summary.store, _DRIFT, [summary.run_id])
-    named = [f"{row['op']} ({row['early_rel_l2']:.2g} to {row['recent_rel_l2']:.2g})" for row in rows[:_NAMED]]
-    return [("Drifting", _some(named, len(rows)))] if rows else []
+def _drift(store: Path, job: str) -> list[tuple[str, str]]:
+    rows = trends.drift(store, job)
+    named = [f"{row['op']} ({row['early_rel_l2']:.2g} to {row['recent_rel_l2']:.2g})" for row in rows]
+    return [("Drifting", _some(named))] if rows else []
 
 
-def _some(names: Sequence[str], count: int) -> str:
-    return ", ".join(names) + (f" and {count - len(names):,} more" if count > len(names) else "")
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else "")

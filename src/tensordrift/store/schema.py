@@ -120,6 +120,7 @@ NIGHT_INPUTS = {
     **_columns(TEXT, "dump_fingerprint suite_golden baseline_run_id"),
     "noise_run_ids": TEXTS,
     **_columns(TEXT, "commit log"),  # the log of the job's command, as a path inside the store
+    "tensors_fingerprint": TEXT,  # of the files of results alone, which tells a dump that was taken before
 }
 MISSED_NIGHTS = {"job": TEXT, "started_at": TIME, **_columns(TEXT, "outcome cause commit log")}
 

@@ -1,20 +1,19 @@
 """Finding a job's newest finished dump."""
 
-import glob
 import os
 from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import NamedTuple
 
+from tensordrift import storage
+from tensordrift.errors import InputError, NoNewDumpError
 from tensordrift.formats.folders import natural
-from tensordrift.stamps import Stamp
+from tensordrift.paths import location
 from tensordrift.store import listings
 
-
-class NoNewDumpError(Exception):
-    """A job has nothing to compare. The message says what was found instead."""
+_REQUESTS = 16  # under way at a time, for the markers of dumps in S3
 
 
 class Found(NamedTuple):
@@ -24,33 +23,47 @@ class Found(NamedTuple):
     notes: list[str]
 
 
-def newest(folder: Path, pattern: str, marker: str | None, goldens: Collection[str]) -> Found:
+def newest(pattern: str, marker: str | None, goldens: Collection[str]) -> Found:
     """Return the match that was finished last, by its marker's time or else its own. A golden is no candidate."""
-    pattern = os.path.expanduser(pattern)
-    only_stars = "*".join(map(glob.escape, pattern.split("*")))
-    matches = [os.path.normpath(folder / match) for match in glob.glob(only_stars, root_dir=folder)]
-    markers = {path: _marker(path, marker) for path in matches}
-    excluded = {*map(os.path.realpath, goldens), *(os.path.realpath(file) for file in markers.values() if marker)}
-    matches = [path for path in matches if os.path.realpath(path) not in excluded]
-    times = {path: time for path in matches if (time := _modified(markers[path]))}
+    markers = {path: _marker(path, marker) for path in storage.glob(pattern)}
+    excluded = {*map(storage.resolved, goldens), *(storage.resolved(file) for file in markers.values() if marker)}
+    matches = [path for path in markers if storage.resolved(path) not in excluded]
+    with ThreadPoolExecutor(_REQUESTS) as pool:
+        marked = pool.map(_modified, [markers[path] for path in matches])
+        times = {path: time for path, time in zip(matches, marked, strict=True) if time}
     latest = max(times.values(), default=0)
     waiting = [path for path in matches if path not in times and (_modified(path) or -1) >= latest]
     notes = [f"{path} is not finished: {markers[path]} is missing." for path in sorted(waiting, key=natural)[-1:]]
     if not times:
-        raise NoNewDumpError("".join(notes) or f"No dump matches {os.path.normpath(folder / pattern)}.")
-    path = os.path.realpath(max(times, key=lambda path: (times[path], natural(path))))
+        raise NoNewDumpError("".join(notes) or f"No dump matches {pattern}.")
+    path = storage.resolved(max(times, key=lambda path: (times[path], natural(path))))
     files = listings.listing(path)
     if not marker:  # a folder's own time misses what is written deeper inside it
         latest = max((stamp.modified for stamp in files.values()), default=latest)
-    finished_at = datetime.fromtimestamp(latest / 1e9, UTC).replace(tzinfo=None)
-    return Found(path, finished_at, listings.fingerprint(files), notes)
+    return Found(path, as_time(latest), listings.fingerprint(files), notes)
+
+
+def made(dump: str, marker: str | None) -> Found:
+    """Return the dump that a job's command has made. Raises InputError if it is empty, or lacks its marker."""
+    files = listings.listing(path := storage.resolved(dump))
+    if not files:
+        raise InputError(f"There is nothing in {dump}. The job's command must write its dump to $TENSORDRIFT_DUMP.")
+    if marker and not _modified(_marker(dump, marker)):
+        raise InputError(f"The job's command has ended, but {_marker(dump, marker)}, which `done` names, is missing.")
+    return Found(path, as_time(max(stamp.modified for stamp in files.values())), listings.fingerprint(files), [])
+
+
+def as_time(nanoseconds: int) -> datetime:
+    return datetime.fromtimestamp(nanoseconds / 1e9, UTC).replace(tzinfo=None)
 
 
 def _marker(dump: str, marker: str | None) -> str:
-    return os.path.normpath(os.path.join(dump, (marker or ".").replace("{name}", os.path.basename(dump))))
+    return location(os.path.join(dump, (marker or ".").replace("{name}", os.path.basename(dump))))
 
 
 def _modified(path: str) -> int | None:
+    """Return the time of a file or a folder, if it is there. A folder in S3 has that of its latest object."""
     with suppress(FileNotFoundError, NotADirectoryError):
-        return max(Stamp.of(path).modified, 1)  # some archives set every time to 0
-    return None
+        return max(storage.stat(path).modified, 1)  # some archives set every time to 0
+    files = listings.listing(path) if storage.is_remote(path) else {}
+    return max((stamp.modified for stamp in files.values()), default=None)

@@ -10,20 +10,19 @@ from pathlib import Path
 from typing import Any
 
 from tensordrift.errors import InputError
-from tensordrift.files import read_json
 from tensordrift.pipeline.nightly.suite import Suite
 from tensordrift.reports.nights import Night, Outcome, message
-from tensordrift.store import folders
+from tensordrift.store import documents
 
 
 def notify(suite: Suite, store: Path, night: Night) -> list[str]:
     """Return a warning for each address that could not be told of a change. It is tried again on the next night."""
     if night.outcome is Outcome.NO_NEW_DUMP or not suite.notify:
         return []
-    path = folders.job_folder(store, night.job) / "notified.json"
+    name = f"jobs/{night.job}/notified.json"
     told: dict[str, list[str]] = {}  # by address: the troubles that it has heard of since the last pass
-    with suppress(InputError):
-        told = read_json(path)
+    with suppress(ValueError):
+        told = json.loads(documents.read(store, name) or "{}")
     trouble, warnings = _trouble(night), []
     for number, address in enumerate(suite.notify):
         key = hashlib.sha256(address.encode()).hexdigest()  # an address may hold a secret
@@ -35,7 +34,7 @@ def notify(suite: Suite, store: Path, night: Night) -> list[str]:
             told[key] = [*heard, trouble] if trouble else []
         except InputError as error:
             warnings.append(f"Nothing was sent to notify[{number}] of {suite.path}: {error}")
-    path.write_text(json.dumps(told))
+    documents.write(store, name, json.dumps(told))
     return warnings
 
 

@@ -5,10 +5,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from tensordrift.errors import InputError
+from tensordrift import storage
+from tensordrift.errors import InputError, NoNewDumpError
+from tensordrift.pairing.setups import described
 from tensordrift.pairing.shards.declarations import is_word
 from tensordrift.pipeline.nightly import dumps, noise
 from tensordrift.pipeline.nightly.suite import Job, Pairing, Suite
+from tensordrift.pipeline.nightly.tonight import Tonight, ask_commit, recall_dump
 from tensordrift.pipeline.request import Request
 from tensordrift.pipeline.run import Run
 from tensordrift.runtime import scratch
@@ -20,16 +23,48 @@ from tensordrift.vocabulary import AUTO, Side
 @dataclass(frozen=True)
 class NightRequest(Request):
     kind: str = "nightly"
-    inputs: dict[str, Any] = field(default_factory=dict)  # its row of night_inputs
+    inputs: dict[str, Any] = field(default_factory=dict)  # its row of night_inputs, as far as it is known
     notes: tuple[str, ...] = ()
 
 
-def add_history(run: Run, collected: Path) -> Path:
+def find_dump(tonight: Tonight) -> NightRequest:
+    """Return the request for the job's new dump. Raises NoNewDumpError, or InputError if the job cannot run."""
+    suite, job, store = tonight.suite, tonight.job, tonight.store
+    suite_golden = suite.resolve(job.golden)
+    settings = _settings(suite, job, tonight.dask)
+    pairing, golden, notes = Pairing(**{key: getattr(job, key) for key in Pairing.model_fields}), suite_golden, []
+    if baseline := baselines.current(store, job.name, suite_golden):
+        baselines.verify(store, baseline)
+        # Both sides are now the target's kind of dump, so what bridged the target and the golden no longer applies.
+        pairing, golden, settings = Pairing(mapping=job.baseline_mapping), baseline.path, _both_as_target(settings)
+        notes.append(f"The golden is the baseline accepted from run {baseline.run_id}.")
+    found = _found(tonight, [suite_golden, golden])
+    options = {key: _resolved(suite, key, value) for key, value in pairing if value}
+    options |= {"steps": job.steps, "ranks": job.ranks, "name": job.name, "labels": job.labels, "store": store}
+    request = NightRequest.of(found.path, storage.resolved(golden), config=settings.model_dump(), **options)
+    inputs = {
+        "dump_finished_at": found.finished_at,
+        "dump_fingerprint": found.fingerprint,
+        "suite_golden": suite_golden,
+        "baseline_run_id": baseline and baseline.run_id,
+        "noise_run_ids": noise.nights(store, job.name, request.golden, job.noise_nights),
+        "log": tonight.log,
+    }
+    if inputs["noise_run_ids"]:
+        notes.append(f"The noise is measured by the first {job.noise_nights} passing nights against this golden.")
+    return replace(request, inputs=inputs, notes=(*notes, *found.notes))
+
+
+def add_history(run: Run, tonight: Tonight, collected: Path, tensors_fingerprint: str | None) -> Path:
     """Return the file of a night's tables, with its inputs and with the noise that earlier nights had."""
     request, tables = run.request, scratch.load(collected)
     assert isinstance(request, NightRequest)
     run.notes += request.notes
-    tables["night_inputs"] = arrow.from_records(schema.NIGHT_INPUTS, [request.inputs])
+    if request.kind == "nightly":
+        captured = described(run.setups[Side.TARGET]) if Side.TARGET in run.setups else {}
+        commit = tonight.commit or captured.get("commit") or tonight.checked_out
+        inputs = request.inputs | {"commit": commit, "tensors_fingerprint": tensors_fingerprint}
+        tables["night_inputs"] = arrow.from_records(schema.NIGHT_INPUTS, [inputs])
     if nights := request.inputs["noise_run_ids"]:
         tables["tensors"] = noise.with_noise_of(request.store, nights, tables["tensors"])
     if listings.fingerprint(listings.listing(request.target)) != request.inputs["dump_fingerprint"]:
@@ -39,33 +74,19 @@ def add_history(run: Run, collected: Path) -> Path:
     return path
 
 
-def find_dump(suite: Suite, name: str, store: Path, again: bool, dask: str | None) -> NightRequest:
-    """Return the request for the job's newest dump. Raises NoNewDumpError, or InputError if the job cannot run."""
-    [job] = suite.chosen([name])
-    suite_golden = suite.resolve(job.golden)
-    settings = _settings(suite, job, dask)
-    pairing, golden, notes = Pairing(**{key: getattr(job, key) for key in Pairing.model_fields}), suite_golden, []
-    if baseline := baselines.current(store, name, suite_golden):
-        baselines.verify(store, baseline)
-        # Both sides are now the target's kind of dump, so what bridged the target and the golden no longer applies.
-        pairing, golden, settings = Pairing(mapping=job.baseline_mapping), baseline.path, _both_as_target(settings)
-        notes.append(f"The golden is the baseline accepted from run {baseline.run_id}.")
-    found = dumps.newest(suite.path.parent, job.target, job.done, [suite_golden, golden])
-    if not again:
-        _require_new(store, name, found)
-    options = {key: _resolved(suite, key, value) for key, value in pairing if value}
-    options |= {"steps": job.steps, "ranks": job.ranks, "name": name, "labels": job.labels, "store": store}
-    request = NightRequest.of(found.path, os.path.realpath(golden), config=settings.model_dump(), **options)
-    inputs = {
-        "dump_finished_at": found.finished_at,
-        "dump_fingerprint": found.fingerprint,
-        "suite_golden": suite_golden,
-        "baseline_run_id": baseline and baseline.run_id,
-        "noise_run_ids": noise.nights(store, name, request.golden, job.noise_nights),
-    }
-    if inputs["noise_run_ids"]:
-        notes.append(f"The noise is measured by the first {job.noise_nights} passing nights against this golden.")
-    return replace(request, inputs=inputs, notes=(*notes, *found.notes))
+def _found(tonight: Tonight, goldens: list[str]) -> dumps.Found:
+    """Return the dump that the job's command made; or, if it has none, the newest that no night has taken."""
+    job = tonight.job
+    if job.command:
+        if tonight.again:
+            recall_dump(tonight)
+        assert tonight.dump
+        return dumps.made(tonight.dump, job.done)
+    found = dumps.newest(tonight.suite.resolve(job.target), job.done, goldens)
+    if not tonight.again:
+        _require_new(tonight.store, job.name, found)
+    ask_commit(tonight, found.path)
+    return found
 
 
 def _require_new(store: Path, job: str, found: dumps.Found) -> None:
@@ -78,7 +99,7 @@ def _require_new(store: Path, job: str, found: dumps.Found) -> None:
     for night in sql.records(store, query, [job, found.finished_at, found.path]):
         taken = "it" if night["target"] == found.path else f"a later one, {night['target']}"
         cause = f"The newest dump is {found.path}, and run {night['run_id']} took {taken} ({night['verdict']})."
-        raise dumps.NoNewDumpError(" ".join([cause, *found.notes]))
+        raise NoNewDumpError(" ".join([cause, *found.notes]))
 
 
 def _settings(suite: Suite, job: Job, dask: str | None) -> Settings:

@@ -1,0 +1,119 @@
+"""Telling tonight's tensors from those of an earlier night, whatever has become of the marker or the logs beside them.
+
+Values cannot tell, as a deterministic job writes the same ones every night. So each file of results gets a mark: the id
+of its capture, which a copy keeps, or else its name, size and time of writing.
+"""
+
+import hashlib
+import os
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
+from functools import cache
+from itertools import chain
+from pathlib import Path
+
+from tensordrift.errors import InputError, NoNewDumpError, UnreadableError
+from tensordrift.files import read_json_start
+from tensordrift.formats.order import words
+from tensordrift.pairing.parts import RankStep
+from tensordrift.pipeline.nightly.dumps import as_time
+from tensordrift.pipeline.nightly.tonight import Tonight
+from tensordrift.pipeline.run import Run
+from tensordrift.reports.console import counted
+from tensordrift.runtime.plans import Plan
+from tensordrift.stamps import Stamp
+from tensordrift.store import documents, listings, parquet, sql
+from tensordrift.vocabulary import Role
+
+_MARKS = "dump_marks.txt"  # in a night's folder
+_BLANK_TIMES = 12 * 366 * 86400 * 10**9  # some archives and builds set every time to 1970 or 1980
+_NIGHTS = """
+SELECT run_id, verdict, target, dump_finished_at, tensors_fingerprint FROM nights JOIN night_inputs USING (run_id)
+WHERE job = ? ORDER BY night DESC
+"""
+
+
+def check(run: Run, tonight: Tonight, rank_steps: Sequence[RankStep], plans: Sequence[Plan]) -> str:
+    """Return the fingerprint of the dump's results. Raises if an earlier night took all of them.
+
+    If the last night took some of them, as when one rank did not overwrite its files, the run cannot pass.
+    """
+    dump, files = run.request.target, listings.listing(run.request.target)
+    marks = _marks(dump, {name: files[name] for name in _results(run, files, rank_steps, plans)})
+    text = "\n".join(sorted(set(marks.values())))
+    (parquet.staged(run.scratch) / _MARKS).write_text(text)
+    fingerprint = _digest(text)
+    if tonight.again or not (nights := sql.records(run.request.store, _NIGHTS, [tonight.job.name])):
+        return fingerprint
+    last = next((night for night in nights if night["tensors_fingerprint"] == fingerprint), nights[0])
+    if last["tensors_fingerprint"]:
+        taken = _marks_of(run.request.store, last["run_id"])
+        old = [name for name, mark in marks.items() if mark in taken]
+    else:  # a night of the first release has no marks
+        earlier = (name for name in marks if as_time(files[name].modified) <= last["dump_finished_at"])
+        old = list(earlier) if last["target"] == dump else []
+    if len(old) == len(marks):
+        raise (InputError if tonight.job.command else NoNewDumpError)(
+            f"The tensors in {dump} have not been written again since run {last['run_id']} took them "
+            f"({last['verdict']})."
+        )
+    if old:
+        run.problems.append(
+            f"{counted(len(old), 'file')} of results in {dump}, such as {old[0]}, had been there for run "
+            f"{last['run_id']} already. Write the whole dump anew, or leave out with `ignore` what is not a result."
+        )
+    return fingerprint
+
+
+def _results(run: Run, files: Collection[str], rank_steps: Sequence[RankStep], plans: Sequence[Plan]) -> list[str]:
+    """Return the files behind the compared results; for a dump of statistics, its manifests; or else every file."""
+    read = chain.from_iterable(run.workers.call(_files_of_results, plan) for plan in plans if plan.place)
+    parts = [each.target.path for each in rank_steps if each.target and not each.is_noise]
+    manifests = [path + name for path in parts for name in ("", "/dump.json", "/capture.json")]
+
+    def listed(paths: Iterable[str]) -> list[str]:
+        return sorted(name for path in paths if (name := path.removeprefix(f"{run.request.target}/")) in files)
+
+    return listed(set(read)) or listed(manifests) or sorted(files)
+
+
+def _files_of_results(plan: Plan) -> set[str]:
+    """Return the target's files of compared outputs and gradients. Inputs and weights may stay from night to night."""
+    rows = plan.rows().tables["tensors"].select(["role", "name", "golden_name", "dtype"]).to_pydict()
+    chosen = [
+        row
+        for row, (role, name, partner, dtype) in enumerate(zip(*rows.values(), strict=True))
+        if partner and role in (Role.OUTPUT, Role.GRADIENT) and "float" in (dtype or "") and not _may_be_given(name)
+    ]
+    return {path for job in plan.jobs(chosen) for path in job.target.paths()}
+
+
+def _may_be_given(name: str) -> bool:
+    """Return whether a name is that of an input or a weight. Loose files have nothing else to tell them by."""
+    return "input" in name.lower() or words.content(words.spelled(name)) is words.Content.STATE
+
+
+def _marks(dump: str, files: dict[str, Stamp]) -> dict[str, str]:
+    @cache
+    def capture_id(folder: str) -> object:
+        with suppress(UnreadableError, AttributeError):
+            return read_json_start(os.path.join(dump, folder, "capture.json"), "ops").get("id")
+        return None
+
+    def written(stamp: Stamp) -> tuple[object, ...]:
+        if stamp.etag:  # S3 counts whole seconds, in which two dumps may fall
+            return dump, stamp.etag, stamp.modified
+        return stamp.size, stamp.modified if stamp.modified > _BLANK_TIMES else stamp.changed
+
+    return {
+        name: _digest(ascii((name, capture_id(os.path.dirname(name)) or written(stamp))))
+        for name, stamp in files.items()
+    }
+
+
+def _marks_of(store: Path, run_id: str) -> set[str]:
+    return set((documents.read(store, f"runs/{run_id}/{_MARKS}") or b"").decode().split())
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
