@@ -28,7 +28,7 @@ def merge(
 
 def run_request(request: MergeRequest) -> Merged:
     """Return the flow's result for a request that has been checked. Its parameters show in Prefect's UI."""
-    sources = [source if isinstance(source, str) else str(folders.run_folder(*source)) for source in request.sources]
+    sources = [source if isinstance(source, str) else folders.run_location(*source) for source in request.sources]
     chosen, out = request.selection, request.out and str(request.out)
     lists = [*chosen.ops], [*chosen.names], [*chosen.steps]
     return outlasting(merge, documents.location(request.store), sources, *lists, request.config, out or None)

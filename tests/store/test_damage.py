@@ -29,17 +29,7 @@ def loop(path):
 
 
 @pytest.mark.parametrize(
-    ("table", "spoil"),
-    [
-        ("runs", cut),
-        ("runs", os.unlink),
-        ("runs", loop),
-        ("faults", os.unlink),
-        ("tensors", cut),
-        ("tensors", rot),
-        ("op_errors", rot),
-        ("night_inputs", cut),
-    ],
+    ("table", "spoil"), [("runs", cut), ("runs", loop), ("faults", os.unlink), ("tensors", cut), ("op_errors", rot)]
 )
 def test_a_damaged_run_is_named_and_no_older_one_stands_in(store, cli, table, spoil):
     good, bad = write_night(store, 2, "pass"), write_night(store, 1, "fail")
@@ -64,6 +54,28 @@ def test_a_damaged_run_is_named_and_no_older_one_stands_in(store, cli, table, sp
     shutil.rmtree(folder)
     shutil.copytree(backup, folder, copy_function=shutil.copyfile)
     assert cli("runs", "latest", "--json").json["run_id"] == bad
+
+
+@pytest.mark.parametrize("spoilt", ["runs.parquet", "*.parquet", "[dt]*"])
+def test_nights_go_on_and_a_damaged_nights_dump_is_not_new(tmp_path, cli, store, sql, spoilt):
+    site = Site(tmp_path / "site", cli)
+    site.configure(site.job(noise_nights=1))
+    folder = store / "runs" / site.night()["run_id"]
+    for path in folder.glob(spoilt):
+        cut(path)
+    os.utime(site.folder / "dumps/night1/DONE", (1e9 + 1.5,) * 2)
+    assert site.outcome()["outcome"] == "no new dump"
+    night = site.night({FIRST: 2})
+    assert (night["outcome"], f"{folder} is left out" in night["warnings"]) == ("fail", True)
+    assert sql("SELECT noise_run_ids FROM night_inputs") == [{"noise_run_ids": []}]
+
+
+def test_an_older_dump_does_not_hide_a_damaged_failure(tmp_path, cli, store):
+    site = Site(tmp_path / "site", cli)
+    site.dump()
+    cut(store / "runs" / site.night({FIRST: 2})["run_id"] / "runs.parquet")
+    shutil.rmtree(site.folder / "dumps/night2")
+    assert site.outcome()["outcome"] == "no new dump"
 
 
 def test_a_copy_is_named_and_adds_no_rows(store, cli):

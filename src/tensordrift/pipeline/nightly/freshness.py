@@ -22,15 +22,11 @@ from tensordrift.pipeline.run import Run
 from tensordrift.reports.console import counted
 from tensordrift.runtime.plans import Plan
 from tensordrift.stamps import Stamp
-from tensordrift.store import documents, listings, parquet, sql
+from tensordrift.store import documents, listings, parquet, trends
 from tensordrift.vocabulary import Role
 
 _MARKS = "dump_marks.txt"  # in a night's folder
 _BLANK_TIMES = 12 * 366 * 86400 * 10**9  # some archives and builds set every time to 1970 or 1980
-_NIGHTS = """
-SELECT run_id, verdict, target, dump_finished_at, tensors_fingerprint FROM nights JOIN night_inputs USING (run_id)
-WHERE job = ? ORDER BY night DESC
-"""
 
 
 def check(run: Run, tonight: Tonight, rank_steps: Sequence[RankStep], plans: Sequence[Plan]) -> str:
@@ -43,11 +39,16 @@ def check(run: Run, tonight: Tonight, rank_steps: Sequence[RankStep], plans: Seq
     text = "\n".join(sorted(set(marks.values())))
     (parquet.staged(run.scratch) / _MARKS).write_text(text)
     fingerprint = _digest(text)
-    if tonight.again or not (nights := sql.records(run.request.store, _NIGHTS, [tonight.job.name])):
+    store, job = run.request.store, tonight.job
+    if tonight.again or not (nights := trends.dumps_taken(store, job.name, tonight.suite.resolve(job.golden))):
         return fingerprint
+    for night in nights:
+        if not night["dump_finished_at"]:  # its tables are damaged, but its marks may be whole
+            night["tensors_fingerprint"] = _digest("\n".join(sorted(_marks_of(store, night["run_id"]))))
     last = next((night for night in nights if night["tensors_fingerprint"] == fingerprint), nights[0])
     if last["tensors_fingerprint"]:
-        taken = _marks_of(run.request.store, last["run_id"])
+        is_same = last["tensors_fingerprint"] == fingerprint
+        taken = set(marks.values()) if is_same else _marks_of(store, last["run_id"])
         old = [name for name, mark in marks.items() if mark in taken]
     else:  # a night of the first release has no marks
         earlier = (name for name in marks if as_time(files[name].modified) <= last["dump_finished_at"])
@@ -112,7 +113,9 @@ def _marks(dump: str, files: dict[str, Stamp]) -> dict[str, str]:
 
 
 def _marks_of(store: Path, run_id: str) -> set[str]:
-    return set((documents.read(store, f"runs/{run_id}/{_MARKS}") or b"").decode().split())
+    with suppress(PermissionError):  # the run is named as damaged
+        return set((documents.read(store, f"runs/{run_id}/{_MARKS}") or b"").decode(errors="replace").split())
+    return set()
 
 
 def _digest(text: str) -> str:

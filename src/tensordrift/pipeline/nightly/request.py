@@ -2,11 +2,13 @@
 
 import os
 from dataclasses import dataclass, field, replace
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 from tensordrift import storage
 from tensordrift.errors import InputError, NoNewDumpError
+from tensordrift.files import storable
 from tensordrift.pairing.setups import described
 from tensordrift.pairing.shards.declarations import is_word
 from tensordrift.pipeline.nightly import dumps, noise
@@ -16,7 +18,7 @@ from tensordrift.pipeline.request import Request
 from tensordrift.pipeline.run import Run
 from tensordrift.runtime import scratch
 from tensordrift.settings import Settings, load_settings, with_flags
-from tensordrift.store import arrow, baselines, listings, schema, sql
+from tensordrift.store import arrow, baselines, listings, schema, trends
 from tensordrift.vocabulary import AUTO, Side
 
 
@@ -84,20 +86,19 @@ def _found(tonight: Tonight, goldens: list[str]) -> dumps.Found:
         return dumps.made(tonight.dump, job.done)
     found = dumps.newest(tonight.suite.resolve(job.target), job.done, goldens)
     if not tonight.again:
-        _require_new(tonight.store, job.name, found)
+        _require_new(tonight.store, job.name, tonight.suite.resolve(job.golden), found)
     ask_commit(tonight, found.path)
     return found
 
 
-def _require_new(store: Path, job: str, found: dumps.Found) -> None:
+def _require_new(store: Path, job: str, suite_golden: str, found: dumps.Found) -> None:
     """Raise if this dump or a later one was taken already: an older dump's pass would hide a later failure."""
-    query = """
-    SELECT run_id, verdict, target FROM nights JOIN night_inputs USING (run_id)
-    WHERE job = $1 AND (dump_finished_at > $2 OR (dump_finished_at = $2 AND target = $3))
-    ORDER BY dump_finished_at DESC, night DESC LIMIT 1
-    """
-    for night in sql.records(store, query, [job, found.finished_at, found.path]):
-        taken = "it" if night["target"] == found.path else f"a later one, {night['target']}"
+    nights = [night for night in trends.dumps_taken(store, job, suite_golden) if night["dump_finished_at"]]
+    for night in sorted(nights, key=itemgetter("dump_finished_at"), reverse=True):
+        is_same = night["dump_finished_at"] == found.finished_at and night["target"] in (None, storable(found.path))
+        if not is_same and night["dump_finished_at"] <= found.finished_at:
+            continue
+        taken = "it" if is_same or night["target"] == found.path else f"a later one, {night['target'] or 'now unknown'}"
         cause = f"The newest dump is {found.path}, and run {night['run_id']} took {taken} ({night['verdict']})."
         raise NoNewDumpError(" ".join([cause, *found.notes]))
 
