@@ -80,6 +80,13 @@ def test_a_page_that_is_no_longer_written_stops_being_green(report, store):
     assert (states(page), "gpt" in page.inner_text("#stale")) == ({"gpt": "OVERDUE"}, True)
 
 
+def test_a_damaged_night_is_named_and_the_page_is_not_green(cli, store):
+    write_night(store, 1, "pass")
+    (store / "runs" / (run_id := write_night(store, 0, "fail")) / "runs.parquet").write_text("cut")
+    page = Path(cli("report", "--overview").out.strip()).read_text()
+    assert ("<title>INCOMPLETE" in page, run_id in page) == (True, True)
+
+
 def test_users_text_stays_text(report, store):
     job = f'"{MARKUP}'
     write_night(store, 2, "pass", job, commit=CLOSING)
@@ -89,6 +96,37 @@ def test_users_text_stays_text(report, store):
     assert all(text in page.inner_text("article") for text in (job, f"{CLOSING}..{MARKUP}", f'"{CLOSING}\\x1b'))
     assert f'"{CLOSING}' in page.locator("a.mark").first.get_attribute("title")
     assert page.locator("img, a[href], b b").count() == 0
+
+
+def test_pruning_leaves_no_dead_link(cli, store):
+    old, new = (write_night(store, age, "pass") for age in (9, 0))
+    assert cli("report", old).code == 0
+    assert f'href="{old}.html"' in (store / "reports/index.html").read_text()
+    assert cli("report", new).code == cli("prune", "--keep-days", 5).code == 0
+    page = (store / "reports/index.html").read_text()
+    assert (old in page, f'href="{new}.html"' in page) == (False, True)
+
+
+def test_the_links_work_below_any_address_in_a_sandbox(browser, cli, store):
+    documents.write(store, "reports/logs/夜 1.log", "out of memory")
+    write_night(store, 0, "fail", log="reports/logs/夜 1.log")
+    assert cli("report").code == 0
+    page, root, errors = browser.new_page(offline=True), "http://127.0.0.1/bucket/reports/", []
+    page.on("pageerror", lambda error: errors.append(error))
+
+    def from_disk(route):
+        path = store / "reports" / unquote(route.request.url.removeprefix(root))
+        kind = {".html": "text/html", ".log": "text/plain"}[path.suffix]
+        route.fulfill(path=path, content_type=kind, headers={"Content-Security-Policy": "sandbox allow-scripts"})
+
+    page.route("**", from_disk)
+    page.goto(root + "index.html")
+    page.click("a.mark")
+    page.wait_for_selector("body[data-drawn] .culprit")
+    page.click("text=All jobs")
+    page.click("article >> text=log")
+    page.wait_for_url("**/*.log")
+    assert (page.inner_text("body"), errors) == ("out of memory", [])
 
 
 def test_a_store_with_no_nights_and_flags_that_do_not_fit(cli, store, tmp_path):

@@ -5,6 +5,7 @@ import pytest
 
 from tensordrift.inspection import error_maps
 from tensordrift.inspection.error_maps import CELLS
+from tensordrift.reports.html.figures import figures
 from tests.dumps import forward, normal, write_msprobe, write_npy, write_safetensors
 from tests.sharding import write_mlps
 
@@ -99,11 +100,12 @@ def test_unusual_values_are_drawn_as_off(cells, golden, target, count):
     assert [bool(0 < cell["rel_l2"] < np.inf or cell["n_nan"]) for cell in cells(target, golden)] == [True] * count
 
 
-def test_a_sharded_tensor_is_drawn_whole(compare, sql, tmp_path):
+def test_a_sharded_tensor_is_drawn_whole(compare, sql, store, tmp_path):
     write_mlps(tmp_path / "g")
     write_mlps(tmp_path / "t", {"dp": 2}, tamper=lambda op, rank, y: y * (1 + (op == "0.act.SwiGLU") * rank))
-    fault = compare(tmp_path / "t", tmp_path / "g", shards="auto").first_fault
-    grid = sql(f"FROM error_maps WHERE name = '{fault.tensor}' AND row_axis = 0")
+    result = compare(tmp_path / "t", tmp_path / "g", shards="auto")
+    grid = sql(f"FROM error_maps WHERE name = '{result.first_fault.tensor}' AND row_axis = 0")
+    assert figures(store, result.run_id, result.first_fault)["maps"]["name"][0] == result.first_fault.tensor
     assert (covered(grid, "row"), covered([c for c in grid if c["rel_l2"] > 0.1], "row")) == ([0, 1, 2, 3], [2, 3])
 
 

@@ -6,13 +6,14 @@ from tensordrift.diagnosis.faults import Fault, Judgement
 from tensordrift.store import arrow, folders, parquet, runs, schema
 
 
-def write_night(store, age, verdict, job="gpt", captured=None, error=0.0, **inputs):
+def write_night(store, age, verdict, job="gpt", captured=None, error=0.0, run=(), **inputs):
     """Return the id of a night that began `age` days ago. `inputs` are columns of night_inputs."""
     started_at, fails = datetime.now(UTC) - timedelta(days=age), verdict == "fail"
     run_id = folders.new_run_id(started_at)
     record = {"run_id": run_id, "kind": "nightly", "name": job, "started_at": started_at, "seconds": 0.0, "notes": []}
     record |= {"target": f"/dumps/{age}", "golden": "/golden", "problems": ["cut"] * (verdict == "incomplete")}
     record["target_environment"] = [("commit", captured)] if captured else None
+    record.update(run)
     row = {"step": 0, "rank": 0, "seq": 0, "op": "op", "name": "op.out", "role": "output", "rel_l2": error}
     measured = {
         "tensors": arrow.from_records(schema.TENSORS, [row | {"status": "fault" if fails else "ok"}]),

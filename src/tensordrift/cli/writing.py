@@ -33,6 +33,7 @@ def report(
     """
     from tensordrift.reports.html.overview import write_overview
     from tensordrift.reports.html.page import write_page
+    from tensordrift.reports.html.rendering import OVERVIEW
     from tensordrift.reports.junit import as_junit
     from tensordrift.reports.nights import night_of
     from tensordrift.reports.saving import output, save
@@ -48,7 +49,9 @@ def report(
         folder, run_id = options.stored_run(store, run)
         night = night_of(stored_summary(folder, run_id))
         if form == "html":
-            written = str(write_page(night, path))
+            written = write_page(night, path)
+            if night.place["job"] and not (path or documents.read(folder, OVERVIEW)):  # the report links to it
+                write_overview(folder)
         elif path:
             written = str(save(path, as_junit([night])))
         else:

@@ -166,7 +166,75 @@ function drawTrend() {
   });
 }
 
-const charts = Object.entries({ order: drawOrder, heat: drawHeat, tokens: drawTokens, trend: drawTrend });
+/** Draw one grid of a faulty tensor: a leading axis by the last. */
+function drawGrid(grid) {
+  const span = (start, step, size) => (step === 1 ? `${start}` : `${start}:${Math.min(start + step, size)}`);
+  const cells = grid.cells.map(([row, column, nans, infs, error, largest]) => {
+    const index = Array(Math.max(grid.shape.length, grid.column_axis + 1)).fill(":");
+    if (grid.row_axis !== null) index[grid.row_axis] = span(row, grid.row_step, grid.height);
+    index[grid.column_axis] = span(column, grid.column_step, grid.width);
+    const place = { y: Math.floor(row / grid.row_step), x: Math.floor(column / grid.column_step), index: `[${index.join(", ")}]` };
+    return { ...place, nans, infs, error, largest };
+  });
+  const edges = (step, size) => Array.from({ length: Math.ceil(size / step) + 1 }, (_, at) => Math.min(at * step, size) - 0.5);
+  const [x, y] = [edges(grid.column_step, grid.width), edges(grid.row_step, grid.height)];
+  const [z, hovertext] = [0, 1].map(() => y.slice(1).map(() => x.slice(1).map(() => null)));
+  const sorted = [...cells].sort((a, b) => b.error - a.error);
+  const broken = cells.filter((cell) => cell.nans + cell.infs);
+  // Noise is drawn pale, and an error that is the same everywhere dark.
+  const limit = Number(grid.limit) > 0 && Number(grid.limit) < Infinity ? Number(grid.limit) : 0;
+  const high = Math.log10(Math.max(sorted[0].error, broken.length ? 10 * limit : 0) || 1);
+  const low = Math.max(Math.min(Math.log10(limit / 3), high - 1), high - 3);
+  for (const cell of cells) {
+    z[cell.y][cell.x] = Math.max(Math.log10(cell.error), low);
+    hovertext[cell.y][cell.x] = `<b>${cell.index}</b><br>error ${brief(cell.error)}<br>largest difference ${brief(cell.largest)}`
+      + (cell.nans + cell.infs ? `<br>${cell.nans} NaN, ${cell.infs} Inf` : "");
+  }
+  const total = (name) => broken.reduce((sum, cell) => sum + cell[name], 0).toLocaleString("en");
+  document.getElementById("cells").textContent = [
+    broken.length && `Crosses mark ${total("nans")} NaN and ${total("infs")} Inf, the first in ${broken[0].index}.`,
+    sorted[0].error && `Darker is further off. The relative error is at most ${brief(sorted[0].error)}, in ${sorted[0].index}, `
+      + `and ${brief(sorted[cells.length >> 1].error)} in the median cell.`,
+    grid.is_sample && "This tensor is large, so only a sample was read, with its worst element. Grey cells were not read.",
+  ].filter(Boolean).join(" ");
+  const middle = (edge, at) => (edge[at] + edge[at + 1]) / 2;
+  const axis = (number, size) => ({
+    title: { text: `axis ${number}` }, visible: number !== null, showgrid: false, zeroline: false, tickformat: ",d",
+    dtick: 2 ** Math.max(Math.ceil(Math.log2(size / 8)), 0),
+  });
+  const ticks = [low, (low + high) / 2, high];
+  return plot("map", [
+    {
+      type: "heatmap", x, y, z, hovertext, zmin: low, zmax: high, hoverongaps: false,
+      colorscale: [[0, "#f3f8fd"], [0.4, "#f7c566"], [0.75, "#d9542b"], [1, "#7f1414"]],
+      colorbar: { thickness: 12, outlinewidth: 0, ypad: 0, tickvals: ticks, ticktext: ticks.map((tick) => String(brief(10 ** tick, 2))) },
+    },
+    {
+      mode: "markers", x: broken.map((cell) => middle(x, cell.x)), y: broken.map((cell) => middle(y, cell.y)), hoverinfo: "skip",
+      marker: { symbol: "x", size: broken.length > 32 ? 6 : 11, color: colour("ink") }, cliponaxis: false,
+    },
+  ], {
+    height: grid.row_axis === null ? 130 : 300, showlegend: false, plot_bgcolor: "#c4c9d0",
+    margin: { l: 60, r: 76, t: 10, b: 42, autoexpand: false },
+    xaxis: { ...axis(grid.column_axis, grid.width), range: [x[0], x.at(-1)] },
+    yaxis: { ...axis(grid.row_axis, grid.height), range: [y.at(-1), y[0]] },
+  });
+}
+
+function drawMap() {
+  const [faults, axes] = ["fault", "axes"].map((id) => document.getElementById(id));
+  const grids = [...new Set(data.maps.position)].map((position) => records(data.maps).filter((grid) => grid.position === position));
+  faults.append(...grids.map(([grid]) => new Option(`fault ${grid.position}: ${grid.name} [${grid.shape.join(", ")}]`)));
+  axes.onchange = () => drawGrid(grids[faults.selectedIndex][axes.selectedIndex]);
+  faults.onchange = () => {
+    axes.replaceChildren(...grids[faults.selectedIndex].map((grid) => new Option(`axes ${grid.row_axis} and ${grid.column_axis}`)));
+    axes.hidden = axes.length < 2;
+    return axes.onchange();
+  };
+  return faults.onchange();
+}
+
+const charts = Object.entries({ map: drawMap, order: drawOrder, heat: drawHeat, tokens: drawTokens, trend: drawTrend });
 Promise.all(charts.map(([id, draw]) => document.getElementById(id) && draw())).then(() => {
   document.body.dataset.drawn = "true";
 });

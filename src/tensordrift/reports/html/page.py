@@ -1,53 +1,57 @@
-"""Putting the page together: the facts as HTML, the figures as JSON, and the scripts that draw them."""
+"""A run's report: the facts as HTML, the figures as JSON, and the scripts that draw them."""
 
-import base64
-import hashlib
 import json
 import math
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, StrictUndefined
-
 from tensordrift.reports import text
 from tensordrift.reports.console import printable
+from tensordrift.reports.html.changes import since_last_good
 from tensordrift.reports.html.figures import figures
+from tensordrift.reports.html.rendering import OVERVIEW, render, report_name, source
 from tensordrift.reports.nights import Night
 from tensordrift.reports.saving import save
-from tensordrift.store import folders
+from tensordrift.store import documents, sql
+
+_RUN = """
+SELECT started_at, labels, log, coalesce("commit", target_environment['commit']) AS "commit",
+       target_environment['uncommitted_changes'] = 'yes' AS is_dirty
+FROM runs LEFT JOIN night_inputs USING (run_id)
+"""
 
 
-def write_page(night: Night, path: Path | None = None) -> Path:
-    """Return the report's file: `path`, or by default one in the store's folder of reports."""
-    summary = night.summary
+def write_page(night: Night, path: Path | None = None) -> str:
+    """Return the report's location: `path`, or by default one in the store. Only there has it links to other files."""
+    summary, place = night.summary, night.place
     assert summary is not None
-    data = figures(summary.store, summary.run_id, summary.first_fault.op if summary.first_fault else None)
+    store, data = summary.store, figures(summary.store, summary.run_id, summary.first_fault)
+    [run] = sql.records(store, _RUN, (), [summary.run_id])
     plotly = files("plotly").joinpath("package_data/plotly.min.js").read_text("utf-8")
-    scripts = [_own("table.js"), plotly, _own("charts.js")]
-    templates = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    templates.filters["printable"] = printable
-    page = templates.from_string(_own("page.html")).render(
+    links = {"All jobs": place["job"] and OVERVIEW, "Log": run["log"]}
+    page = render(
+        "page.html",
+        [source("table.js"), source("tree.js"), plotly, source("charts.js")],
         night=night,
         summary=summary,
+        run=run,
+        commits=text.commit_range(place["last_good_commit"], place["first_bad_commit"]),
         about=[*text.run_facts(summary), *text.paths(summary)],
+        links={} if path else {words: name for words, name in links.items() if name},
+        changes=place["last_good_run_id"] and since_last_good(store, place),
         data=data,
         # With no "<" in it, no name can end the element that holds it.
         json=json.dumps(_plain(data), separators=(",", ":")).replace("<", "\\u003c"),
-        style=_own("page.css"),
-        scripts=scripts,
-        hashes=[base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts],
     )
-    return save(path or folders.report_file(summary.store, summary.run_id), page)
-
-
-def _own(name: str) -> str:
-    return files(__package__).joinpath(name).read_text("utf-8")
+    return str(save(path, page)) if path else documents.write(store, report_name(summary.run_id), page)
 
 
 def _plain(value: Any) -> Any:
     """JSON has no NaN or Infinity, so they go as the texts that JavaScript's Number() reads."""
     if isinstance(value, float):
+        if value.is_integer() and abs(value) < 2**53:  # an index must not be rounded
+            return int(value)
         return float(f"{value:.7g}") if math.isfinite(value) else json.dumps(value)
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
