@@ -27,7 +27,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--runs", type=int)
     given = parser.parse_args()
-    _many_runs(given.runs, given.rounds) if given.runs else _large_runs(given.rounds)
+    if given.runs:
+        _many_runs(given.runs, given.rounds)
+    else:
+        _large_runs(given.rounds)
 
 
 def _many_runs(count: int, rounds: int) -> None:

@@ -6,6 +6,7 @@ import pytest
 from tensordrift.errors import InputError
 from tensordrift.store import documents, folders, index, missed
 from tests.dumps import normal, write_npy
+from tests.nightly.sites import FIRST, Site
 from tests.store.nights import write_night
 
 RELEASE = Path(__file__).parents[1] / "samples/store-v1"
@@ -45,13 +46,28 @@ def test_every_command_on_a_store_in_s3(url, s3, sides, cli, compare, in_process
     assert [cli(*line.split()).code for line in ("runs latest", "judge", "inspect x")] == [0, 1, 0]
     assert cli("merge", url, "--store", tmp_path / "other", "--direct").code == 1
     assert cli("export", "--out", tmp_path / "run.csv").code == 0
-    for form in ("junit",):
+    for form in ("html", "junit"):
         assert b"x" in s3.get(cli("report", "--format", form).out.strip().removeprefix(f"{s3.url}/"))
     out = cli("report", "--out", f"{s3.url}/页/a.html").out, cli("export", "--out", f"{s3.url}/a.csv").out
     assert out == (f"{s3.url}/页/a.html\n", f"{s3.url}/a.csv\n")
     assert (s3.get("a.csv"), b"<html" in s3.get("页/a.html")) == ((tmp_path / "run.csv").read_bytes(), True)
     assert "Removed 3 runs" in cli("prune", "--keep-days", 0).out
     assert [key for key in s3.keys() if key.startswith("team") and not key.endswith(".keep")] == []  # noqa: SIM118
+
+
+def test_nights_and_baselines_pass_from_machine_to_machine(url, s3, cli, sql, another_machine, tmp_path):
+    site = Site(tmp_path / "site", cli)
+    site.configure(keep_days=1e-9)
+    accepted = site.night({FIRST: 2})
+    assert (accepted["outcome"], accepted["report"]) == ("fail", f"{url}/reports/{accepted['run_id']}.html")
+    another_machine()
+    assert site.outcome()["outcome"] == "no new dump"
+    assert cli("baseline", "accept", "gpt", "--why", "meant").code == 0
+    another_machine()
+    assert len(sql("FROM missed_nights")) == 1
+    night = site.night({FIRST: 2})
+    assert (night["change"], "tensordrift:" in night["warnings"], sql("FROM missed_nights")) == ("accepted", False, [])
+    assert night["run_id"].encode() in s3.get("team/库 [1]/reports/index.html")
 
 
 def test_a_run_whose_upload_failed_is_not_seen_and_is_resumed(url, s3, sides, compare, cli, monkeypatch):

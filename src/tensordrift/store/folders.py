@@ -74,14 +74,6 @@ def forget_unfinished(folder: Path) -> None:
         folder.parent.rmdir()
 
 
-def report_file(store: Path, run_id: str) -> Path:
-    return store / "reports" / f"{run_id}.html"
-
-
-def job_folder(store: Path, job: str) -> Path:
-    return store / "jobs" / job
-
-
 def turn_of_job(store: Path, job: str) -> AbstractContextManager[None]:
     """Return the job's turn, to hold so that a job that is started twice never takes one dump twice."""
     _create(store)
