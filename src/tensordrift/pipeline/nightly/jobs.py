@@ -72,7 +72,7 @@ def report(tonight: Tonight, night: Night) -> Night:
     page = None
     if night.summary:
         with _as_warning(night, "The report was not written"):
-            night.report, page = str(write_page(night)), f"{night.summary.run_id}.html"
+            night.report, page = write_page(night), f"{night.summary.run_id}.html"
     else:
         with _as_warning(night, "The night was not recorded"):
             missed.record(store, night.job, night.outcome, night.cause, night.commit, tonight.log, tonight.started_at)

@@ -26,10 +26,12 @@ ORDER BY this.faulty IS TRUE DESC, place, op LIMIT {_SHOWN}
 """
 
 
-def since_last_good(store: Path, night: Mapping[str, Any]) -> dict[str, Any]:
+def since_last_good(store: Path, night: Mapping[str, Any]) -> dict[str, Any] | None:
     """Return the good night's time, the facts that differ as (what, then, now), and the first ops that differ."""
     ids = {"good": night["last_good_run_id"], "run": night["run_id"]}
-    good, this = sql.records(store, _RUNS, ids, [*ids.values()])
+    if len(runs := sql.records(store, _RUNS, ids, [*ids.values()])) < 2:  # just pruned, or found damaged
+        return None
+    good, this = runs
     then, now = _facts(good, night["last_good_commit"]), _facts(this, night["commit"])
     facts = [(key, then.get(key), now.get(key)) for key in now | then]
     then, now = _settings(good), _settings(this)
