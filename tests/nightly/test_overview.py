@@ -57,13 +57,16 @@ def test_a_job_that_stopped_running_never_looks_green(report, store):
     miss(store, 0, "never ran", "bug", "Traceback:\n  somewhere\nKeyError: 1\n")
     for age in (17, 10, 3):
         write_night(store, age, "pass", "weekly")
+    for age in (2, 3, 4, 5, 6, 9, 10):
+        write_night(store, age, "pass", "weekdays")
     write_night(store, 2, "fail", "broken")
     for minute in range(overview.NIGHTS + 1):
         miss(store, minute / 1440, "broken", "no new dump")
     page = report("--overview")
     assert list(states(page).items()) == [
         *{"never ran": "BUG", "broken": "FAIL", "crashes": "ERROR", "stale": "NO NEW DUMP"}.items(),
-        *{"silent": "OVERDUE", "healthy": "PASS", "weekly": "PASS", "retired": "STOPPED"}.items(),
+        *{"silent": "OVERDUE", "healthy": "PASS", "weekdays": "PASS", "weekly": "PASS"}.items(),
+        ("retired", "STOPPED"),
     ]
     assert (marks(page, "crashes"), marks(page, "broken")) == ("!✓", "○" * overview.NIGHTS + "✕")
     assert all(cause in page.inner_text("#attention") for cause in ("exited with 7", "KeyError: 1"))

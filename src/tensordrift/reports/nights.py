@@ -88,7 +88,7 @@ class Night:
     def facts(self) -> list[tuple[str, str]]:
         commits = [("Commit", self.commit)] if self.commit else []
         if self.outcome is Outcome.FAIL and (suspects := text.commit_range(*(self.place.get(key) for key in _RANGE))):
-            commits.append(("Suspect", suspects))
+            commits.append(("Commits", suspects))
         files = {"Report": self.report, "Log": self.log, "Overview": None} | self.links
         places = [(label, place) for label, place in files.items() if place]
         if not self.summary:

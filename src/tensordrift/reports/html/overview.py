@@ -57,7 +57,11 @@ class _Job:
         times: list[datetime] = [night["started_at"] for night in self.nights[:10]]
         gaps = [later - earlier for later, earlier in pairwise(times)]
         usual = statistics.median_low([gap.total_seconds() for gap in gaps] or [0])
-        return times[0] + max(timedelta(seconds=usual), timedelta(days=1)) + _GRACE
+        due = times[0] + max(timedelta(seconds=usual), timedelta(days=1))
+        if times[0] - times[-1] > timedelta(days=6):  # it may rest at weekends
+            while due.weekday() not in {time.weekday() for time in times}:
+                due += timedelta(days=1)
+        return due + _GRACE
 
     @property
     def state(self) -> str:
