@@ -3,6 +3,7 @@
 import os
 import shutil
 
+import numpy as np
 import pytest
 
 import tensordrift
@@ -79,3 +80,29 @@ def test_dumps_whose_times_are_blank_are_still_told_apart(site):
             os.utime(file, (0, 0))
         site.finish(folder)
         assert site.outcome()["code"] == 0
+
+
+@pytest.mark.parametrize("kind", ["gztar", "zip"])
+def test_packing_the_same_files_again_makes_no_new_dump(site, kind):
+    site.configure(site.job(target="packed/*", done=None))
+
+    def night(folder, name):
+        shutil.make_archive(site.folder / "packed" / name, kind, folder.parent, folder.name)
+        return site.outcome()["outcome"]
+
+    monday = site.dump()
+    assert [night(monday, "monday"), night(monday.rename(monday.with_name("b")), "tuesday")] == ["pass", "no new dump"]
+    for file in (wednesday := site.dump()).rglob("*"):
+        os.utime(file, (file.stat().st_mtime + 86400,) * 2)
+    assert night(wednesday, "wednesday") == "pass"
+
+
+def test_a_dump_of_one_file_is_not_new_under_another_name(site):
+    site.configure(site.job(target="*.npz", golden="trusted.npz", done="../{name}.ok"))
+    for name in ("trusted", "monday"):
+        np.savez(site.folder / name, **ARRAYS)
+    (site.folder / "monday.npz.ok").touch()
+    assert site.outcome()["code"] == 0
+    (site.folder / "monday.npz").rename(site.folder / "tuesday.npz")
+    (site.folder / "tuesday.npz.ok").touch()
+    assert site.outcome()["outcome"] == "no new dump"

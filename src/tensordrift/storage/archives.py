@@ -10,6 +10,7 @@ import re
 import shutil
 import stat
 import tarfile
+import time
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -22,9 +23,11 @@ NAME = re.compile(r"\.(?:tar|tar\.gz|tgz|zip)(?=/|\Z)", re.IGNORECASE)
 _ZIP, _GZIP = b"PK", b"\x1f\x8b"
 _STEP = 1 << 20
 _MOST_LINKS = 40  # in a row, as Linux has it
-_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError, ValueError)
+_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError, ValueError, OverflowError)
 
-_Member = tuple[int, int] | str | None  # its position and size; the path that it links to; or None for a folder
+_Member = (
+    tuple[int, int, int] | str | None
+)  # its position, size and time; the path that it links to; or None for a folder
 
 
 def is_archive(file: BinaryIO) -> bool:
@@ -75,7 +78,7 @@ def _of_tar(file: BinaryIO) -> Iterator[tuple[str, _Member]]:
             elif member.islnk():
                 yield member.name, member.linkname.lstrip("/")
             elif member.isreg() or member.isdir():
-                yield member.name, (member.offset_data, member.size) if member.isreg() else None
+                yield member.name, (member.offset_data, member.size, int(member.mtime)) if member.isreg() else None
         end = file.seek(tar.offset)
     # tarfile takes a cut, or a damaged header, for the end. The true end is zeros, and nothing else follows.
     rest = iter(lambda: file.read(_STEP), b"")
@@ -107,7 +110,7 @@ def _of_zip(file: BinaryIO, copy: BinaryIO) -> Iterator[tuple[str, _Member]]:
                 else:
                     start = copy.tell()
                     shutil.copyfileobj(content, copy, _STEP)
-                    yield name, (start, copy.tell() - start)
+                    yield name, (start, copy.tell() - start, int(time.mktime((*member.date_time, 0, 0, -1))))
 
 
 def _inner(name: str, archive: str) -> str:

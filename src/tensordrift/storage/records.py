@@ -18,6 +18,7 @@ class Place(NamedTuple):
     version: Stat  # of the holder
     start: int
     size: int
+    written: int = 0  # of a member: its own time, in seconds
 
 
 Entries = dict[str, Stat | None]  # the names in a folder; None stands for a folder

@@ -6,12 +6,14 @@ of its capture, which a copy keeps, or else its name, size and time of writing.
 
 import hashlib
 import os
-from collections.abc import Collection, Iterable, Sequence
+import zlib
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import chain
 from pathlib import Path
 
+from tensordrift import storage
 from tensordrift.errors import InputError, NoNewDumpError, UnreadableError
 from tensordrift.files import read_json_start
 from tensordrift.formats.order import words
@@ -22,11 +24,12 @@ from tensordrift.pipeline.run import Run
 from tensordrift.reports.console import counted
 from tensordrift.runtime.plans import Plan
 from tensordrift.stamps import Stamp
+from tensordrift.storage.blocks import HEAD
 from tensordrift.store import documents, listings, parquet, trends
 from tensordrift.vocabulary import Role
 
 _MARKS = "dump_marks.txt"  # in a night's folder
-_BLANK_TIMES = 12 * 366 * 86400 * 10**9  # some archives and builds set every time to 1970 or 1980
+_BLANK_SECONDS = 12 * 366 * 86400  # some archives and builds set every time to 1970 or 1980
 
 
 def check(run: Run, tonight: Tonight, rank_steps: Sequence[RankStep], plans: Sequence[Plan]) -> str:
@@ -34,8 +37,10 @@ def check(run: Run, tonight: Tonight, rank_steps: Sequence[RankStep], plans: Seq
 
     If the last night took some of them, as when one rank did not overwrite its files, the run cannot pass.
     """
-    dump, files = run.request.target, listings.listing(run.request.target)
-    marks = _marks(dump, {name: files[name] for name in _results(run, files, rank_steps, plans)})
+    dump = run.request.target
+    whole = storage.archive_of(dump) or (storage.is_file(dump) and dump)
+    files = {whole or f"{dump}/{name}": stamp for name, stamp in listings.listing(dump).items()}
+    marks = _marks(dump, _results(run, files, rank_steps, plans), files)
     text = "\n".join(sorted(set(marks.values())))
     (parquet.staged(run.scratch) / _MARKS).write_text(text)
     fingerprint = _digest(text)
@@ -51,7 +56,9 @@ def check(run: Run, tonight: Tonight, rank_steps: Sequence[RankStep], plans: Seq
         taken = set(marks.values()) if is_same else _marks_of(store, last["run_id"])
         old = [name for name, mark in marks.items() if mark in taken]
     else:  # a night of the first release has no marks
-        earlier = (name for name in marks if as_time(files[name].modified) <= last["dump_finished_at"])
+        earlier = (
+            name for name in marks if name in files and as_time(files[name].modified) <= last["dump_finished_at"]
+        )
         old = list(earlier) if last["target"] == dump else []
     if len(old) == len(marks):
         raise (InputError if tonight.job.command else NoNewDumpError)(
@@ -60,7 +67,7 @@ def check(run: Run, tonight: Tonight, rank_steps: Sequence[RankStep], plans: Seq
         )
     if old:
         run.problems.append(
-            f"{counted(len(old), 'file')} of results in {dump}, such as {old[0]}, had been there for run "
+            f"{counted(len(old), 'file')} of results, such as {old[0]}, had been there for run "
             f"{last['run_id']} already. Write the whole dump anew, or leave out with `ignore` what is not a result."
         )
     return fingerprint
@@ -73,7 +80,7 @@ def _results(run: Run, files: Collection[str], rank_steps: Sequence[RankStep], p
     manifests = [path + name for path in parts for name in ("", "/dump.json", "/capture.json")]
 
     def listed(paths: Iterable[str]) -> list[str]:
-        return sorted(name for path in paths if (name := path.removeprefix(f"{run.request.target}/")) in files)
+        return sorted(path for path in paths if path in files or (_is_member(path) and storage.is_file(path)))
 
     return listed(set(read)) or listed(manifests) or sorted(files)
 
@@ -94,22 +101,40 @@ def _may_be_given(name: str) -> bool:
     return "input" in name.lower() or words.content(words.spelled(name)) is words.Content.STATE
 
 
-def _marks(dump: str, files: dict[str, Stamp]) -> dict[str, str]:
+def _marks(dump: str, paths: Sequence[str], files: Mapping[str, Stamp]) -> dict[str, str]:
     @cache
     def capture_id(folder: str) -> object:
         with suppress(UnreadableError, AttributeError):
-            return read_json_start(os.path.join(dump, folder, "capture.json"), "ops").get("id")
+            return read_json_start(f"{folder}/capture.json", "ops").get("id")
         return None
 
-    def written(stamp: Stamp) -> tuple[object, ...]:
-        if stamp.etag:  # S3 counts whole seconds, in which two dumps may fall
+    def written(path: str) -> tuple[object, ...]:
+        if path not in files:
+            return _of_member(path) or written(next(iter(files)))
+        if (stamp := files[path]).etag:  # S3 counts whole seconds, in which two dumps may fall
             return dump, stamp.etag, stamp.modified
-        return stamp.size, stamp.modified if stamp.modified > _BLANK_TIMES else stamp.changed
+        return stamp.size, stamp.modified if stamp.modified > _BLANK_SECONDS * 10**9 else stamp.changed
 
+    root = storage.packed_folder(dump)  # what the dump itself is named does not count
     return {
-        name: _digest(ascii((name, capture_id(os.path.dirname(name)) or written(stamp))))
-        for name, stamp in files.items()
+        path: _digest(ascii((path.removeprefix(root), capture_id(os.path.dirname(path)) or written(path))))
+        for path in storage.ahead(paths, lambda path: storage.head(path) if path not in files else ())
     }
+
+
+def _is_member(path: str) -> bool:
+    source = storage.source_of(path)
+    return bool(source and source.archive(path))
+
+
+def _of_member(path: str) -> tuple[object, ...] | None:
+    """Return what tells a file in an archive from another, if it has a time. That is coarse: its start counts too."""
+    source = storage.source_of(path)
+    assert source
+    place = source.place(path)
+    return (
+        (place.size, place.written, zlib.crc32(source.read(place, 0, HEAD))) if place.written > _BLANK_SECONDS else None
+    )
 
 
 def _marks_of(store: Path, run_id: str) -> set[str]:
