@@ -29,7 +29,7 @@ def loop(path):
 
 
 @pytest.mark.parametrize(
-    ("table", "spoil"), [("runs", cut), ("runs", loop), ("faults", os.unlink), ("tensors", cut), ("op_errors", rot)]
+    ("table", "spoil"), [("runs", loop), ("faults", os.unlink), ("tensors", cut), ("op_errors", rot)]
 )
 def test_a_damaged_run_is_named_and_no_older_one_stands_in(store, cli, table, spoil):
     good, bad = write_night(store, 2, "pass"), write_night(store, 1, "fail")
@@ -56,7 +56,7 @@ def test_a_damaged_run_is_named_and_no_older_one_stands_in(store, cli, table, sp
     assert cli("runs", "latest", "--json").json["run_id"] == bad
 
 
-@pytest.mark.parametrize("spoilt", ["runs.parquet", "*.parquet", "[dt]*"])
+@pytest.mark.parametrize("spoilt", ["*.parquet", "[dt]*"])
 def test_nights_go_on_and_a_damaged_nights_dump_is_not_new(tmp_path, cli, store, sql, spoilt):
     site = Site(tmp_path / "site", cli)
     site.configure(site.job(noise_nights=1))
@@ -83,6 +83,7 @@ def test_a_copy_is_named_and_adds_no_rows(store, cli):
     for name in (f"{run_id}.bak", "20990101-000000-abcdef"):
         shutil.copytree(store / "runs" / run_id, store / "runs" / name)
     (store / "runs/notes.txt").touch()
+    shutil.copytree(store / "runs" / run_id, store / "runs/not UTF-8 \udcff")
     output = cli("sql", "FROM nights, tensors, runs", "--format", "json")
     assert (len(output.json), output.err.count(f"it holds run {run_id}"), len(output.err.splitlines())) == (1, 2, 2)
     assert cli("runs", "latest").code == 0

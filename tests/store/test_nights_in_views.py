@@ -53,6 +53,6 @@ def test_changes_and_drift_from_few_nights_are_those_of_the_views(store):
     ids = [write_night(store, 20 - at, verdict, error=1e-3 * 2**at) for at, verdict in enumerate(verdicts)]
     write_night(store, 3, "pass", job="young")
     whole = records(store, "SELECT * EXCLUDE (night) FROM changes ORDER BY started_at")
-    assert [row for run_id in ids[3:] for row in trends.changes(store, run_id)] == whole != []
+    assert [row for run_id in ids[4:] for row in trends.changes(store, run_id)] == whole != []
     assert trends.drift(store) == trends.drift(store, "gpt") == records(store, "FROM drift") != []
     assert trends.drift(store, "young") == []

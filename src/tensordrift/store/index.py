@@ -9,7 +9,6 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from heapq import nlargest
 from io import BytesIO
 from pathlib import Path
 
@@ -39,13 +38,21 @@ class Index:
         return dict(zip(self.rows["folder"].to_pylist(), self.rows["stamps"].to_pylist(), strict=True))
 
     @cached_property
+    def folders(self) -> set[str]:
+        return set(self.stamps)
+
+    @cached_property
+    def newest(self) -> list[str]:
+        return sorted(self.stamps)[-_NEWEST:]
+
+    @cached_property
     def damaged(self) -> dict[str, Entry]:
         """The entries that the views leave out, with what could still be read of them."""
         return {entry["folder"]: entry for entry in self.rows.filter(self.rows["flaw"].is_valid()).to_pylist()}
 
     @cached_property
     def run_ids(self) -> set[str]:
-        return self.stamps.keys() - self.damaged.keys()
+        return self.folders - self.damaged.keys()
 
     @cached_property
     def sound(self) -> pa.Table:
@@ -69,9 +76,9 @@ def current(store: Path, checked: Collection[str] | None = (), doubted: Collecti
     """
     with _updating:
         names, known = published.names(store), _latest.get(store) or _load(store)
-        new = names - known.stamps.keys()
-        wanted = names if checked is None else {*new, *nlargest(_NEWEST, names), *known.damaged, *checked, *doubted}
-        return _updated(store, known, wanted & names, known.stamps.keys() - names, doubted)
+        differing = names ^ known.folders
+        wanted = names if checked is None else {*differing, *known.newest, *known.damaged, *checked, *doubted}
+        return _updated(store, known, wanted & names, differing - names, doubted)
 
 
 def of_runs(store: Path, run_ids: Collection[str]) -> Index:
@@ -87,7 +94,7 @@ def _updated(store: Path, known: Index, folders: set[str], gone: set[str], doubt
         return folder, entries.examine(store, folder, listed.get(folder), known.stamps.get(folder), folder in doubted)
 
     changed = {folder: entry for folder, entry in documents.at_once(store, examine, sorted(folders)) if entry != {}}
-    outdated, fresh = gone | (changed.keys() & known.stamps), [entry for entry in changed.values() if entry]
+    outdated, fresh = gone | (changed.keys() & known.folders), [entry for entry in changed.values() if entry]
     index = known
     if outdated or fresh:
         kept = known.rows.filter(pc.invert(_among(known.rows, outdated))) if outdated else known.rows

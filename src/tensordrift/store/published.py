@@ -45,7 +45,7 @@ def names(store: Path) -> set[str]:
         raise InputError(f"Cannot read {where}/runs: {error.strerror}. Check the store and its permissions.") from error
     if found is None or (not found and mirrors.origin(store)):
         raise InputError(f"There is no store at {where}. Run `tensordrift compare` first, or name one with --store.")
-    return {name for name in found if name[0] != "."}
+    return {name for name in found if name[0] != "." and name.isprintable()}
 
 
 def files(store: Path, run_id: str) -> Files:

@@ -7,7 +7,7 @@ from typing import Any
 from tensordrift.store import entries, index, sql
 
 _OF_TAKEN = ("run_id", "started_at", "verdict", "target", "dump_finished_at", "tensors_fingerprint")
-_TAKEN = f"SELECT {', '.join(_OF_TAKEN)} FROM nights JOIN night_inputs USING (run_id) WHERE job = ?"
+_TAKEN = f"SELECT {', '.join(_OF_TAKEN)} FROM runs JOIN night_inputs USING (run_id) WHERE name = ?"
 _EPISODE = """
 SELECT earlier.run_id FROM nights this JOIN nights earlier USING (job, episode)
 WHERE this.run_id = ? AND earlier.night <= this.night AND earlier.since IS NOT NULL
@@ -30,7 +30,7 @@ def dumps_taken(store: Path, job: str, suite_golden: str) -> list[dict[str, Any]
     job or another come last.
     """
     nights, doubtful = sql.records(store, _TAKEN, [job]), []
-    for entry in index.current(store).damaged.values():
+    for entry in index.of_runs(store, ()).damaged.values():
         run, inputs = entry["runs"] or {}, entry["night_inputs"] or {}
         known = run | inputs | {"run_id": entry["folder"], "verdict": "damaged"}
         night = {name: known.get(name) for name in _OF_TAKEN}
