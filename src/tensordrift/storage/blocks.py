@@ -31,7 +31,7 @@ class Blocks:
         pieces, numbers = [], _numbers(start, count)
         for number in numbers:
             block, first = self._block(url, version, number), _start(number)
-            if (url, number) not in self._streaks:
+            if version.size > HEAD and (url, number) not in self._streaks:
                 self._read_ahead(url, version, number, numbers.stop)
             pieces.append(memoryview(self._result(block, url, number))[max(start - first, 0) : start + count - first])
         return b"".join(pieces)

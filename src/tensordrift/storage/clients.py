@@ -1,9 +1,9 @@
-"""A bucket's client. boto3 finds the credentials and the profile, and obstore makes the requests."""
+"""A bucket's client. botocore finds the credentials and the profile, and obstore makes the requests."""
 
 import os
 import threading
-from datetime import timedelta
-from functools import lru_cache
+from datetime import UTC, datetime, timedelta
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from obstore.store import S3Store
 
 _ATTEMPTS = 8
+_CLIENTS: dict[object, "S3Store"] = {}
 _MAKING = threading.Lock()
 _VARIABLES = [
     f"AWS_{name}"
@@ -22,17 +23,16 @@ _VARIABLES = [
 
 def client(bucket: str) -> "S3Store":
     """Return the client for the account and the endpoint that the environment names now."""
-    with _MAKING:
-        return _client(bucket, tuple(map(os.environ.get, _VARIABLES)))
+    if (key := (bucket, *map(os.environ.get, _VARIABLES))) not in _CLIENTS:
+        with _MAKING:
+            _CLIENTS[key] = _CLIENTS.get(key) or _client(bucket)
+    return _CLIENTS[key]
 
 
-@lru_cache(16)
-def _client(bucket: str, _variables: tuple[str | None, ...]) -> "S3Store":
+def _client(bucket: str) -> "S3Store":
     try:
-        import boto3
         import botocore.session
         from botocore.exceptions import BotoCoreError
-        from obstore.auth.boto3 import Boto3CredentialProvider
         from obstore.store import S3Store
     except ImportError as error:
         raise InputError(
@@ -47,14 +47,12 @@ def _client(bucket: str, _variables: tuple[str | None, ...]) -> "S3Store":
                 raise ValueError(f"the endpoint {endpoint} must begin with http:// or https://")
             options["endpoint"] = endpoint
         if given.get("AWS_SKIP_SIGNATURE", "").lower() not in ("true", "1"):
-            if session.get_credentials() is None:
+            if (credentials := session.get_credentials()) is None:
                 raise InputError(
                     f"There are no credentials for s3://{bucket}. Set AWS_PROFILE, or AWS_ACCESS_KEY_ID and "
                     "AWS_SECRET_ACCESS_KEY; or AWS_SKIP_SIGNATURE=true if the bucket is public."
                 )
-            # boto3 renews credentials at least ten minutes before they expire.
-            signer = boto3.Session(botocore_session=session)
-            options["credential_provider"] = Boto3CredentialProvider(signer, ttl=timedelta(minutes=10))
+            options["credential_provider"] = partial(_keys, credentials)
         http: Any = {"allow_http": True, "read_timeout": "30s", "timeout": "1h"}
         if bundle := setting("ca_bundle"):
             http["root_certificate"] = Path(bundle).read_bytes()
@@ -69,3 +67,14 @@ def _client(bucket: str, _variables: tuple[str | None, ...]) -> "S3Store":
         )
     except (BotoCoreError, OSError, ValueError) as error:
         raise InputError(f"Cannot use s3://{bucket}: {error}. Check the AWS_* variables and ~/.aws/config.") from error
+
+
+def _keys(credentials: Any) -> dict[str, Any]:
+    """Return the keys of the moment. botocore renews them at least ten minutes before they expire."""
+    keys, until = credentials.get_frozen_credentials(), datetime.now(UTC) + timedelta(minutes=10)
+    return {
+        "access_key_id": keys.access_key,
+        "secret_access_key": keys.secret_key,
+        "token": keys.token,
+        "expires_at": until,
+    }

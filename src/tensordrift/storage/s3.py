@@ -83,12 +83,14 @@ def _stat(found: "ObjectMeta") -> Stat:
 def _request(url: str) -> Iterator[tuple["S3Store", str]]:
     bucket, _, key = url.removeprefix(SCHEME).partition("/")
     store = client(bucket)
-    from obstore.exceptions import BaseError
-
     try:
         yield store, key
-    except (BaseError, FileNotFoundError, ValueError) as error:
-        raise _translated(error, url, bucket) from error
+    except Exception as error:
+        from obstore.exceptions import BaseError
+
+        if isinstance(error, BaseError | FileNotFoundError | ValueError):
+            raise _translated(error, url, bucket) from error
+        raise
 
 
 def _translated(error: Exception, url: str, bucket: str) -> Exception:

@@ -26,7 +26,7 @@ T = TypeVar("T")
 class Sources:
     def __init__(self, scratch: Path | None = None, folders: Sequence[str] = (), packed: Sequence[str] = ()) -> None:
         self._scratch, self._folders, self._packed = scratch, tuple(folders), tuple(packed)
-        self._roots = [f"{root}/" for root in (*packed, *folders)]  # an archive may lie in one of the folders
+        self._roots = (*packed, *folders)  # an archive may lie in one of the folders
         self._known: dict[str, Any] = {}
         self._lock = threading.RLock()
         self.blocks = Blocks()
@@ -36,8 +36,10 @@ class Sources:
 
     def root(self, path: str) -> str | None:
         """Return the folder in S3 or the archive that a path lies in, or is."""
-        inside = f"{path}/"
-        return next((root[:-1] for root in self._roots if inside.startswith(root)), None)
+        for root in self._roots:
+            if path.startswith(root) and path[len(root) : len(root) + 1] in "/":
+                return root
+        return None
 
     def archive(self, path: str) -> str | None:
         return root if (root := self.root(path)) in self._packed else None
@@ -48,7 +50,7 @@ class Sources:
             return None
         if root in self._packed:
             return self._unpacked(root)[0]
-        return tree if (tree := self._once(f"tree {root}", partial(_list, root)))[root] else None
+        return tree if (tree := self._once(_list, root))[root] else None
 
     def packed_folder(self, archive: str) -> str:
         return self._unpacked(archive)[1]
@@ -80,11 +82,11 @@ class Sources:
         return as_file(partial(self.read, place), place.size)
 
     def _whole(self, path: str) -> Place:
-        version = self._once(f"stat {path}", partial(stat, path))
+        version = self._once(stat, path)
         return Place(path, version, 0, version.size)
 
     def _unpacked(self, archive: str) -> tuple[Tree, str]:
-        return self._once(f"archive {archive}", partial(self._unpack, archive))
+        return self._once(self._unpack, archive)
 
     def _unpack(self, archive: str) -> tuple[Tree, str]:
         whole = self._whole(archive)
@@ -95,11 +97,12 @@ class Sources:
         members.pop(".", None)
         return tree_of(archive, members), f"{archive}/{top}" if top else archive
 
-    def _once(self, key: str, find: Callable[[], T]) -> T:
-        if key not in self._known:
+    def _once(self, find: Callable[[str], T], path: str) -> T:
+        """Return `find(path)`, as it was when the run first asked."""
+        if (key := f"{find.__name__} {path}") not in self._known:
             with self._lock:
                 if key not in self._known:
-                    self._known[key] = _shared(self._file(key), find) if self._scratch else find()
+                    self._known[key] = _shared(self._file(key), partial(find, path)) if self._scratch else find(path)
         known: T = self._known[key]
         return known
 

@@ -1,8 +1,7 @@
 """The bytes that a job is about to read, so that they can be requested ahead of it."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import fields, is_dataclass
-from functools import partial
+from types import NoneType
 
 from tensordrift.storage.records import Extent
 from tensordrift.tensors import dtypes
@@ -21,18 +20,17 @@ def extents(held: object) -> Iterator[Extent]:
     elif isinstance(held, FileRegion):
         yield held.path, held.start, held.size
     elif isinstance(held, Deferred):
-        yield from list(extents(held.open)) or [(held.path, 0, held.nbytes + _HEADERS)]
+        inner = [each for each in getattr(held.open, "args", ()) if isinstance(each, FileRegion)]
+        yield from extents(inner) if inner else [(held.path, 0, held.nbytes + _HEADERS)]
     else:
-        for inner in _parts(held):
-            if not isinstance(inner, str | int | None):
-                yield from extents(inner)
+        for part in _parts(held):
+            if not isinstance(part, (str, int, NoneType)):
+                yield from extents(part)
 
 
 def _parts(held: object) -> Iterable[object]:
     if isinstance(held, tuple | list):
         return held
-    if isinstance(held, partial):
-        return held.args
     if isinstance(held, Mapping):
         return held.values()
-    return [getattr(held, field.name) for field in fields(held)] if is_dataclass(held) else ()
+    return [getattr(held, name) for name in getattr(held, "__dataclass_fields__", ())]
