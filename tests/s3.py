@@ -85,8 +85,8 @@ class Server:
         self.environment = NO_ACCOUNT | {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test"}
         self.environment["AWS_MAX_ATTEMPTS"] = "3"
 
-    def new_bucket(self):
-        bucket = Bucket(f"test-{secrets.token_hex(4)}", self._backend)
+    def new_bucket(self, name=None):
+        bucket = Bucket(name or f"test-{secrets.token_hex(4)}", self._backend)
         self._backend.create_bucket(bucket.name, "us-east-1")
         self._buckets[bucket.name] = bucket
         return bucket

@@ -1,6 +1,7 @@
 """The files that each page's commands name. A function has its page's name, and writes into the current folder."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -84,3 +85,10 @@ def shards(here):
 def gguf(here):
     (here / "model.gguf").symlink_to(SAMPLES / "gguf/llama-Q4_K_M.gguf")
     (here / "hf_folder").symlink_to(SAMPLES / "gguf/llama")
+
+
+def storage(here):
+    for folder in ("bucket/golden", "bucket/tonight", "tonight"):
+        write_npy(here / folder, {"logits": normal(6, 11)})
+    shutil.make_archive(here / "tonight", "gztar", here, "tonight")
+    shutil.make_archive(here / "bucket/old", "zip", here / "bucket", "golden")

@@ -69,8 +69,11 @@ def shell(cli, in_process):
 
 
 @each_page
-def test_a_pages_commands_run_and_print_what_it_shows(page, here, shell, sql):
+def test_a_pages_commands_run_and_print_what_it_shows(page, here, shell, sql, request):
     getattr(stages, page.stem, lambda _: None)(here)
+    if page.stem == "storage":
+        request.getfixturevalue("s3")
+        request.getfixturevalue("_shared_s3").new_bucket("dumps").upload(here / "bucket", "llama")
     if page.stem == "shards":
         (here / "shards.yaml").write_text(blocks(page, "yaml")[0])
     printed, before = "", None

@@ -170,10 +170,18 @@ def test_the_other_commands_read_a_bucket_and_an_archive_in_it(s3, tmp_path, cli
         assert word in (tmp_path / "npy/manifest.csv").read_text()
 
 
-def test_workers_under_prefect_read_a_bucket_and_an_archive(s3, sides, tmp_path, server):
+def test_worker_processes_read_a_bucket_and_an_archive(s3, sides, tmp_path):
     archive = shutil.make_archive(tmp_path / "golden", "gztar", sides[1])
-    done = command("compare", sides[0], archive, "--json")
+    done = command("compare", sides[0], archive, "--json", "--direct")
     assert json.loads(done.stdout)["counts"] == {"identical": len(ARRAYS)}, done.stderr
+
+
+def test_a_failure_while_pairing_by_values_is_not_taken_for_zeros(s3, tmp_path, compare):
+    golden = write_safetensors(tmp_path / "g.safetensors", {"a": normal(200, 200), "b": normal(200, 200, seed=1)})
+    target = s3.upload(golden, "t.safetensors")
+    s3.before = lambda request: request.range == "bytes=0-65535" and s3.fail(503, method="GET", times=3)
+    with pytest.raises(InputError, match="SlowDown"):
+        compare(target, golden, mapping="auto")
 
 
 def test_a_missing_key_is_named(s3, sides, compare):

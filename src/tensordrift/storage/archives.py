@@ -71,6 +71,8 @@ def top_folder(found: dict[str, Place | None]) -> str | None:
 def _of_tar(file: BinaryIO) -> Iterator[tuple[str, _Member]]:
     with tarfile.open(fileobj=file, mode="r:") as tar:
         for member in tar:
+            if member.size < 0:  # tarfile would go round for ever
+                raise tarfile.ReadError(f"{member.name} has a negative size")
             if member.issparse():
                 raise RuntimeError(f"{member.name} is a sparse file")
             if member.issym():

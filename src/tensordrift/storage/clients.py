@@ -32,7 +32,7 @@ def client(bucket: str) -> "S3Store":
 def _client(bucket: str) -> "S3Store":
     try:
         import botocore.session
-        from botocore.exceptions import BotoCoreError
+        from botocore.exceptions import BotoCoreError, ClientError
         from obstore.store import S3Store
     except ImportError as error:
         raise InputError(
@@ -52,6 +52,7 @@ def _client(bucket: str) -> "S3Store":
                     f"There are no credentials for s3://{bucket}. Set AWS_PROFILE, or AWS_ACCESS_KEY_ID and "
                     "AWS_SECRET_ACCESS_KEY; or AWS_SKIP_SIGNATURE=true if the bucket is public."
                 )
+            credentials.get_frozen_credentials()  # a login that has expired is reported here, and not by each request
             options["credential_provider"] = partial(_keys, credentials)
         http: Any = {"allow_http": True, "read_timeout": "30s", "timeout": "1h"}
         if bundle := setting("ca_bundle"):
@@ -65,7 +66,7 @@ def _client(bucket: str) -> "S3Store":
             },
             **options,
         )
-    except (BotoCoreError, OSError, ValueError) as error:
+    except (BotoCoreError, ClientError, OSError, ValueError) as error:
         raise InputError(f"Cannot use s3://{bucket}: {error}. Check the AWS_* variables and ~/.aws/config.") from error
 
 

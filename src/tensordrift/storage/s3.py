@@ -109,5 +109,7 @@ def _translated(error: Exception, url: str, bucket: str) -> Exception:
         return PermissionError(errno.EACCES, f"S3 denies access ({code}). Check the credentials", url)
     if "incorrectly configured region" in text or "AuthorizationHeaderMalformed" in code:
         return InputError(f"The bucket of {url} lies in another region. Set AWS_REGION to it.")
+    if "error sending request" in text:
+        return OSError(errno.EIO, "S3 does not answer. Check the network, AWS_ENDPOINT_URL and AWS_CA_BUNDLE", url)
     cause = f"S3 answers {code}" if code else f"the request failed ({text.rpartition(' - ')[2].strip()})"
     return OSError(errno.EIO, cause, url)

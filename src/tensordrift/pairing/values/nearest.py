@@ -9,11 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensordrift import storage
 from tensordrift.pairing.values.families import skeleton
 from tensordrift.pairing.values.forms import PLAIN, SUM, Form, forms_of, go_together
 from tensordrift.pairing.values.sketches import SAMPLES, End, Sketches, clipped
 from tensordrift.tensors import dtypes
 from tensordrift.tensors.boxes import Shape
+from tensordrift.tensors.extents import extents
 from tensordrift.tensors.views import Array
 
 EXACT = 1e-6  # a distance that is as good as none
@@ -71,7 +73,8 @@ class _Forms:
         for name, form in (each for each in matched if each.form not in (PLAIN, SUM)):
             parts = range(len(form.numbers)) if form.kind == "split" else [form.part]
             served[self._own.sightings[name].view.shape] |= dict.fromkeys(form._replace(part=part) for part in parts)
-        return [end for each in self._firsts for end in self._ends(each.name, [*served[each.view.shape]])]
+        firsts = storage.ahead(self._firsts, lambda each: extents(each.view))
+        return [end for each in firsts for end in self._ends(each.name, [*served[each.view.shape]])]
 
     def _ends(self, name: str, forms: list[Form]) -> list[End]:
         ends = [End(name, form) for form in (PLAIN, *forms, SUM)]

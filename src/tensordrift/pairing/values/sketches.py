@@ -108,7 +108,7 @@ def _sampled(view: View, positions: Array, finds_peak: bool) -> tuple[Array, flo
                     if finds_peak:
                         wide = values.astype(np.float32, copy=False)
                         peak = max(peak, float(np.abs(_unmasked(np.array([wide.min(), wide.max()]))).max()))
-    except (UnreadableError, OSError):
+    except UnreadableError:
         return np.zeros_like(found), 0
     return _unmasked(found), peak
 

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tensordrift import storage
 from tensordrift.diagnosis.arrays import Flags, Indices
 from tensordrift.diagnosis.rows import Rows
 from tensordrift.errors import UnreadableError, WorkerLostError
@@ -23,6 +24,7 @@ from tensordrift.recomputing.jobs import OpJob
 from tensordrift.recomputing.quantised import added_error
 from tensordrift.runtime.plans import Plan
 from tensordrift.store import arrow, schema
+from tensordrift.tensors.extents import extents
 
 _ROUNDED = 0.75  # round-offs: one rounding gives 0.42
 _PER_CALL = 1 << 25  # elements that one call of a worker is given
@@ -126,7 +128,9 @@ def _look(run: Run, plans: Sequence[Plan], rows: Rows, where: Indices, function:
 
 def _look_in_worker(plan: Plan, asked: Mapping[int, int], function: Callable[[Any], Any]) -> _Found:
     found, seqs = {}, plan.sizes()["row"]
-    for seq, job in zip(seqs[np.isin(seqs, list(asked))].tolist(), plan.jobs(list(asked)), strict=True):
+    for seq, job in zip(
+        seqs[np.isin(seqs, list(asked))].tolist(), storage.ahead(plan.jobs(list(asked)), extents), strict=True
+    ):
         with suppress(UnreadableError, OSError):
             if columns := function(job):
                 found[asked[seq]] = columns
