@@ -177,8 +177,12 @@ def test_worker_processes_read_a_bucket_and_an_archive(s3, sides, tmp_path):
 
 
 def test_a_failure_while_pairing_by_values_is_not_taken_for_zeros(s3, tmp_path, compare):
-    golden = write_safetensors(tmp_path / "g.safetensors", {"a": normal(200, 200), "b": normal(200, 200, seed=1)})
-    target = s3.upload(golden, "t.safetensors")
+    arrays = normal(200, 200), normal(200, 200, seed=1)
+    target, golden = (
+        write_safetensors(tmp_path / f"{names}.safetensors", dict(zip(names, arrays, strict=True)))
+        for names in ("ab", "xy")
+    )
+    target = s3.upload(target, "t.safetensors")
     s3.before = lambda request: request.range == "bytes=0-65535" and s3.fail(503, method="GET", times=3)
     with pytest.raises(InputError, match="SlowDown"):
         compare(target, golden, mapping="auto")
