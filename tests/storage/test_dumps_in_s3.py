@@ -230,3 +230,19 @@ def test_a_capture_is_not_written_to_a_url(tmp_path, monkeypatch):
         with pytest.raises(ValueError, match="is a URL"), begin("s3://bucket/x"):
             pass
     assert not list(tmp_path.iterdir())
+
+
+def test_a_baseline_in_an_archive_in_s3_is_held_to_its_content(s3, sides, tmp_path, cli, sql):
+    def dump(key, folder):
+        s3.upload(shutil.make_archive(tmp_path / "dump", "zip", folder), f"nights/{key}")
+
+    job = {"name": "job", "target": f"{s3.url}/nights/*", "golden": sides[0], "settings": IN_PROCESS}
+    (suite := tmp_path / "suite.yaml").write_text(json.dumps({"jobs": [job]}))
+    dump("1.zip", sides[1])
+    assert cli("nightly", suite, "--direct").code == 0
+    assert cli("baseline", "accept", sql("FROM runs")[0]["run_id"], "--why", "a new kernel").code == 0
+    dump("1.zip", write_npy(tmp_path / "other", ARRAYS | {"x3": ARRAYS["x4"]}))
+    dump("2.zip", sides[1])
+    output = cli("nightly", suite, "--direct")
+    assert output.code != 0
+    assert "has changed in" in output.out + output.err
