@@ -54,8 +54,8 @@ def open_flow_run(request: Request) -> Iterator[Run]:
 
 def _without_foreseen_tracebacks(record: logging.LogRecord) -> bool:
     """Return True, so that the line is logged. Bad input has a message for users, which a traceback would bury."""
-    if record.exc_info and isinstance(record.exc_info[1], InputError | NoNewDumpError):
-        record.msg, record.args, record.exc_info = "%s", (record.exc_info[1],), None
+    if record.exc_info and isinstance(error := record.exc_info[1], InputError | NoNewDumpError | KeyboardInterrupt):
+        record.msg, record.args, record.exc_info = "%s", (str(error) or "Interrupted.",), None
     return True
 
 

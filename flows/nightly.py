@@ -10,7 +10,9 @@ from pathlib import Path
 
 import httpx
 from prefect.logging import get_run_logger
+from prefect.runtime import deployment
 
+from tensordrift.errors import InputError
 from tensordrift.flows.declaring import flow, open_flow_run
 from tensordrift.flows.server import home
 from tensordrift.flows.server.outages import outlasting
@@ -36,9 +38,17 @@ def nightly(
     """Run the jobs of a suite. Paths must be absolute, as for the compare flow."""
     require_absolute(suite=suite, store=store)
     show_name(f"{Path(suite).stem} {datetime.now(UTC):%Y-%m-%d %H:%M}", {})
-    loaded = Suite(suite)
-    names = [chosen.name for chosen in loaded.chosen(jobs)]
-    nights = each(lambda name: _night(suite, name, store, again, dask), names, loaded.parallel)
+    try:
+        loaded = Suite(suite)
+    except InputError as error:
+        if not (deployment.id and home.last_good_suite(suite).exists()):
+            raise
+        nights = _of_broken_suite(suite, store, jobs, error)
+    else:
+        if deployment.id:
+            home.keep_suite(suite)
+        names = [chosen.name for chosen in loaded.chosen(jobs)]
+        nights = each(lambda name: _night(loaded, name, store, again, dask), names, loaded.parallel)
     tasks.show_nights(nights)
     return nights
 
@@ -46,7 +56,7 @@ def nightly(
 @flow("job", run_name="{name}")
 def job(suite: str, name: str, store: str, again: bool, dask: str | None) -> Night:
     """Make or find a job's dump, compare it with its golden, write the report, and tell people what has changed."""
-    tonight = _tonight(suite, name, store, again, dask)
+    tonight = _tonight(Suite(suite), name, store, again, dask)
     show_name(name, tonight.job.labels)
     with ExitStack() as turn:
         try:
@@ -87,17 +97,27 @@ def run_request(suite: str, store: str, jobs: list[str] | None, again: bool, das
         return nights
 
 
-def _night(suite: str, name: str, store: str, again: bool, dask: str | None) -> Night:
+def _night(suite: Suite, name: str, store: str, again: bool, dask: str | None) -> Night:
     """Return the night of a job's subflow. If the server is gone before that can begin, the job runs without it."""
     try:
-        return outlasting(job, suite, name, store, again, dask)
+        return outlasting(job, str(suite.path), name, store, again, dask)
     except httpx.HTTPError as error:
         if not is_outage(error):
             raise
     return run_job(_tonight(suite, name, store, again, dask))
 
 
-def _tonight(suite: str, name: str, store: str, again: bool, dask: str | None) -> Tonight:
-    tonight = Tonight(Suite(suite), name, folders.locate(store), again, dask)
+def _of_broken_suite(suite: str, store: str, jobs: list[str] | None, error: InputError) -> list[Night]:
+    """Return an error for each job that the suite last had. They are recorded, and people are told."""
+    last, nights = Suite(home.last_good_suite(suite)), []
+    for chosen in last.chosen(jobs):
+        tonight = _tonight(last, chosen.name, store)
+        nights.append(night := tasks.report(tonight, night_of_error(tonight, error)))
+        tasks.notify(tonight, night)
+    return nights
+
+
+def _tonight(suite: Suite, name: str, store: str, again: bool = False, dask: str | None = None) -> Tonight:
+    tonight = Tonight(suite, name, folders.locate(store), again, dask)
     tonight.reports_url = tonight.reports_url or home.served_url(documents.location(tonight.store))
     return tonight

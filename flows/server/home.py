@@ -3,8 +3,9 @@
 import hashlib
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from tensordrift.errors import InputError
@@ -46,9 +47,23 @@ def served_url(store: str | None = None) -> str | None:
     return path.read_text().strip() if is_locked(path) else None
 
 
+def last_good_suite(suite: str) -> Path:
+    """Return where a scheduled suite's copy is kept, for when the suite breaks. It may hold secrets."""
+    return folder() / f"tensordrift-suite-{_digest(suite)}.yaml"
+
+
+def keep_suite(suite: str) -> None:
+    with suppress(OSError):
+        (copy := last_good_suite(suite)).touch(0o600)
+        shutil.copyfile(suite, copy)
+
+
 def _announcement(store: str | None) -> Path:
-    name = f"reports-{hashlib.sha256(os.fsencode(store)).hexdigest()[:16]}" if store else "server"
-    return folder() / f"tensordrift-{name}.url"
+    return folder() / (f"tensordrift-reports-{_digest(store)}.url" if store else "tensordrift-server.url")
+
+
+def _digest(path: str) -> str:
+    return hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
 
 
 @contextmanager

@@ -23,6 +23,7 @@ def serve_suite(parameters: dict[str, Any], cron: str, timezone: str, host: str,
     """Serve the flows until stopped. Stopping pauses the schedule, so that no nights pile up meanwhile."""
     store, password = parameters["store"], home.folder() / home.PASSWORD
     with lasting_server(host, port, store) as is_ours, _reports(host, port, store, is_ours) as reports:
+        home.keep_suite(parameters["suite"])
         from prefect import serve
         from prefect.settings import get_current_settings
 

@@ -154,3 +154,9 @@ def test_bisect_skips_what_it_cannot_judge_and_stops_at_a_bad_suite(site):
     site.configure(commanded(site, "false"), site.job("plain"))
     codes = [site.run("--bisect", *flags).code for flags in (["--job", "gpt"], ["--job", "plain"], [], ["--job", "x"])]
     assert codes == [125, 128, 128, 128]
+
+
+def test_a_command_may_write_an_archive(site):
+    site.configure(commanded(site, 'touch golden/*/*; tar czf "$TENSORDRIFT_DUMP" golden', target="packed/*.tar.gz"))
+    assert [site.outcome()["code"], site.run("--bisect").code] == [0, 0]
+    assert [path.is_file() for path in (site.folder / "packed").iterdir()] == [True]

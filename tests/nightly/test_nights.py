@@ -189,3 +189,25 @@ def test_a_mangled_suite_is_read_or_explained(site):
 def test_the_repositorys_suite_finds_the_samples_fault(cli):
     output = cli("nightly", Path(__file__).parents[2] / "conf/nightly.yaml", "--direct", "--json")
     assert (output.code, output.json["jobs"][0]["change"]) == (1, "new")
+
+
+def test_again_never_holds_an_older_dump_against_the_baseline(site, cli):
+    site.night(), site.night(BAD)
+    assert cli("baseline", "accept", "gpt", "--why", "intended").code == 0
+    for night in site.outcome(), site.outcome("--again"):
+        assert (night["outcome"], "is the baseline itself" in night["message"]) == ("no new dump", True)
+
+
+def test_a_target_that_can_never_match_is_explained(site, inbox):
+    (site.folder / "1.tar").write_bytes(b"")
+    targets = {"$HOME/*": "Variables are not", "nowhere/*": "There is no folder", "golden": "other than the golden"}
+    targets["*.tar"] = "must lie beside it"
+    site.configure(*(site.job(f"job{at}", target=target) for at, target in enumerate(targets)))
+    messages = [job["message"] for job in site.run("--json").json["jobs"]]
+    assert [words in message for words, message in zip(targets.values(), messages, strict=True)] == [True] * 4
+
+
+def test_a_variable_of_an_address_is_missed_before_a_failure_needs_it(site):
+    site.configure(notify="${NOT_SET}")
+    night = site.night()
+    assert (night["code"], "NOT_SET" in night["warnings"]) == (0, True)

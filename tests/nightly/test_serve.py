@@ -90,6 +90,10 @@ def test_scheduled_nights_take_a_repository_from_good_to_bad(site, s3, sql, inbo
         [run] = sql("SELECT flow_run_id FROM runs WHERE name = 'by-hand'")
         assert server.get(f"/flow_runs/{run['flow_run_id']}")["state_type"] == "COMPLETED"
 
+        site.suite.write_text("jobs: [")
+        until(lambda: inbox.messages[-1]["title"] == "tensordrift: gpt cannot run", 240)
+        assert "suite.yaml" in web.get("/reports/").text
+
         process.send_signal(signal.SIGTERM)
         process.wait(60)
         assert not server.answers()

@@ -8,7 +8,7 @@ import os
 import re
 from contextlib import suppress
 
-from tensordrift.storage import s3, sources
+from tensordrift.storage import archives, s3, sources
 from tensordrift.storage.records import Stat, missing
 from tensordrift.storage.runs import ahead, archive_of, as_now, carried, head, is_remote, reading, source_of
 from tensordrift.storage.trees import Tree
@@ -54,6 +54,10 @@ def entries(folder: str) -> dict[str, bool]:
     if listed is None:
         raise missing(folder)
     return {name: entry is None for name, entry in listed.items()}
+
+
+def is_archive_name(path: str) -> bool:
+    return any(found.end() == len(path) for found in archives.NAME.finditer(path))
 
 
 def packed_folder(path: str) -> str:

@@ -25,9 +25,8 @@ _STEP = 1 << 20
 _MOST_LINKS = 40  # in a row, as Linux has it
 _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError, ValueError, OverflowError)
 
-_Member = (
-    tuple[int, int, int] | str | None
-)  # its position, size and time; the path that it links to; or None for a folder
+# Its position, size and time; the path that it links to; or None for a folder.
+_Member = tuple[int, int, int] | str | None
 
 
 def is_archive(file: BinaryIO) -> bool:

@@ -1,7 +1,9 @@
 """One step of `git bisect run`: a job's command and comparison, which leave the job's history as it is."""
 
+import os
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 from tensordrift import storage
 from tensordrift.errors import InputError
@@ -27,7 +29,16 @@ def try_commit(tonight: Tonight) -> Night:
     except Exception as error:
         return night_of_error(tonight, error)
     finally:
-        if tonight.dump and storage.is_remote(tonight.dump):
-            s3.delete(tonight.dump, s3.below(tonight.dump))
-        elif tonight.dump:
-            shutil.rmtree(tonight.dump, ignore_errors=True)
+        if tonight.dump:
+            _remove(tonight.dump)
+
+
+def _remove(dump: str) -> None:
+    """Remove a folder or an archive that the command has written."""
+    if storage.is_remote(dump):
+        folder, name = os.path.split(dump)
+        s3.delete(folder, [name, *(f"{name}/{inner}" for inner in s3.below(dump))])
+    elif os.path.isdir(dump):
+        shutil.rmtree(dump, ignore_errors=True)
+    else:
+        Path(dump).unlink(missing_ok=True)

@@ -33,9 +33,9 @@ def newest(pattern: str, marker: str | None, goldens: Collection[str]) -> Found:
         times = {path: time for path, time in zip(matches, marked, strict=True) if time}
     latest = max(times.values(), default=0)
     waiting = [path for path in matches if path not in times and (_modified(path) or -1) >= latest]
-    notes = [f"{path} is not finished: {markers[path]} is missing." for path in sorted(waiting, key=natural)[-1:]]
+    notes = [f"{path} is not finished: {_missing(markers[path], path)}" for path in sorted(waiting, key=natural)[-1:]]
     if not times:
-        raise NoNewDumpError("".join(notes) or f"No dump matches {pattern}.")
+        raise NoNewDumpError("".join(notes) or _no_match(pattern, bool(markers)))
     path = storage.resolved(max(times, key=lambda path: (times[path], natural(path))))
     files = listings.listing(path)
     if not marker:  # a folder's own time misses what is written deeper inside it
@@ -49,12 +49,26 @@ def made(dump: str, marker: str | None) -> Found:
     if not files:
         raise InputError(f"There is nothing in {dump}. The job's command must write its dump to $TENSORDRIFT_DUMP.")
     if marker and not _modified(_marker(dump, marker)):
-        raise InputError(f"The job's command has ended, but {_marker(dump, marker)}, which `done` names, is missing.")
+        raise InputError(f"The job's command has ended, but {_missing(_marker(dump, marker), dump)}")
     return Found(path, as_time(max(stamp.modified for stamp in files.values())), listings.fingerprint(files), [])
 
 
 def as_time(nanoseconds: int) -> datetime:
     return datetime.fromtimestamp(nanoseconds / 1e9, UTC).replace(tzinfo=None)
+
+
+def _no_match(pattern: str, has_excluded: bool) -> str:
+    if has_excluded:
+        return f"No dump matches {pattern}, other than the golden or the baseline."
+    folder = os.path.dirname(pattern.partition("*")[0])
+    missing = "" if storage.is_folder(folder) else f" There is no folder {folder}."
+    return f"No dump matches {pattern}.{missing}" + " Variables are not filled in in a path." * ("$" in pattern)
+
+
+def _missing(marker: str, dump: str) -> str:
+    if marker.startswith(f"{dump}/") and storage.is_archive_name(dump) and storage.is_file(dump):
+        return "an archive's marker must lie beside it. Set `done` to ../{name}.ok, or leave it out."
+    return f"{marker}, which `done` names, is missing."
 
 
 def _marker(dump: str, marker: str | None) -> str:

@@ -27,11 +27,11 @@ def notify(suite: Suite, store: Path, night: Night) -> list[str]:
     for number, address in enumerate(suite.notify):
         key = hashlib.sha256(address.encode()).hexdigest()  # an address may hold a secret
         heard = told.get(key, [])
-        if trouble in heard or not (trouble or heard):
-            continue
         try:
-            _send(address, night)
-            told[key] = [*heard, trouble] if trouble else []
+            filled = _expanded(address)  # every night, so that a variable is missed before a failure needs it
+            if trouble not in heard and (trouble or heard):
+                _send(filled, night)
+                told[key] = [*heard, trouble] if trouble else []
         except InputError as error:
             warnings.append(f"Nothing was sent to notify[{number}] of {suite.path}: {error}")
     documents.write(store, name, json.dumps(told))
@@ -50,7 +50,7 @@ def _send(address: str, night: Night) -> None:
 
     logging.getLogger("apprise").disabled = True  # it quotes the address
     service: Any = Apprise()
-    if not service.add(_expanded(address)):
+    if not service.add(address):
         raise InputError("it is not an address that Apprise knows, such as json://HOST/PATH or mailto://...")
     title, body = message(night)
     kind = "success" if night.outcome is Outcome.PASS else "failure"

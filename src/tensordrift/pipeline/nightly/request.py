@@ -19,6 +19,7 @@ from tensordrift.pipeline.run import Run
 from tensordrift.runtime import scratch
 from tensordrift.settings import Settings, load_settings, with_flags
 from tensordrift.store import arrow, baselines, listings, schema, trends
+from tensordrift.store.baselines import Baseline
 from tensordrift.vocabulary import AUTO, Side
 
 
@@ -40,7 +41,7 @@ def find_dump(tonight: Tonight) -> NightRequest:
         # Both sides are now the target's kind of dump, so what bridged the target and the golden no longer applies.
         pairing, golden, settings = Pairing(mapping=job.baseline_mapping), baseline.path, _both_as_target(settings)
         notes.append(f"The golden is the baseline accepted from run {baseline.run_id}.")
-    found = _found(tonight, [suite_golden, golden])
+    found = _found(tonight, suite_golden, baseline)
     options = {key: _resolved(suite, key, value) for key, value in pairing if value}
     options |= {"steps": job.steps, "ranks": job.ranks, "name": job.name, "labels": job.labels, "store": store}
     request = NightRequest.of(found.path, storage.resolved(golden), config=settings.model_dump(), **options)
@@ -76,24 +77,33 @@ def add_history(run: Run, tonight: Tonight, collected: Path, tensors_fingerprint
     return path
 
 
-def _found(tonight: Tonight, goldens: list[str]) -> dumps.Found:
+def _found(tonight: Tonight, suite_golden: str, baseline: Baseline | None) -> dumps.Found:
     """Return the dump that the job's command made; or, if it has none, the newest that no night has taken."""
     job = tonight.job
     if job.command:
         if tonight.again:
             recall_dump(tonight)
         assert tonight.dump
-        return dumps.made(tonight.dump, job.done)
-    found = dumps.newest(tonight.suite.resolve(job.target), job.done, goldens)
-    if not tonight.again:
-        _require_new(tonight.store, job.name, tonight.suite.resolve(job.golden), found)
-    ask_commit(tonight, found.path)
+        found = dumps.made(tonight.dump, job.done)
+    else:
+        goldens = [suite_golden, baseline.path] if baseline else [suite_golden]
+        found = dumps.newest(tonight.suite.resolve(job.target), job.done, goldens)
+    nights = [night for night in trends.dumps_taken(tonight.store, job.name, suite_golden) if night["dump_finished_at"]]
+    if baseline and (found.path == baseline.path or _is_before(found, baseline, nights)):
+        raise NoNewDumpError(" ".join([f"The newest dump is the baseline itself, {baseline.path}.", *found.notes]))
+    if not job.command:
+        if not tonight.again:
+            _require_new(found, nights)
+        ask_commit(tonight, found.path)
     return found
 
 
-def _require_new(store: Path, job: str, suite_golden: str, found: dumps.Found) -> None:
+def _is_before(found: dumps.Found, baseline: Baseline, nights: list[dict[str, Any]]) -> bool:
+    return any(night["run_id"] == baseline.run_id and night["dump_finished_at"] > found.finished_at for night in nights)
+
+
+def _require_new(found: dumps.Found, nights: list[dict[str, Any]]) -> None:
     """Raise if this dump or a later one was taken already: an older dump's pass would hide a later failure."""
-    nights = [night for night in trends.dumps_taken(store, job, suite_golden) if night["dump_finished_at"]]
     for night in sorted(nights, key=itemgetter("dump_finished_at"), reverse=True):
         is_same = night["dump_finished_at"] == found.finished_at and night["target"] in (None, storable(found.path))
         if not is_same and night["dump_finished_at"] <= found.finished_at:

@@ -114,4 +114,4 @@ class Suite:
 
     def resolve(self, path: str) -> str:
         """Return a path of the suite's as an absolute one, or as a URL in S3."""
-        return location(path if "://" in path else self.path.parent / os.path.expanduser(path))
+        return location(path if re.match(r"\w{2,}:/", path) else self.path.parent / os.path.expanduser(path))

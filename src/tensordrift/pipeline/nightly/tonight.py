@@ -52,7 +52,7 @@ def run_command(tonight: Tonight, name: str) -> None:
     assert job.command
     tonight.dump = dump = suite.resolve(job.target.replace("*", name))
     if not storage.is_remote(dump):
-        make_folder(dump)
+        make_folder(os.path.dirname(dump) if storage.is_archive_name(dump) else dump)
     with documents.growing(tonight.store, tonight.log) if tonight.log else tempfile.TemporaryFile() as log:
         failure = shell.run(job.command, suite.path.parent, _values(tonight, dump), job.timeout_minutes * 60, log, log)
         tonight.last_lines = _last_lines(log)
