@@ -21,8 +21,14 @@ FROM tensors GROUP BY run_id, op ORDER BY op
 
 
 def op_errors(tensors: "pa.Table") -> "pa.Table":
-    with duckdb.connect() as database:
+    with _database().cursor() as database:
         return database.register("tensors", tensors).sql(_OP_ERRORS).to_arrow_table()
+
+
+@cache
+def _database() -> duckdb.DuckDBPyConnection:
+    """Return a database that is started once. It has no threads of its own, which a fork would lose."""
+    return duckdb.connect(config={"threads": 1})
 
 
 @cache

@@ -126,10 +126,9 @@ def _started(
     needed = views.needed(text)
     checked = () if views.IN_FILES.keys().isdisjoint(needed) else None
     now = index.current(store, checked) if run_ids is None else index.of_runs(store, run_ids)
-    config: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
     with ExitStack() as stack:
         while True:
-            database = stack.enter_context(duckdb.connect(config=config | {"temp_directory": ""}))
+            database = stack.enter_context(views.database_of(store).cursor())
             try:
                 views.create(database, store, now, needed, run_ids, loaded)
                 result = start(database)
@@ -147,6 +146,7 @@ def _started(
 
 def _without_cause(store: Path, before: index.Index, run_ids: Sequence[str] | None, error: duckdb.Error) -> index.Index:
     """Return the index, now that it lacks a run which was pruned or is damaged. Else the error is raised again."""
+    views.database_of.cache_clear()  # some errors leave a database unusable
     is_bare = type(error) is duckdb.Error  # Parquet's decoder names no file
     doubted = folders.RUN_ID.findall(str(error)) or ((run_ids or before.run_ids) if is_bare else ())
     after = index.current(store, doubted=set(doubted))

@@ -1,9 +1,11 @@
-"""A store's views in DuckDB. Each connection is a database in memory, so no writer is ever blocked."""
+"""A store's views in DuckDB. They are temporary views of one connection, so no writer is ever blocked."""
 
 import glob
 import re
 from collections.abc import Collection, Sequence
+from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import duckdb
 
@@ -33,6 +35,17 @@ def needed(text: str | None) -> list[str]:
     return [name for name in names() if name in words]
 
 
+@lru_cache(maxsize=1)
+def database_of(store: Path) -> duckdb.DuckDBPyConnection:
+    """Return an empty database in memory that can read only this store. Starting one takes longer than most queries."""
+    config: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+    database = duckdb.connect(config=config | {"temp_directory": ""})
+    database.execute("SET GLOBAL parquet_metadata_cache = true; SET enable_external_file_cache = false")
+    database.execute(f"SET allowed_directories = [{_literal(str(store))}, {_literal(glob.escape(str(store)))}]")
+    database.execute("SET enable_external_access = false; SET allowed_configs = ['enable_progress_bar']")
+    return database.execute("SET lock_configuration = true")
+
+
 def create(
     database: duckdb.DuckDBPyConnection,
     store: Path,
@@ -41,8 +54,8 @@ def create(
     run_ids: Collection[str] | None,
     loaded: Collection[str] = (),
 ) -> None:
-    """Create views over some runs, or all, and then bar all else. Those in `loaded` are read at once."""
-    database.execute("SET parquet_metadata_cache = true; SET enable_external_file_cache = false")
+    """Create views over some runs, or all. Those in `loaded` are read at once."""
+    database.execute("SET enable_progress_bar = false")
     chosen = index.run_ids if run_ids is None else index.run_ids.intersection(run_ids)
     for name in views:
         if name in entries.VIEWS:
@@ -54,17 +67,14 @@ def create(
             files = _files(index, sorted(chosen), name)
             documents.fetch(store, files)
             source = _source(IN_FILES[name], [f"{store}/{file}" for file in files])
-            database.execute(f"CREATE {'TABLE' if name in loaded else 'VIEW'} {name} AS {source}")
+            database.execute(f"CREATE TEMP {'TABLE' if name in loaded else 'VIEW'} {name} AS {source}")
         elif name == "nights" and run_ids is None:  # a night asks for it a dozen times
             if name not in index.derived:
                 index.derived[name] = database.sql(history.definitions()[name].partition(" AS\n")[2]).to_arrow_table()
             database.register(name, index.derived[name])
         else:
-            database.execute(history.definitions()[name])
+            database.execute(history.definitions()[name].replace("CREATE", "CREATE TEMP", 1))
     _refuse_newer(database, store)
-    database.execute(f"SET allowed_directories = [{_literal(str(store))}, {_literal(glob.escape(str(store)))}]")
-    database.execute("SET enable_external_access = false; SET enable_progress_bar = false")
-    database.execute("SET lock_configuration = true")
 
 
 def _files(index: Index, run_ids: Sequence[str], table: str) -> published.Files:

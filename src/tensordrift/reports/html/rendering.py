@@ -4,6 +4,7 @@ import base64
 import hashlib
 import posixpath
 from collections.abc import Sequence
+from functools import cache
 from importlib.resources import files
 from typing import Any
 from urllib.parse import quote
@@ -18,11 +19,8 @@ OVERVIEW = f"{FOLDER}/index.html"
 
 
 def render(template: str, scripts: Sequence[str], **values: Any) -> str:
-    options: dict[str, Any] = {"trim_blocks": True, "lstrip_blocks": True, "undefined": StrictUndefined}
-    templates = Environment(loader=FunctionLoader(source), autoescape=True, finalize=_shown, **options)
-    templates.filters |= {"counted": counted, "href": _href, "short": text.short_commit, "time": _time}
     hashes = [base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts]
-    return templates.get_template(template).render(scripts=scripts, hashes=hashes, **values)
+    return _templates().get_template(template).render(scripts=scripts, hashes=hashes, **values)
 
 
 def source(name: str) -> str:
@@ -31,6 +29,14 @@ def source(name: str) -> str:
 
 def report_name(run_id: str) -> str:
     return f"{FOLDER}/{run_id}.html"
+
+
+@cache
+def _templates() -> Environment:
+    options: dict[str, Any] = {"trim_blocks": True, "lstrip_blocks": True, "undefined": StrictUndefined}
+    templates = Environment(loader=FunctionLoader(source), autoescape=True, finalize=_shown, **options)
+    templates.filters |= {"counted": counted, "href": _href, "short": text.short_commit, "time": _time}
+    return templates
 
 
 def _href(name: str) -> str:
