@@ -343,7 +343,7 @@ def test_what_a_path_leaves_out_is_named(tmp_path, cli, in_process):
     [
         (range(2, 20), [4, 8], 3, "18 of 24 outputs were skipped for lack of data"),
         ([23], [4, 8], 3, "results were skipped for lack of data"),
-        ([3, 4], [4, 8], 0, "Left out 2 skipped for lack of data"),
+        ([3, 4], [4, 8], 0, "Left out 2 tensors skipped for lack of data"),
         ([23], [0, 8], 0, "agrees with the golden"),
     ],
 )
@@ -366,7 +366,7 @@ def test_a_mapping_that_ignores_most_says_so_in_the_headline(tmp_path, cli, in_p
     assert (most.code, few.code, everything.code) == (0, 0, 3)
     assert most.out.startswith("PASS: no fault found, but 48 of 49 tensors were left out")
     assert few.out.startswith("PASS: the target agrees")
-    assert "Left out 1 ignored by the mapping" in said(few)
+    assert "Left out 1 tensor ignored by the mapping" in said(few)
     assert "the mapping ignores every tensor" in said(everything)
 
 

@@ -46,7 +46,7 @@ def test_the_measures_are_those_of_the_softmax(judge, sql, scale):
 
 def test_the_summary_shows_them(judge, cli, tmp_path, in_process):
     judge("logits", LOGITS.astype(np.float16), LOGITS)
-    assert " a token; the top token agrees in " in cli("compare", tmp_path / "t", tmp_path / "g", *in_process).out
+    assert " per token; the top token agrees at " in cli("compare", tmp_path / "t", tmp_path / "g", *in_process).out
 
 
 def test_other_names_are_declared(judge):

@@ -79,7 +79,7 @@ def test_the_allowance_is_in_the_table_in_inspect_and_in_the_evidence(tmp_path, 
 
 def test_a_pass_names_the_allowances_that_it_rests_on(tmp_path, cli):
     command = "compare", *write_ops(tmp_path, difference(1)), "--direct", "--no-recompute"
-    assert "Allowances   1 cancellation" in cli(*command).out
+    assert "harmless cause: cancellation (1 tensor)" in cli(*command).out
 
 
 def test_a_check_of_pattern_gives_its_own_value_and_limit(tmp_path, compare_only):

@@ -267,7 +267,8 @@ def test_the_parts_of_a_split_sum_may_cancel(tmp_path, compare, size, verdict):
 
 def test_a_pass_says_what_was_recomputed_and_what_could_hide(tmp_path, cli, golden, in_process):
     shown = " ".join(cli("compare", write(tmp_path / "t", deep(), BF16), golden, *in_process).out.split())
-    assert "Recomputed 48 of 50 ops. Of the others, random error of " in shown
+    assert "Recomputed 48 of 50 ops were checked by computing them again" in shown
+    assert "Blind spot in outputs that were not recomputed, random error would pass up to " in shown
 
 
 def test_a_golden_with_tf32_still_certifies(tmp_path, compare):

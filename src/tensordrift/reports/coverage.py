@@ -7,7 +7,6 @@ import pyarrow as pa
 
 from tensordrift.columns import among, flags, numbers
 from tensordrift.diagnosis.arrays import changes
-from tensordrift.diagnosis.verdict.wording import percent
 from tensordrift.vocabulary import Role
 
 COLUMNS = ("step", "rank", "op_seq", "role", "local_ratio", "limit_rel_l2")  # of `tensors`, that it is made from
@@ -21,11 +20,7 @@ class Coverage:
     largest_limit: float | None
 
     def __str__(self) -> str:
-        words = f"{self.recomputed:,} of {self.ops:,} ops"
-        if self.typical_limit is None or self.largest_limit is None:
-            return words
-        limits = f"{percent(self.typical_limit)} could hide in a typical one, and {percent(self.largest_limit)} at most"
-        return f"{words}. {'Of the others, random' if self.recomputed else 'Random'} error of {limits}"
+        return f"{self.recomputed:,} of {self.ops:,} ops were checked by computing them again from their inputs"
 
 
 def coverage(tensors: pa.Table) -> Coverage | None:

@@ -4,7 +4,6 @@ import numpy as np
 import pyarrow as pa
 
 from tensordrift.columns import numbers
-from tensordrift.diagnosis.verdict.wording import percent
 
 COLUMNS = ("softmax_kl", "top_agreement", "logprob_gap", "importance_ratio")  # of `tensors`
 
@@ -17,15 +16,11 @@ def distributions(tensors: pa.Table) -> str | None:
             means[name] = float(numbers(tensors[name].drop_null()).mean())
     words = []
     if "softmax_kl" in means:
-        agreement = (
-            "all"
-            if means["top_agreement"] == 1
-            else f"{means['top_agreement']:.1%}"
-            if means["top_agreement"]
-            else percent(0)
+        agreement = "all" if means["top_agreement"] == 1 else f"{means['top_agreement']:.1%} of"
+        words.append(
+            f"KL divergence {means['softmax_kl']:.2g} nats per token; the top token agrees at {agreement} positions"
         )
-        words.append(f"KL {means['softmax_kl']:.2g} a token; the top token agrees in {agreement}")
     if "logprob_gap" in means:
         gap, ratio = means["logprob_gap"], means["importance_ratio"]
-        words.append(f"log-probability of the next token {gap:.2g} off, importance ratio {ratio:.4f}")
+        words.append(f"the next token's log-probability is {gap:.2g} nats off; importance ratio {ratio:.4f}")
     return "; ".join(words) or None

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from tensordrift.columns import among
+from tensordrift.reports.console import counted
 from tensordrift.vocabulary import IGNORED, NO_DATA, Status
 
 _OTHERS_SHOWN = 2
@@ -18,11 +19,11 @@ class LeftOut:
     by_rule: dict[str, int]  # by reason: those that hold nothing to compare, such as None or a fused op's inner tensor
 
     def __str__(self) -> str:
-        parts = [f"{count:,} {cause}" for cause, count in self.wanted.items()]
+        parts = [f"{counted(count, 'tensor')} {cause}" for cause, count in self.wanted.items()]
         if self.by_rule:
-            commonest = [f"{reason} ({count:,})" for reason, count in Counter(self.by_rule).most_common(_OTHERS_SHOWN)]
-            reasons = "; ".join([*commonest, *["and others"] * (len(self.by_rule) > _OTHERS_SHOWN)])
-            parts.append(f"{sum(self.by_rule.values()):,} skipped by rule: {reasons}")
+            commonest = [reason for reason, _ in Counter(self.by_rule).most_common(_OTHERS_SHOWN)]
+            reasons = "; ".join([*commonest, *["and other reasons"] * (len(self.by_rule) > _OTHERS_SHOWN)])
+            parts.append(f"{counted(sum(self.by_rule.values()), 'tensor')} with nothing to compare ({reasons})")
         return ", ".join(parts)
 
 

@@ -21,7 +21,7 @@ def as_markdown(summary: Summary) -> str:
     lines = [f"# {summary.verdict.upper()}: {text.headline(summary)}", ""]
     lines += [f"- **{label}:** {_code(value)}" for label, value in facts]
     if summary.worst:
-        lines += ["", "## Worst tensors", "", _row(text.WORST_HEADER), "|---" * len(text.WORST_HEADER) + "|"]
+        lines += ["", f"## {text.WORST_TITLE}", "", _row(text.WORST_HEADER), "|---" * len(text.WORST_HEADER) + "|"]
         lines += [_row(row) for row in text.worst_rows(summary)]
     return "\n".join(lines) + "\n"
 

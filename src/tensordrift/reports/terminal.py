@@ -18,7 +18,7 @@ _MOST_NOTES = 3
 def print_summary(summary: Summary) -> None:
     show_verdict(summary, text.headline(summary))
     show_facts([*text.findings(summary), *text.run_facts(summary), *_notes(summary)])
-    show_table("Worst tensors", text.WORST_HEADER, text.worst_rows(summary))
+    show_table(text.WORST_TITLE, text.WORST_HEADER, text.worst_rows(summary))
     show_results(summary, _next_commands(summary))
 
 

@@ -4,10 +4,54 @@ import re
 from typing import Any
 
 from tensordrift.diagnosis.faults import Fault
+from tensordrift.diagnosis.verdict.wording import percent
 from tensordrift.reports.console import counted
 from tensordrift.reports.summary import Summary
+from tensordrift.vocabulary import Evidence, Kind, Status
 
-WORST_HEADER = ("step", "rank", "status", "rel_l2", "cosine", "max_abs_err", "name")
+WORST_TITLE = "Tensors with the largest errors"
+WORST_HEADER = ("step", "rank", "relative L2 error", "cosine", "max abs error", "finding", "tensor")
+_STATUSES: dict[str, str] = {
+    Status.IDENTICAL: "identical",
+    Status.OK: "within tolerance",
+    Status.FAULT: "wrong where a fault begins",
+    Status.INHERITED: "affected by an earlier error",
+    Status.SHAPE_MISMATCH: "of another shape",
+    Status.ONLY_TARGET: "only in the target",
+    Status.ONLY_GOLDEN: "only in the golden",
+    Status.SKIPPED: "skipped",
+    Status.UNREADABLE: "unreadable",
+}
+_EVIDENCE: dict[str, str] = {
+    Evidence.VALUES: "element by element",
+    Evidence.STATISTICS: "by statistics only",
+    Evidence.CHECKSUM: "by checksum only",
+    Evidence.SCALAR: "as plain values, such as an op's arguments",
+    Evidence.SHAPE: "by shape only",
+    Evidence.IMPORTED: "by msprobe's metrics",
+    Evidence.FORMULA: "only with the op's formula",
+}
+_KINDS: dict[str, str] = {
+    Kind.SCALED: "the values are multiplied by a constant factor",
+    Kind.OFFSET: "a constant is added to the values",
+    Kind.CONSTANT: "all elements have the same value",
+    Kind.TRANSPOSED: "the values are right, but two axes are swapped",
+    Kind.REORDERED: "the values are right, but in another order",
+    Kind.LOCALISED: "only some rows, channels or elements are wrong",
+    Kind.NONFINITE: "NaN or Inf first appears here",
+    Kind.PARAMETER: "a weight differs",
+    Kind.ARGUMENT: "an argument of the op differs",
+    Kind.INPUTS_DIFFER: "the two runs were given different inputs",
+    Kind.SHAPE: "the shapes differ",
+    Kind.REPLICA_DRIFT: "copies of a tensor that should be equal differ",
+    Kind.MISSING_REDUCTION: "the ranks' partial results were not added up",
+    Kind.MISSING: "the target lacks a key of the golden",
+    Kind.UNEXPECTED: "the target has a key that the golden lacks",
+    Kind.PRECISION: "the op computes in too low a precision",
+    Kind.FORMULA: "the op computes a different formula",
+    Kind.OPTIMIZER: "the weights were updated wrongly",
+    Kind.UNEXPLAINED: "the error fits no known pattern",
+}
 _TO_ORDER = "Number one side's files as they are written, as in 007_attn."
 
 
@@ -18,7 +62,11 @@ def headline(summary: Summary) -> str:
         return f"no fault found, but not everything was {'compared' if summary.golden else 'checked'}"
     if summary.left_out and (count := sum(summary.left_out.wanted.values())) > sum(summary.evidence.values()):
         return f"no fault found, but {count:,} of {sum(summary.counts.values()):,} tensors were left out"
-    return "the target agrees with the golden" if summary.golden else "no NaN, and no recomputed op is off"
+    return (
+        "the target agrees with the golden"
+        if summary.golden
+        else "there is no NaN, and every op that was recomputed is right"
+    )
 
 
 def findings(summary: Summary) -> list[tuple[str, str]]:
@@ -35,7 +83,7 @@ def _place(fault: Fault) -> str:
 def _fault_facts(fault: Fault, rival: str | None) -> list[tuple[str, str]]:
     facts = {
         "A fault" if rival else "First fault": f"{fault.op or 'no op is to blame'}  ({_place(fault)})",
-        "Kind": fault.kind,
+        "Kind": f"{fault.kind} ({_KINDS[fault.kind]})",
         "Evidence": fault.detail,
         "Tensor": fault.tensor if fault.tensor != fault.op else None,
         "Inside": fault.module,
@@ -46,13 +94,34 @@ def _fault_facts(fault: Fault, rival: str | None) -> list[tuple[str, str]]:
 
 
 def run_facts(summary: Summary) -> list[tuple[str, str]]:
-    by_evidence = {f"by {word}": count for word, count in summary.evidence.items()}
-    excused = [("Allowances", _tally(summary.excused))] if summary.excused else []
-    compared = [("Compared", _tally(by_evidence))] if summary.golden else []
-    recomputed = [("Recomputed", str(summary.coverage))] if summary.coverage else []
-    left_out = [("Left out", str(summary.left_out))] if summary.left_out else []
-    logits = [("Logits", summary.distributions)] if summary.distributions else []
-    return [*logits, ("Tensors", _tally(summary.counts)), *compared, *left_out, *recomputed, *summary.grids, *excused]
+    """Return what was compared and how, as labelled lines."""
+    statuses = ", ".join(f"{count:,} {_STATUSES[status]}" for status, count in summary.counts.items())
+    ways = "; ".join(f"{counted(count, 'tensor')} {_EVIDENCE[way]}" for way, count in summary.evidence.items())
+    facts = {
+        "Logits": summary.distributions,
+        "Tensors": f"{sum(summary.counts.values()):,} in all: {statuses}" if statuses else "none",
+        "Compared": summary.golden and (ways or "nothing"),
+        "Left out": summary.left_out,
+        "Recomputed": summary.coverage,
+        "Blind spot": _blind_spot(summary),
+        **dict(summary.grids),
+        "Allowances": _allowances(summary.excused),
+    }
+    return [(label, str(value)) for label, value in facts.items() if value]
+
+
+def _blind_spot(summary: Summary) -> str | None:
+    """Return how large a fault could have been missed. After a fault, the limits only reflect its size."""
+    found = summary.coverage
+    if summary.fault_count or not found or found.typical_limit is None or found.largest_limit is None:
+        return None
+    sizes = f"{percent(found.typical_limit)} in a typical op, and {percent(found.largest_limit)} in the worst case"
+    return f"in outputs that were not recomputed, random error would pass up to {sizes}"
+
+
+def _allowances(excused: dict[str, int]) -> str | None:
+    causes = ", ".join(f"{name} ({counted(count, 'tensor')})" for name, count in excused.items())
+    return f"larger errors were accepted where they have a known, harmless cause: {causes}" if excused else None
 
 
 def paths(summary: Summary) -> list[tuple[str, str]]:
@@ -76,8 +145,10 @@ def commit_range(last_good: str | None, first_bad: str | None) -> str | None:
 
 
 def worst_rows(summary: Summary) -> list[list[Any]]:
-    return [[row[name] for name in WORST_HEADER] for row in summary.worst]
-
-
-def _tally(counts: dict[str, int]) -> str:
-    return ", ".join(f"{count:,} {word}" for word, count in counts.items()) or "nothing"
+    return [
+        [
+            *(row["step"], row["rank"], percent(row["rel_l2"]), row["cosine"], row["max_abs_err"]),
+            *(_STATUSES[row["status"]], row["name"]),
+        ]
+        for row in summary.worst
+    ]
