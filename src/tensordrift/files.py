@@ -107,10 +107,10 @@ def inside(folder: str, name: object) -> str:
 
 def read_text(path: StrPath, limit: int = MAX_TEXT) -> str:
     """A text file in UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
-    return _decoded(_read(path, limit), path)
+    return _decoded(read_bytes(path, limit), path)
 
 
-def _read(path: StrPath, limit: int) -> bytes:
+def read_bytes(path: StrPath, limit: int = MAX_TEXT) -> bytes:
     with open_binary(path) as file:
         if (size := size_of(file)) > limit:
             raise UnreadableError(
@@ -132,7 +132,7 @@ def read_json(path: StrPath) -> Any:
     """A JSON file in Python's dialect, where NaN and Infinity are numbers."""
     from pydantic_core import from_json
 
-    content = _read(path, MAX_TEXT)
+    content = read_bytes(path)
     with suppress(ValueError):  # twice as fast as Python's parser, which takes more and says better what is wrong
         return from_json(content, cache_strings="keys")
     text = _decoded(content, path)

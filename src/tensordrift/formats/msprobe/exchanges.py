@@ -33,7 +33,9 @@ def _in_signature(op: Op, keywords: list[str], by_position: int, given: list[str
 
     def moved(tensor: Tensor) -> Tensor:
         section, place, *inner = f"{tensor.slot}.".split(".")
-        return tensor._replace(slot=".".join([section, slots.get((section, place), place), *inner])[:-1])
+        if (new := slots.get((section, place), place)) == place:
+            return tensor
+        return tensor._replace(slot=".".join([section, new, *inner])[:-1])
 
     return list(map(moved, op.tensors)) if given else list(op.tensors)
 

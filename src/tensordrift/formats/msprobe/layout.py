@@ -55,13 +55,16 @@ def _read_file(path: str) -> Trace:
             saved = [_saved_value(name, value, leaves) for name, value in document["data"].items()]
             return Trace(saved, ordered=False, notes=leaves.notes())
         notes: list[str] = []
-        parents, sources = read_parents(folder, notes), read_sources(folder, notes)
-        # A record is freed while it is still in the CPU's cache, and its memory serves the next op.
-        records = document["data"]
-        ops = [op for name in list(records) for op in _ops(name, records.pop(name), leaves, parents, sources)]
+        ops = ops_of(document["data"], leaves, read_parents(folder, notes), read_sources(folder, notes))
     except RecursionError as error:
         raise UnreadableError(f"{path}: a value is nested too deeply") from error
-    return Trace(with_gradients_counted_afresh(ops), ordered=True, notes=[*notes, *leaves.notes()])
+    return Trace(ops, ordered=True, notes=[*notes, *leaves.notes()])
+
+
+def ops_of(records: dict[str, Any], leaves: Leaves, parents: dict[str, str], sources: dict[str, str]) -> list[Op]:
+    """Return the ops of the records, which it takes out: each is freed while it is still in the CPU's cache."""
+    ops = [op for name in list(records) for op in _ops(name, records.pop(name), leaves, parents, sources)]
+    return with_gradients_counted_afresh(ops)
 
 
 def _refuse_other_tasks(path: str, task: object, records: dict[str, Any]) -> None:

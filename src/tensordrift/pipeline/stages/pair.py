@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -26,6 +27,7 @@ from tensordrift.pipeline.run import Run
 from tensordrift.pipeline.stages.further import plan_further
 from tensordrift.pipeline.stages.rank_errors import rank_jobs
 from tensordrift.pipeline.stages.recompute import plan_ops
+from tensordrift.pipeline.stages.repeats import repeated_columns
 from tensordrift.pipeline.stages.rows import own_places, tabulate
 from tensordrift.pipeline.stages.tokens import token_jobs
 from tensordrift.pipeline.stages.updates import plan_updates
@@ -73,16 +75,29 @@ def pair(run: Run, rank_steps: Sequence[RankStep]) -> list[Plan]:
 
 
 def plan_rank_step(rank_step: RankStep, plan: Plan, last_attempt: bool) -> None:
+    if rank_step.may_repeat and (columns := repeated_columns(rank_step, plan.folder, partial(_pair, rank_step, plan))):
+        plan.save(Planned({"tensors": _tensors(columns)}, [], []), [], [])
+        return
     target, target_absence = _read(rank_step.target, Side.TARGET, rank_step, last_attempt)
     golden, golden_absence = _read(rank_step.golden, Side.GOLDEN, rank_step, last_attempt)
-    absence = target_absence or golden_absence
-    if not absence:
-        target, golden = captures.made_alike(with_real_weights(target, golden), golden)
-    paired = (pair_traces if absence else rank_step.pair)(target, golden)
+    if absence := target_absence or golden_absence:  # the run cannot pass, whatever the other side holds
+        paired = _pair(rank_step, plan, target, golden, is_whole=False)
+        _save(replace(rank_step, reads_unpaired=False), plan, paired, absence)
+        return
+    target, golden = captures.made_alike(with_real_weights(target, golden), golden)
+    paired = _pair(rank_step, plan, target, golden)
+    # Rules and shards put the rows in an order of their own.
+    _save(rank_step, plan, paired, places={} if paired.dumped else own_places(paired.ops, target, golden))
+
+
+def _pair(rank_step: RankStep, plan: Plan, target: Trace, golden: Trace, is_whole: bool = True) -> Paired:
+    """Return the pairs, and save the jobs of the later stages."""
+    paired = (rank_step.pair if is_whole else pair_traces)(target, golden)
     paired = captures.settled(settled(paired, target, golden), target, golden)
-    if rank_step.measures_further:
+    measures_further = rank_step.measures_further and any(t and t.view for op in paired.ops for t, _ in op.tensors)
+    if measures_further:
         plan_updates(rank_step, plan, paired, target)
-    if rank_step.measures_further and not rank_step.is_noise:
+    if measures_further and not rank_step.is_noise:
         plan_further(plan, [*token_jobs(paired, Recogniser(rank_step.logits)), *rank_jobs(paired)])
     paired = captures.without_operands(paired)
     if rank_step.is_alone and target.gap:
@@ -94,11 +109,7 @@ def plan_rank_step(rank_step: RankStep, plan: Plan, last_attempt: bool) -> None:
         notes.append("Some of the target's tensors have the shapes of shards. If they are, give --shards auto.")
     if rank_step.recomputes:
         plan_ops(rank_step, plan, paired, target, golden)
-    if absence:  # the run cannot pass, whatever the other side holds
-        _save(replace(rank_step, reads_unpaired=False), plan, replace(paired, notes=notes), absence)
-    else:  # rules and shards put the rows in an order of their own
-        places = {} if paired.dumped else own_places(paired.ops, target, golden)
-        _save(rank_step, plan, replace(paired, notes=notes), places=places)
+    return replace(paired, notes=notes)
 
 
 def _read(part: Part | None, side: Side, rank_step: RankStep, last_attempt: bool) -> tuple[Trace, str | None]:
@@ -130,6 +141,10 @@ def _pin(run: Run, plans: Sequence[Plan]) -> None:
             run.notes.append(f"{words}. To pin them, copy {pinned} and give it to --{flag}.")
 
 
+def _tensors(columns: Mapping[str, pa.Array]) -> pa.Table:
+    return arrow.table({name: schema.TENSORS[name] for name in columns}, columns)
+
+
 def _save(
     rank_step: RankStep,
     plan: Plan,
@@ -142,7 +157,7 @@ def _save(
     if isinstance(paired, SamplePairs):
         columns["by_samples"] = pa.repeat(True, len(columns["seq"]))
     columns |= paired.metrics if isinstance(paired, MeasuredPairs) else {}
-    tables = {"tensors": arrow.table({name: schema.TENSORS[name] for name in columns}, columns)}
+    tables = {"tensors": _tensors(columns)}
     place = {"step": rank_step.step, "rank": rank_step.rank, "model": rank_step.model}
     for name, records in paired.tables.items():
         tables[name] = arrow.from_records(schema.TABLES[name], [{**place, **record} for record in records])

@@ -3,10 +3,10 @@
 A rank-step may have a million rows, so the table is built a column at a time, and the facts of an op only once.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from itertools import chain, repeat
-from operator import attrgetter
+from operator import is_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +31,7 @@ _NO_STATISTICS = Statistics(None, None, None, None)
 _UNPAIRED = (Status.ONLY_TARGET, Status.ONLY_GOLDEN)
 
 _Columns = dict[str, pa.Array]
+_Field = Callable[[str], list[Any]]
 
 
 class Job(NamedTuple):
@@ -51,19 +52,22 @@ def tabulate(rank_step: RankStep, pairs: Sequence[OpPair], ordered: bool, absenc
     of_rank_step = _columns(step=[rank_step.step], rank=[rank_step.rank], model=[rank_step.model])
     if rank_step.target and rank_step.target.is_device:
         of_rank_step |= _columns(rank_is_device=[True])
+    ours, theirs = _transposed(targets, Tensor._fields), _transposed(goldens, Tensor._fields)
+    leads = [target or golden or ABSENT for target, golden in both]
     columns = {
         "seq": pa.arange(0, len(both)),
         "op_seq": op_seq,
         **{name: pa.repeat(column[0], len(both)) for name, column in of_rank_step.items()},
         **{name: column.take(op_seq) for name, column in of_ops.items()},
-        **_of_leads([target or golden or ABSENT for target, golden in both]),
-        **_fields(bases, evidence="evidence", status="status", reason="reason"),
-        **_of_side(Side.TARGET, targets),
-        **_of_side(Side.GOLDEN, goldens),
-        **_columns(placement=[(target.cuts and _placement(target.cuts)) or None for target in targets]),
+        **_of_leads(ours if all(map(is_, leads, targets)) else _transposed(leads, Tensor._fields)),
+        **_fields(_transposed(bases, Basis._fields), evidence="evidence", status="status", reason="reason"),
+        **_of_side(Side.TARGET, ours),
+        **_of_side(Side.GOLDEN, theirs),
+        **_columns(placement=[(cuts and _placement(cuts)) or None for cuts in ours("cuts")]),
         **_of_goldens(rank_step, goldens),
     }
-    return columns, _jobs(targets, goldens, bases, rank_step.reads_unpaired)
+    has_values = any(ours("view")) or any(theirs("view"))
+    return columns, _jobs(targets, goldens, bases, rank_step.reads_unpaired) if has_values else []
 
 
 def own_places(pairs: Sequence[OpPair], target: Trace, golden: Trace) -> _Columns:
@@ -81,33 +85,33 @@ def own_places(pairs: Sequence[OpPair], target: Trace, golden: Trace) -> _Column
 
 def _of_ops(ops: Sequence[Op], ordered: bool) -> _Columns:
     plain = {name: name for name in ("phase", "parent", "source", "round_off", "may_precede")}
-    exchanges = [op.communication for op in ops]
+    of = _transposed(ops, Op._fields)
+    exchanges = of("communication")
     return {
-        **_fields(ops, op="name", op_type="type", forward_op="forward", **plain),
-        **_columns(producers=[op.producers or None for op in ops], originals=[op.originals or None for op in ops]),
-        **_columns(ordered=[ordered and op.is_placed for op in ops]),
-        **_unless_empty(hides=[op.hides or None for op in ops], head_width=[op.head_width for op in ops]),
+        **_fields(of, op="name", op_type="type", forward_op="forward", **plain),
+        **_columns(**{name: [each or None for each in of(name)] for name in ("producers", "originals")}),
+        **_columns(ordered=of("is_placed") if ordered else [False] * len(ops)),
+        **_unless_empty(hides=[hides or None for hides in of("hides")], head_width=of("head_width")),
         **_optional_fields(exchanges, communication="kind", group_ranks="group", peer_rank="peer", channel="channel"),
     }
 
 
-def _of_leads(tensors: Sequence[Tensor]) -> _Columns:
+def _of_leads(of: _Field) -> _Columns:
     """Return the columns of each pair's target, or of its golden where it has none."""
-    checks = [tensor.check for tensor in tensors]
     return {
-        **_fields(tensors, role="role", name="name"),
-        **_optional_fields(checks, check_kind="kind", check_detail="detail", check_rank="rank"),
-        **_optional_fields([tensor.maker for tensor in tensors], **{f"maker_{name}": name for name in Maker._fields}),
+        **_fields(of, role="role", name="name"),
+        **_optional_fields(of("check"), check_kind="kind", check_detail="detail", check_rank="rank"),
+        **_optional_fields(of("maker"), **{f"maker_{name}": name for name in Maker._fields}),
     }
 
 
-def _of_side(side: Side, tensors: Sequence[Tensor]) -> _Columns:
+def _of_side(side: Side, of: _Field) -> _Columns:
     prefix = "golden_" if side is Side.GOLDEN else ""
-    statistics = [tensor.statistics or _NO_STATISTICS for tensor in tensors]
+    statistics = _transposed([each or _NO_STATISTICS for each in of("statistics")], Statistics._fields)
     return {
-        **_fields(tensors, **{f"{prefix}dtype": "dtype", f"{prefix}shape": "shape", f"{side}_value": "scalar"}),
+        **_fields(of, **{f"{prefix}dtype": "dtype", f"{prefix}shape": "shape", f"{side}_value": "scalar"}),
         **_fields(statistics, **{f"{side}_{name}": name for name in Statistics._fields}),
-        **_optional_fields([tensor.checksum for tensor in tensors], **{f"{side}_checksum": "digest"}),
+        **_optional_fields(of("checksum"), **{f"{side}_checksum": "digest"}),
     }
 
 
@@ -120,9 +124,15 @@ def _of_goldens(rank_step: RankStep, goldens: Sequence[Tensor]) -> _Columns:
     return columns
 
 
-def _fields(records: Iterable[Any], **fields: str) -> _Columns:
-    """Return a column for each field of the records."""
-    return _columns(**{column: list(map(attrgetter(field), records)) for column, field in fields.items()})
+def _transposed(records: Iterable[tuple[Any, ...]], fields: Sequence[str]) -> _Field:
+    """Return a function that lists one field of the records. They lie far apart in memory, so are visited once."""
+    flat = list(chain.from_iterable(records))
+    return lambda field: flat[fields.index(field) :: len(fields)]
+
+
+def _fields(of: _Field, **fields: str) -> _Columns:
+    """Return a column for each of the fields."""
+    return _columns(**{column: of(field) for column, field in fields.items()})
 
 
 def _optional_fields(records: Sequence[Any], **fields: str) -> _Columns:
@@ -137,7 +147,10 @@ def _unless_empty(**values: Sequence[Any]) -> _Columns:
 
 
 def _columns(**values: Sequence[Any]) -> _Columns:
-    columns = {name: arrow.column(items, schema.TENSORS[name]) for name, items in values.items()}
+    return coded({name: arrow.column(items, schema.TENSORS[name]) for name, items in values.items()})
+
+
+def coded(columns: _Columns) -> _Columns:
     return {name: column.dictionary_encode() if name in _CODED else column for name, column in columns.items()}
 
 
