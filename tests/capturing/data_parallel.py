@@ -1,6 +1,8 @@
 """One rank of several, which writes every run that test_data_parallel.py compares."""
 
+import os
 import sys
+from contextlib import chdir
 from pathlib import Path
 
 import torch
@@ -63,5 +65,11 @@ if __name__ == "__main__":
     train(folder / "clipped_by_rank", fsdp(), half, ranks=2, clip=clip_by_rank)
     generate(folder / "tp", tensor_parallel())
     generate(folder / "tp_scaled", tensor_parallel(1 + rank / 1000))
+    sys.path.append(str(Path(__file__).parents[1] / "manual"))
+    for name, fault in ("healthy_job", ""), ("faulty_job", "parallel"):  # docs/jobs/parallel.md
+        os.environ["FAULTY"] = fault
+        (folder / name).mkdir(exist_ok=True)
+        with chdir(folder / name):
+            exec((folder / "job.py").read_text(), {})
     distributed.barrier()
     distributed.destroy_process_group()

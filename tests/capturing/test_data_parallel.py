@@ -9,6 +9,8 @@ pytest.importorskip("torch")
 
 from tests.capturing.decoder import Decoder, generate, padded, run, train
 from tests.capturing.ranks import two_ranks
+from tests.manual.test_docs import JOBS, blocks
+from tests.manual.test_jobs import follow  # noqa: F401
 
 pytestmark = pytest.mark.xdist_group("data-parallel captures")
 
@@ -16,6 +18,7 @@ pytestmark = pytest.mark.xdist_group("data-parallel captures")
 @pytest.fixture(scope="module")
 def dumps(tmp_path_factory):
     folder = tmp_path_factory.mktemp("data_parallel")
+    (folder / "job.py").write_text(blocks(JOBS["parallel"], "python")[0])
     with two_ranks("data_parallel", folder):
         train(folder / "whole", Decoder(), [range(4)])
         train(folder / "whole_unrecorded", Decoder(), [range(4)], recorded=False)
@@ -62,6 +65,11 @@ def test_sql_says_which_rank_is_worst(dumps, compare, sql, target, golden):
     )
     right, wrong = sql(f"SELECT rel_l2 FROM rank_errors WHERE step = 0 AND name = '{name}' ORDER BY rank")
     assert right["rel_l2"] < 1e-5 < 5e-4 < wrong["rel_l2"]
+
+
+def test_the_manual_s_parallel_job(dumps, follow):  # noqa: F811
+    follow("parallel", dumps / "healthy_job", faulty=False)
+    follow("parallel", dumps / "faulty_job", faulty=True)
 
 
 def test_the_manual_s_recipes_answer(dumps, compare_only, sql):

@@ -17,6 +17,7 @@ from tests.manual import stages
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+JOBS = {page.stem: page for page in sorted(ROOT.glob("docs/jobs/*.md"))}  # test_jobs.py follows these
 # The only lines that do not run here. Those of ours are parsed.
 NOT_RUN = (
     r"make |pip install ",  # they install
@@ -90,7 +91,7 @@ def test_a_pages_commands_run_and_print_what_it_shows(page, here, shell, sql, re
         before = kind
 
 
-@each_page
+@pytest.mark.parametrize("page", [*PAGES, *JOBS.values()], ids=lambda page: f"{page.parent.name}/{page.name}")
 def test_a_pages_links_lead_to_files_and_headings(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         linked = page.parent / path if path else page
