@@ -32,7 +32,7 @@ class _Start:
                 self._traces[part.step or 0] = part.read()
             traces = dict(list(self._traces.items())[:steps])
             return run_of(Steps([], True, steps=traces), 0, 0, joins_ranks=False) if traces else None
-        except (UnreadableError, OSError):
+        except UnreadableError:
             return None
 
     @cached_property

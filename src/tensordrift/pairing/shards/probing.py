@@ -41,7 +41,7 @@ class Probe:
                     sums = sum(_sums(_values(view, [box]), _values(reference.view, [box])) for box in boxes)
                 else:
                     sums = _sums(_values(view, _windows(view.shape)), self._sample)
-        except (UnreadableError, OSError):  # measuring will meet it again, and report it
+        except UnreadableError:  # measuring will meet it again, and report it
             return UNKNOWN
         except ValueError:
             return math.inf
@@ -71,7 +71,7 @@ def damage_of(piece: Tensor) -> str | None:
     try:
         if piece.view:
             piece.view.read(tuple([slice(max(size - 1, 0), size) for size in piece.view.shape]))
-    except (UnreadableError, OSError) as error:
+    except UnreadableError as error:
         return str(error)
     return piece.damage
 

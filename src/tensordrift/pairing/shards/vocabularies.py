@@ -132,7 +132,7 @@ class Padding:
         box = [slice(0 if at == dim else max(size - _SAMPLED, 0), size) for at, size in enumerate(view.shape)]
         try:
             values = np.moveaxis(np.asarray(view.read(tuple(box))).astype(float), dim, -1)
-        except (UnreadableError, OSError):  # measuring will meet it again, and report it
+        except UnreadableError:  # measuring will meet it again, and report it
             return math.nan
         with np.errstate(all="ignore"):
             weights = np.abs(values) if phase is Phase.BACKWARD else np.exp(values - values.max(-1, keepdims=True))

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from tensordrift.pipeline.stages.rows import Job
 from tensordrift.recomputing.jobs import OpJob
 from tensordrift.recomputing.quantised import added_error
 from tensordrift.runtime.plans import Plan
+from tensordrift.runtime.retries import with_retries
 from tensordrift.store import arrow, schema
 from tensordrift.tensors.extents import extents
 
@@ -117,8 +119,9 @@ def _look(run: Run, plans: Sequence[Plan], rows: Rows, where: Indices, function:
             calls[plan, batch][seq] = row
 
     def call(plan: Plan, asked: Mapping[int, int]) -> _Found:
+        look = partial(run.workers.call, _look_in_worker, plan, asked, function)
         with suppress(WorkerLostError):
-            return run.workers.call(_look_in_worker, plan, asked, function)
+            return with_retries(look, run.settings.resources.retry_delays_seconds)
         return {}
 
     with run.workers.threads() as start:
@@ -131,7 +134,7 @@ def _look_in_worker(plan: Plan, asked: Mapping[int, int], function: Callable[[An
     for seq, job in zip(
         seqs[np.isin(seqs, list(asked))].tolist(), storage.ahead(plan.jobs(list(asked)), extents), strict=True
     ):
-        with suppress(UnreadableError, OSError):
+        with suppress(UnreadableError):
             if columns := function(job):
                 found[asked[seq]] = columns
     return found

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,13 +17,14 @@ from tensordrift.diagnosis.faults import Fault, Judgement
 from tensordrift.diagnosis.rows import Row, Rows
 from tensordrift.diagnosis.table import Table
 from tensordrift.diagnosis.verdict.kinds import Named, from_metrics
-from tensordrift.errors import UnreadableError, WorkerLostError
+from tensordrift.errors import UnreadableError
 from tensordrift.inspection import profile, samples
 from tensordrift.inspection.error_maps import error_map
 from tensordrift.inspection.kinds import from_values
 from tensordrift.pipeline.run import Run
 from tensordrift.runtime import scratch
 from tensordrift.runtime.plans import Plan
+from tensordrift.runtime.retries import TRANSIENT, with_retries
 from tensordrift.store import arrow, schema
 from tensordrift.tensors import dtypes
 from tensordrift.tensors.boxes import Chunks
@@ -169,9 +171,10 @@ def _look(
     run: Run, plans: Sequence[Plan], function: Callable[..., T], asked: Mapping[Any, tuple[Any, ...]]
 ) -> dict[Place, T]:
     """Return `function` of each pair's views and arguments. A pair that can no longer be read is left out."""
+    look = partial(run.workers.call, _look_in_worker, plans, function, asked)
     try:
-        return run.workers.call(_look_in_worker, plans, function, asked) if asked else {}
-    except WorkerLostError:
+        return with_retries(look, run.settings.resources.retry_delays_seconds) if asked else {}
+    except TRANSIENT:
         return {}
 
 
@@ -184,7 +187,7 @@ def _look_in_worker(
     for plan in plans:
         if plan.place and plan.place in rows:
             for job in plan.jobs(rows[plan.place]):
-                with suppress(UnreadableError, OSError):
+                with suppress(UnreadableError):
                     place = *plan.place, job.row
                     found[place] = function(job.target, job.golden, *asked[place])
     return found
