@@ -105,9 +105,15 @@ def test_a_newer_format_is_refused_by_name(cli, store, tmp_path, monkeypatch, li
     assert (sorted(store.glob("runs/*")), sorted(store.glob("baselines/*"))) == before
 
 
-def test_a_capture_of_the_first_release_opens_whole(compare):
-    faulty, golden = SAMPLES / "capture-v1/faulty", SAMPLES / "capture-v1/golden"
+@pytest.mark.parametrize(
+    ("folder", "op", "kind"),
+    [("capture-v1", "Module.2.Linear.forward.0", "scaled"), ("capture-v2", "Module.0.Embedding.update.0", "optimizer")],
+)
+def test_a_capture_of_an_earlier_release_opens_whole(compare, folder, op, kind):
+    faulty, golden = SAMPLES / folder / "faulty", SAMPLES / folder / "golden"
     stored = sum(path.read_text().count('"role"') for path in golden.rglob("capture.json"))
-    assert compare(golden, golden).counts == {"identical": stored}
+    rows = compare(golden, golden).tensors
+    is_operand = rows.reason.fillna("").str.startswith("an operand of the optimizer")
+    assert (len(rows), set(rows.status[~is_operand])) == (stored, {"identical"})
     fault = compare(faulty, golden).first_fault
-    assert (fault.step, fault.op, fault.kind) == (0, "Module.2.Linear.forward.0", "scaled")
+    assert (fault.step, fault.op, fault.kind) == (0, op, kind)
