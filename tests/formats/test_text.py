@@ -70,10 +70,11 @@ def test_text_as_people_save_it(tmp_path, compare, encoding, title):
     [
         ("1.5\n\n2.5\nSegmentation fault\n", "line 4: 'Segmentation fault' is not one number"),
         ("1.5 2.5\n3.5\n", "line 2: '3.5' is not a row of 2 numbers"),
+        ("1.5\n#N/A\n2.5\n", "line 2: '#N/A' is not one number"),
         ("1,5\n2,5\n", "line 1: '1,5' may have decimal commas"),
         ("".join(f"{value:f}\n" for value in A.ravel() * 1e-6), "too few digits"),
     ],
-    ids=["words", "ragged", "commas", "digits"],
+    ids=["words", "ragged", "spreadsheet", "commas", "digits"],
 )
 def test_what_cannot_be_read_says_why(tmp_path, compare, content, cause):
     (tmp_path / "x.txt").write_text(content)

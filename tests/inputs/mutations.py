@@ -2,7 +2,9 @@
 
 import copy
 import math
+import os
 
+ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "6"))
 ODD_VALUES = [
     *(None, True, 0, -1, 2**31, 2**63, -(2**63) - 1, 10**400, 1.5, 1e308, math.nan, -math.inf),
     *("", " ", "-1", "..", "/", "a\0b", "\ud800", "张量", "²", "x" * 5000, "*", "{n}", "[", "[x]", "\x1b[2J", "x.npy"),

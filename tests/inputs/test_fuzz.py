@@ -1,12 +1,12 @@
 """Each reader, fuzzed through a whole run. FUZZ_ROUNDS=200 looks wider than CI has time for."""
 
 import json
-import os
 import random
 import shutil
 import zipfile
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,13 +17,23 @@ from tests.ascend import networks
 from tests.ascend.graphs import container, laid, overflow_record, write_golden, write_op
 from tests.checkpoints.writers import sharded, write_flex, write_indexed
 from tests.conftest import IN_PROCESS
-from tests.dumps import SAMPLES, dictionary, forward, normal, plain, tensor, write_msprobe, write_pt, write_safetensors
+from tests.dumps import (
+    SAMPLES,
+    dictionary,
+    forward,
+    normal,
+    plain,
+    tensor,
+    unpack_sample,
+    write_msprobe,
+    write_pt,
+    write_safetensors,
+)
 from tests.formats.atb_dumps import write_round
 from tests.formats.sglang_dumps import Dumper
-from tests.inputs.mutations import mangled, mutated
+from tests.inputs.mutations import ROUNDS, mangled, mutated
 from tests.sharding import write_mlps
 
-ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "6"))
 FED, GOOD = normal(4, 8), normal(4, 8, seed=1)
 BAD = GOOD * 2
 LAYER, BLOCK, REDUCE = "Module.h.0.Linear.forward.0", "Module.h.Block.forward.0", "Distributed.all_reduce.0.forward"
@@ -135,6 +145,9 @@ def _write_state(path, array, **options):
 
 WRITERS = {
     "x.npy": np.save,
+    "pickled.npy": lambda path, array: np.save(path, {"a": FED, "w": array}),
+    "x.txt": np.savetxt,
+    "x.csv": partial(np.savetxt, delimiter=",", fmt="%.9g"),
     "x.npz": lambda path, array: np.savez(path, a=FED, w=array),
     "deflated.npz": lambda path, array: np.savez_compressed(path, a=FED, w=array),
     "x.safetensors": lambda path, array: write_safetensors(path, {"a": FED, "w": array}),
@@ -278,3 +291,49 @@ def test_a_damaged_sharded_checkpoint_never_passes(fuzz, tmp_path, name):
     write_both(tmp_path, lambda folder, array: write_flex(folder, sharded({"a": FED, "w": array})))
     path = tmp_path / "target" / name
     fuzz(path, partial(mangled, path.read_bytes()), command="checkpoint")
+
+
+@pytest.mark.parametrize("kind", ["tar", "gztar", "zip"])
+def test_a_damaged_archive_never_passes(cli, in_process, tmp_path, kind):
+    write_both(tmp_path, write_capture)
+    path = Path(shutil.make_archive(tmp_path / "packed", kind, tmp_path / "target"))
+    content = path.read_bytes()
+    for seed in range(ROUNDS):
+        path.write_bytes(mangled(content, random.Random(seed), spared=content[len(content.rstrip(b"\0")) :]))
+        assert cli("compare", path, tmp_path / "golden", *in_process).code in (1, 2, 3), seed
+
+
+@pytest.mark.parametrize("form", ["raw", "typed", "external"])
+def test_a_damaged_onnx_tensor_never_passes(fuzz, tmp_path, form):
+    dumps = unpack_sample("onnx", tmp_path / "dumps")
+    shutil.copytree(dumps / form, tmp_path / "target", ignore=lambda _, names: {*names} - {"FLOAT.pb", "values.data"})
+    (tmp_path / "golden").mkdir()
+    np.save(tmp_path / "golden/FLOAT.npy", np.load(dumps / "values/FLOAT.npy")[::-1])
+    fuzz(path := tmp_path / "target/FLOAT.pb", partial(mangled, path.read_bytes()))
+
+
+@pytest.mark.parametrize("mode", ["values", "printed"])
+def test_an_odd_tree_of_the_debugger_never_passes(fuzz, in_process, tmp_path, mode):
+    dumps = unpack_sample("debugger", tmp_path / "dumps") / mode
+    (dumps / "faulty").rename(tmp_path / "target")
+    (dumps / "golden").rename(tmp_path / "golden")
+    [path] = tmp_path.glob("target/*FULL_TENSORS.json")
+    fuzz(path, as_json(json.loads(path.read_text())), *in_process, "--no-recompute")
+
+
+def test_an_odd_capture_of_training_never_passes(fuzz, tmp_path):
+    shutil.copytree(SAMPLES / "capture-v2/faulty", tmp_path / "target")
+    shutil.copytree(SAMPLES / "capture-v2/golden", tmp_path / "golden")
+    fuzz(path := tmp_path / "target/step0/rank0/capture.json", as_json(json.loads(path.read_text())))
+
+
+@pytest.mark.parametrize("name", ["target", "golden/config.json", "golden/tokenizer.json"])
+def test_a_damaged_gguf_file_or_config_never_passes(fuzz, tmp_path, name):
+    pytest.importorskip("gguf")
+    shutil.copytree(SAMPLES / "gguf/gemma3", tmp_path / "golden")
+    shutil.copy(SAMPLES / "gguf/gemma3.gguf", tmp_path / "target")
+    for weights in (tmp_path / "golden").glob("*.safetensors"):
+        weights.write_bytes(weights.read_bytes()[:-64] + bytes(64))
+    content = (path := tmp_path / name).read_bytes()
+    damage = partial(mangled, content, spared=content[3000:]) if name == "target" else as_json(json.loads(content))
+    fuzz(path, damage, command="checkpoint")

@@ -1,11 +1,16 @@
 """`capture-onnx` on real models, through ONNX Runtime."""
 
+import random
+import resource
+
 import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from tests.dumps import normal
+from tests.inputs.mutations import ROUNDS, mangled
+from tests.servers import command, start
 from tests.workbooks import read_csv
 
 WEIGHTS = {"first": normal(16, 16, seed=1) / 4, "second": normal(16, 16, seed=2) / 4}
@@ -98,3 +103,41 @@ def test_a_node_that_cannot_run_is_named_and_leaves_no_half_dump(tmp_path, captu
     output = capture(tmp_path / "model.onnx")
     assert (output.code, "MatMul node /down/MatMul" in " ".join(output.err.split())) == (2, True)
     assert not list((tmp_path / "dump").iterdir())
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "inputs.npz"])
+@pytest.mark.filterwarnings("ignore:Ignoring unknown external data")
+def test_a_mangled_file_is_run_or_explained(tmp_path, cli, name):
+    np.savez_compressed(tmp_path / "inputs.npz", x=np.ones((1, 16), "f4"))
+    model = write_model(tmp_path / "model.onnx", save_as_external_data=True, size_threshold=0, location="weights")
+    content = (tmp_path / name).read_bytes()
+    for seed in range(4 * ROUNDS):
+        (tmp_path / name).write_bytes(mangled(content, random.Random(seed)))
+        output = cli("capture-onnx", model, "--inputs", tmp_path / "inputs.npz", "--out", out := tmp_path / str(seed))
+        assert output.code in (0, 2, 3), f"{seed}: {output.err}"
+        assert any(out.rglob("*")) == (output.code != 2)
+
+
+def test_a_full_disk_or_a_second_writer_leaves_no_half_dump(tmp_path, compare):
+    np.savez(tmp_path / "inputs.npz", x=X)
+    line = (
+        "capture-onnx",
+        write_model(tmp_path / "m.onnx"),
+        "--inputs",
+        tmp_path / "inputs.npz",
+        "--out",
+        tmp_path / "d",
+    )
+    full = command(*line, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000)))
+    assert (full.returncode, "Traceback" in full.stderr, list(tmp_path.glob("d/*"))) == (2, False, [])
+    both = [start(*line) for _ in range(2)]
+    said = "".join(process.communicate()[1] for process in both)
+    assert (sorted(process.returncode for process in both), "Traceback" in said) == ([0, 2], False)
+    assert compare(tmp_path / "d", tmp_path / "d").counts == {"identical": 10}
+
+
+def test_what_a_kill_leaves_never_passes(tmp_path, capture, cli, in_process):
+    """The manifest is written last."""
+    capture(write_model(tmp_path / "model.onnx"))
+    next(tmp_path.glob("dump/*/*/capture.json")).unlink()
+    assert cli("compare", tmp_path / "dump", tmp_path / "dump", *in_process).code in (2, 3)

@@ -27,11 +27,12 @@ from tensordrift.vocabulary import Phase, Role, Side
 
 _VERSION = 2
 _MANIFEST = "capture.json"
+_FIRST_FILE = "tensors-00000.safetensors"  # all that a run leaves if it is killed in its first step
 _PHASES, _ROLES = {each.value: each for each in Phase}, {each.value: each for each in Role}  # sooner than a call
 
 
 def find(path: str, side: Side, _settings: Settings) -> Dump | None:
-    dump = find_manifests(path, "capture", [_MANIFEST], partial(_read, side))
+    dump = find_manifests(path, "capture", [_MANIFEST], partial(_read, side), _FIRST_FILE)
     for part in dump.parts if dump else ():
         with suppress(UnreadableError):  # reading the part will report it
             assert dump

@@ -13,7 +13,7 @@ from tensordrift.formats.records import Dump, Part, Trace
 def find_manifests(
     path: str, format_name: str, manifests: Sequence[str], read: Callable[[Sequence[str]], Trace], data: str = ""
 ) -> Dump | None:
-    """The dump at `path`, if it is or holds one of the `manifests`. `data` names the folder of its tensor files.
+    """The dump at `path`, if it is or holds one of the `manifests`. `data` names the folder or file of its tensors.
 
     A rank's folder that lacks its manifest is a part too, which reading then reports as missing.
     """
@@ -30,7 +30,7 @@ def find_manifests(
         return [name for name in manifests if name in folder.files]
 
     walked = list(folders.walk(path, closed=frozenset([data])))
-    written = [folder for folder in walked if present(folder) or data in folder.folders]
+    written = [folder for folder in walked if present(folder) or data in folder.folders or data in folder.files]
     if not written:
         return None
     ranked = {folder.step for folder in written if folder.rank is not None}

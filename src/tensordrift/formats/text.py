@@ -20,7 +20,7 @@ _NUMBER = r"[-+]?(?:(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:e[-+]?[0-9]{1,4})?|nan|in
 _ROW = re.compile(rf"{_NUMBER}(?:\s+{_NUMBER})*", re.IGNORECASE)
 _SEPARATORS = str.maketrans(',;|"\r\xa0', "    \n ")
 _DECIMAL_COMMA = re.compile(r"[0-9],[0-9]")
-_COMMENT = re.compile(r"#.*")
+_COMMENT = re.compile(r"#(?!N/A|DIV/0!|NUM!|VALUE!|REF!|NAME\?).*")  # a spreadsheet's errors stand for values
 _TITLE_LINES = 3
 _HEAD = 4096  # characters
 _SAMPLES = 16  # stretches of the text, whose digits stand for all
@@ -80,7 +80,7 @@ def _parsed(path: str) -> tuple[str, Array]:
     body = printed.translate(_SEPARATORS)
     is_whole = not re.search(r"[.eEnN]|[0-9]{19}", body)
     try:
-        values = np.loadtxt(io.StringIO(body), np.int64 if is_whole else np.float64, ndmin=2)
+        values = np.loadtxt(io.StringIO(body), np.int64 if is_whole else np.float64, comments=None, ndmin=2)
     except ValueError as error:
         raise UnreadableError(_flaw(path, body, first)) from error
     return body, values.reshape(-1) if 1 in values.shape else values

@@ -141,5 +141,6 @@ def excess(target: View, golden: View, rtol: float) -> float:
     return needed
 
 
+@np.errstate(invalid="ignore")  # of a signalling NaN
 def widened(chunk: Array) -> Array:
     return chunk.astype(np.complex128 if chunk.dtype.kind == "c" else np.float64)

@@ -38,7 +38,7 @@ def _arrays(path: Path) -> dict[str, Array]:
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as held:
             return {name: np.asarray(array) for name, array in held.items()}
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except (ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
         cause = "holds pickled objects, which are never loaded" if "pickle" in str(error) else "is no whole .npz file"
         raise InputError(f"{path} {cause}. Write plain arrays with numpy.savez(file, name=array, ...).") from error
 

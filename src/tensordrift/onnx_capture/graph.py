@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, inliner, numpy_helper
 
 from tensordrift.errors import InputError
@@ -100,9 +100,21 @@ def _load(path: Path) -> ModelProto:
         model = onnx.load(path, format="protobuf", load_external_data=False)
     except DecodeError:
         model = ModelProto()
-    if not (model.graph.output and model.opset_import):
-        raise InputError(f"{path} is no ONNX model, or is cut short. Export or copy it again, as .onnx and not .ort.")
+    if not (model.graph.output and model.opset_import and _is_text(model) and all(n.output for n in model.graph.node)):
+        raise InputError(
+            f"{path} is no ONNX model, or is cut short or damaged. Export or copy it again, as .onnx and not .ort."
+        )
     return inliner.inline_local_functions(model) if model.functions else model
+
+
+def _is_text(message: Message) -> bool:
+    """Return whether all names are UTF-8. Protobuf gives any other as bytes."""
+    for field, value in message.ListFields():
+        if field.type in (field.TYPE_STRING, field.TYPE_MESSAGE):
+            items = [value] if isinstance(value, str | bytes | Message) else value
+            if not all(_is_text(item) if isinstance(item, Message) else isinstance(item, str) for item in items):
+                return False
+    return True
 
 
 def _in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:

@@ -9,9 +9,12 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tensordrift.files import storable
 from tensordrift.store import documents, schema
 
 Row = dict[str, Any]
+
+_MISSED = ("no new dump", "error", "bug")
 
 
 class Ledger(NamedTuple):
@@ -51,5 +54,8 @@ def _decision(content: bytes) -> Row:
 
 def _missed_night(content: bytes) -> Row:
     row = json.loads(content)
-    texts = {name: None if row[name] is None else str(row[name]) for name in schema.MISSED_NIGHTS}
-    return texts | {"started_at": datetime.fromisoformat(row["started_at"])}
+    started_at = datetime.fromisoformat(row["started_at"])
+    if started_at.tzinfo or row["outcome"] not in _MISSED or None in (row["job"], row["cause"]):
+        raise ValueError(row)
+    texts = {name: None if row[name] is None else storable(str(row[name])) for name in schema.MISSED_NIGHTS}
+    return texts | {"started_at": started_at}

@@ -42,7 +42,7 @@ def settings(file: Gguf, config: Config) -> tuple[dict[str, Value], dict[str, Va
     ours, theirs = dict[str, Value](), dict[str, Value]()
     for name, key in _SETTINGS.items():
         value = _DEFAULTS.get(name) if file.setting(name) is None else file.setting(name)
-        if isinstance(value, int | float) and isinstance(config.get(key), int | float):
+        if isinstance(value, int | float) and isinstance(config.get(key), int | float) and abs(config[key]) < 1e38:
             ours[f"{file.architecture}.{name}"] = value
             theirs[f"{file.architecture}.{name}"] = (
                 float(np.float32(config[key])) if type(value) is float else config[key]

@@ -9,6 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from tensordrift.errors import InputError
 from tensordrift.pipeline.nightly.suite import Suite
 from tensordrift.reports.nights import Night, Outcome, message
@@ -22,7 +24,7 @@ def notify(suite: Suite, store: Path, night: Night) -> list[str]:
     name = f"jobs/{night.job}/notified.json"
     told: dict[str, list[str]] = {}  # by address: the troubles that it has heard of since the last pass
     with suppress(ValueError):
-        told = json.loads(documents.read(store, name) or "{}")
+        told = TypeAdapter(dict[str, list[str]]).validate_python(json.loads(documents.read(store, name) or "{}"))
     trouble, warnings = _trouble(night), []
     for number, address in enumerate(suite.notify):
         key = hashlib.sha256(address.encode()).hexdigest()  # an address may hold a secret

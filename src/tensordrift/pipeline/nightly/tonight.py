@@ -7,6 +7,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import IO
 
+from pydantic import TypeAdapter
+
 from tensordrift import storage
 from tensordrift.errors import InputError, NoNewDumpError
 from tensordrift.paths import make_folder
@@ -69,8 +71,12 @@ def recall_dump(tonight: Tonight) -> None:
     made = documents.read(tonight.store, _made(tonight))
     if not made:
         raise NoNewDumpError("The job's command has not made a dump yet. Leave out --again.")
-    for key, value in json.loads(made).items():
-        setattr(tonight, key, value)
+    try:
+        noted = TypeAdapter(dict[str, str | None]).validate_python(json.loads(made))
+        tonight.dump, tonight.commit, tonight.checked_out, tonight.log = (noted[key] for key in _OF_DUMP)
+    except (ValueError, KeyError) as error:
+        where = documents.location(tonight.store, _made(tonight))
+        raise InputError(f"{where}, which names the job's last dump, is damaged. Leave out --again.") from error
 
 
 def ask_commit(tonight: Tonight, dump: str) -> None:
