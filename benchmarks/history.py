@@ -16,7 +16,7 @@ from typing import Any
 from benchmarks import many_runs, timing
 from benchmarks.synthetic_store import op_name, write_run
 from benchmarks.timing import DATA, TENSORDRIFT, time_command
-from tests.browsers import CHROMIUM, chromium, open_report
+from tests.browsers import CHROMIUM, Tab, chromium
 from tests.nightly.sites import SECOND, Site
 
 NIGHTS, ROWS, LARGE, RANKS = 100, 500_000, 1_000_000, 8
@@ -105,7 +105,7 @@ def _large_runs(rounds: int) -> None:
 def _time_opening(browser: Any, path: Path) -> float:
     """Each tab has a profile and a process of its own, so no script is cached."""
     began = time.perf_counter()
-    page, _ = open_report(browser, path)
+    page = Tab(browser).open(path)
     seconds = time.perf_counter() - began
     page.close()
     return seconds

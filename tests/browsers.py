@@ -17,12 +17,18 @@ def chromium():
         yield playwright.chromium.launch(executable_path=CHROMIUM, args=closed)
 
 
-def open_report(browser, path):
-    """The page once its charts are drawn, and a list of its errors and of whatever else it asks for."""
-    page, complaints = browser.new_page(viewport={"width": 1280, "height": 900}, offline=True), []
-    page.on("pageerror", lambda error: complaints.append(str(error)))
-    page.on("console", lambda message: message.type == "error" and complaints.append(message.text))
-    page.on("request", lambda request: request.url == path.as_uri() or complaints.append(request.url))
-    page.goto(path.as_uri())
-    page.wait_for_selector("body[data-drawn]")
-    return page, complaints
+class Tab:
+    """A browser's page. `complaints` are its errors, and whatever it asks for beside the report."""
+
+    def __init__(self, browser):
+        self.page, self.complaints = browser.new_page(viewport={"width": 1280, "height": 900}, offline=True), []
+        self.page.on("pageerror", lambda error: self.complaints.append(str(error)))
+        self.page.on("console", lambda message: message.type == "error" and self.complaints.append(message.text))
+        self.page.on("request", lambda request: request.url == self._url or self.complaints.append(request.url))
+
+    def open(self, path):
+        """The page, once the report's charts are drawn."""
+        self._url = path.as_uri()
+        self.page.goto(self._url)
+        self.page.wait_for_selector("body[data-drawn]")
+        return self.page

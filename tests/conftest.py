@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 from dataclasses import dataclass
@@ -17,6 +18,12 @@ settings.load_profile("seeded")
 
 CASES = Path(__file__).resolve().parents[2] / "shared" / "cases"
 IN_PROCESS = {"resources": {"workers": 0, "retry_delays_seconds": []}}
+
+
+def pytest_collection_finish():
+    """With torch, Prefect and all tests loaded, a full collection of garbage takes a second."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from functools import cache
 from importlib.resources import files
 from typing import Annotated, Any, Literal, Self
 
@@ -132,11 +133,10 @@ class Settings(Strict):
 
 def load_settings(config: Config = None, base: Mapping[str, Any] | None = None) -> Settings:
     """Return the defaults, then `base`, then `config`: a YAML file, or a mapping of the same shape."""
-    defaults = yaml.safe_load(files("tensordrift.conf").joinpath("defaults.yaml").read_text("utf-8"))
     origin, given = (
         (config, read_yaml(absolute(config))) if isinstance(config, str | os.PathLike) else ("settings", config)
     )
-    return validate(Settings, _overlay(_overlay(defaults, base), given), origin)
+    return validate(Settings, _overlay(_overlay(_defaults(), base), given), origin)
 
 
 def with_flags(config: Config, dask: str | None = None, recompute: bool | None = None) -> Config:
@@ -145,6 +145,11 @@ def with_flags(config: Config, dask: str | None = None, recompute: bool | None =
     if not (given := flags | ({} if recompute is None else {"recompute": recompute})):
         return config
     return load_settings(given, load_settings(config).model_dump(mode="json")).model_dump()
+
+
+@cache
+def _defaults() -> Any:
+    return yaml.safe_load(files("tensordrift.conf").joinpath("defaults.yaml").read_text("utf-8"))
 
 
 def _overlay(below: Any, above: Any) -> Any:

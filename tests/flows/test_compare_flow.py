@@ -27,11 +27,11 @@ def sides(tmp_path):
 
 @pytest.fixture
 def slow_sides(tmp_path):
-    """Sparse files, which take no space and a few seconds to compare."""
+    """Sparse files, which take no space and a second or two to compare."""
     for side in "tg":
         (tmp_path / side).mkdir()
         with (tmp_path / side / "zeros.bin").open("wb") as file:
-            file.truncate(3 << 30)
+            file.truncate(1 << 30)
     settings = {"raw_files": [{"dtype": "float32"}], "resources": {"workers": 1, "retry_delays_seconds": [0.1]}}
     (tmp_path / "settings.yaml").write_text(json.dumps(settings))
     return tmp_path / "t", tmp_path / "g", "--config", tmp_path / "settings.yaml"

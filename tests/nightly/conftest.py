@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.browsers import CHROMIUM, chromium, open_report
+from tests.browsers import CHROMIUM, Tab, chromium
 from tests.nightly.sites import Site
 
 
@@ -23,21 +23,24 @@ def browser():
         yield opened
 
 
+@pytest.fixture(scope="module")
+def tab(browser):
+    """One for many tests: a new one takes seconds to compile plotly.js again."""
+    return Tab(browser)
+
+
 @pytest.fixture
-def report(browser, cli):
+def report(tab, cli):
     """Runs `tensordrift report`, and opens its page, which must raise no error and ask for nothing."""
-    opened = []
+    tab.complaints.clear()
 
     def open_page(*arguments):
         output = cli("report", *arguments)
         assert output.code == 0, output.err
-        opened.append(open_report(browser, Path(output.out.strip())))
-        return opened[-1][0]
+        return tab.open(Path(output.out.strip()))
 
     yield open_page
-    for page, complaints in opened:
-        page.close()
-        assert complaints == []
+    assert tab.complaints == []
 
 
 @pytest.fixture

@@ -73,10 +73,11 @@ def test_a_job_that_stopped_running_never_looks_green(report, store):
     assert linked(store, page.locator("a[href]")) == [store / log] * 2
 
 
-def test_a_page_that_is_no_longer_written_stops_being_green(report, store):
+def test_a_page_that_is_no_longer_written_stops_being_green(report, store, request):
     write_night(store, 0, "pass")
     page = report("--overview")
     assert (page.inner_text("h1"), page.is_visible("#stale")) == ("PASS every job that runs has passed", False)
+    request.addfinalizer(lambda: page.clock.set_system_time(datetime.now(UTC)))
     page.clock.set_fixed_time(datetime.now(UTC) + timedelta(hours=30))
     page.reload()
     assert "PASS" not in (page.title() + page.inner_text("header") + page.inner_text("table")).upper()
