@@ -62,7 +62,7 @@ def _many_ranks(store: Path, rows: int) -> Path:
     ranks = [table.filter((pc.field("rank") == rank) & (pc.field("seq") < rows)) for rank in range(8)]
     ranks = [own.combine_chunks() for own in ranks]
     copies = (arrow.with_columns(ranks[r % 8], {"rank": pa.repeat(r, len(ranks[r % 8]))}) for r in range(MANY_RANKS))
-    parquet.write(pa.concat_tables(copies), folders.run_folder(store, run_id) / "tensors.parquet")
+    parquet.write([pa.concat_tables(copies)], folders.run_folder(store, run_id) / "tensors.parquet")
     return store
 
 

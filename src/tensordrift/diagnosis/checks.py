@@ -128,7 +128,8 @@ def bias(run: Facts, tolerance: Tolerance) -> Outcome:
     independent = np.fmin(1 / rows["err_concentration"], 4 * rows.size / rows.last_axis)  # four to a token, at most
     two_deviations, shrinking = 2 / np.sqrt(independent), 4 * error
     by_chance = error * np.minimum(two_deviations + shrinking, 2)
-    limit = run.rules.margins.gain * _BIAS * (run.upstream(biased * tolerance.share) + by_chance + run.noise.floor / 2)
+    before = run.upstream(f"bias, {tolerance.kind}", biased * tolerance.share)
+    limit = run.rules.margins.gain * _BIAS * (before + by_chance + run.noise.floor / 2)
     np.maximum(limit, run.noise.bound * _BLIND_BIAS, out=limit, where=run.is_blind)
     limit[rows.is_weight & (rows.is_parameter | (rows.axes == 1))] = _WRONG_WEIGHT
     applies = _shows_pattern(run) & (rows.size >= TINY) & (biased**2 > _DOMINANT * run.errors.total**2)
@@ -138,7 +139,7 @@ def bias(run: Facts, tolerance: Tolerance) -> Outcome:
 def worst_token(run: Facts, tolerance: Tolerance) -> Outcome:
     """Return the worst token's error, against the worst upstream. One token can hardly move the error of the whole."""
     rows, errors = run.rows, run.errors
-    before = np.maximum(run.upstream(errors.worst_token), tolerance.expected)
+    before = np.maximum(run.upstream("worst token", errors.worst_token), tolerance.expected)
     np.maximum(run.noise.bound, errors.mean_token, out=before, where=run.is_blind)
     # Among the tokens of many calls, one that is wholly wrong leaves the error of the whole as it was.
     has_grown = (tolerance.error > _RISE * tolerance.expected) | (rows.has("by_samples") & ~rows.is_backward)
@@ -157,7 +158,8 @@ def worst_token(run: Facts, tolerance: Tolerance) -> Outcome:
 def worst_element(run: Facts, tolerance: Tolerance) -> Outcome:
     """Return the worst element's error, against the worst upstream. One channel can hardly move even its token."""
     rows, worst = run.rows, run.errors.worst_element() * tolerance.share
-    before = np.maximum(run.upstream(np.maximum(worst, run.errors.worst_token)), tolerance.expected)
+    before = run.upstream(f"worst element, {tolerance.kind}", np.maximum(worst, run.errors.worst_token))
+    before = np.maximum(before, tolerance.expected)
     np.maximum(before, run.noise.bound * _BLIND_ELEMENT, out=before, where=run.is_blind)
     # Each element of a parameter differs by rounding alone.
     limit = run.rules.margins.gain * np.where(rows.is_parameter, run.noise.floor, _ELEMENT * before)

@@ -22,11 +22,12 @@ class Divergence(NamedTuple):
 def excuse_divergence(run: Facts, tolerance: Tolerance) -> Divergence:
     """Return where the runs diverged, having widened the tolerance of the rows that follow."""
     rows, calls, tipped = run.rows, run.calls, tolerance.rows(near_tie)
-    if tipped.any():
+    tolerance.begin(_NAME)
+    if run.whole.any("a near tie", tipped.any()):
         _, limit, measured = size_limits(run, tolerance)
         tipped &= rows.misshapen | (tolerance.error > np.fmin(limit, measured))
     began = rows.misshapen | (rows.is_discrete & (tolerance.error > 0)) | (tipped & ~rows.is_backward)
-    if not (follows := run.upstream.any(began)).any():
+    if not (follows := run.upstream.any("divergence", began)).any():
         return Divergence(began, tipped)
 
     # These rows may hold other tokens, and so may be wholly different.
@@ -41,5 +42,6 @@ def excuse_divergence(run: Facts, tolerance: Tolerance) -> Divergence:
     tolerance.allow(_NAME, Allowed(follows & rows.misshapen, factors=waived(Check.SHAPE)))
     # In the other rows, only the few tokens that took another way may be off.
     tolerance.allow(_NAME, Allowed(few := follows & choices.few_are_off, factors=AT_TIE))
+    tolerance.begin("what follows a divergence")
     _, limit, _ = size_limits(run, tolerance)
     return Divergence(began, tipped | ((few | tolerance.rows(near_tie)) & (tolerance.error > limit)))

@@ -15,6 +15,7 @@ from tensordrift.diagnosis.measures.own_errors import OwnErrors
 from tensordrift.diagnosis.measures.peers import Peers
 from tensordrift.diagnosis.measures.recomputed import Recomputed
 from tensordrift.diagnosis.rows import Rows
+from tensordrift.diagnosis.whole import AT_ONCE, Whole
 from tensordrift.ops.spec import Trait
 from tensordrift.settings import Rules
 
@@ -24,17 +25,18 @@ _CLEAN_AFTER, _CLEANER = 8, 10  # tensors, and times
 class Facts:
     """What every check and allowance is given, as `run`."""
 
-    def __init__(self, rows: Rows, rules: Rules, reduced: float = 0) -> None:
+    def __init__(self, rows: Rows, rules: Rules, reduced: float = 0, whole: Whole = AT_ONCE) -> None:
         """`reduced` is the round-off of the gradients' reduction over the ranks, if it was in 16 bits."""
-        self.rows, self.rules = rows, rules
+        self.rows, self.rules, self.whole = rows, rules, whole
+        self.ranks = whole.agreed("the number of ranks", sum, len(rows.codes("rank")[1]))
         self.calls = Calls(rows)
-        self.exchanges = Exchanges(rows, self.calls)
+        self.exchanges = Exchanges(rows, self.calls, whole)
         self.upstream = Upstream(rows, self.calls, self.exchanges)
         self.errors = Errors(rows)
         self.peers = Peers(rows, self.calls, self.errors)
         recomputed = Recomputed(rows, rules)
-        self.noise = noise(rows, self.calls, self.errors, rules, recomputed, reduced)
-        self.own = OwnErrors(rows, self.calls, recomputed, rules, self.noise.of_any_op)
+        self.noise = noise(rows, self.calls, self.errors, rules, recomputed, reduced, whole)
+        self.own = OwnErrors(rows, self.calls, recomputed, rules, self.noise.of_any_op, whole)
         self.grids = Grids(rows, self.calls, rules)
         self.attends = self.calls.any(rows.is_listed(Trait.ATTENDS, rules.ops.attending))  # an item an op
 
@@ -68,5 +70,7 @@ class Facts:
                 hides, np.where(calls.is_backward, looked_up(calls.parent, calls.forward, -1), calls.parent)
             )
             left_out |= np.where(rows.is_input, around[calls.of_row], hides[calls.of_row] & rows.is_output)
-        blind: Flags = left_out | ~self.upstream.any(rows.compared & ~rows.is_discrete & ~rows.is_scalar)
+        blind: Flags = left_out | ~self.upstream.any(
+            "real numbers", rows.compared & ~rows.is_discrete & ~rows.is_scalar
+        )
         return blind

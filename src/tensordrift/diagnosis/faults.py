@@ -24,6 +24,9 @@ class Fault:
     seq: int | None = None  # the tensor's row
     kind_detail: str | None = None  # a few words on its kind, such as "scaled by 2.00"
     check_detail: str | None = None  # a few words on the check that it failed
+    # To join the faults of a run's slices: how they sort, and which of them are one.
+    when: tuple[float, ...] = field(default=(), compare=False, repr=False)
+    family: str | None = field(default=None, compare=False, repr=False)
 
     @property
     def place(self) -> tuple[int, int | None, str | None, int | None]:

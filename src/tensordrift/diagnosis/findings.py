@@ -30,6 +30,7 @@ class Findings(NamedTuple):
 
 def apply_checks(run: Facts, tolerance: Tolerance, diverged: Flags) -> Findings:
     """Return what the checks find. `diverged` marks the rows where the runs diverged."""
+    tolerance.begin("the checks")
     plain, plain_limit, _ = _failures(run, tolerance.without_allowances(), diverged)
     return Findings(*_failures(run, tolerance, diverged), *tolerance.widest(plain, plain_limit))
 
@@ -52,7 +53,9 @@ def _failures(run: Facts, tolerance: Tolerance, diverged: Flags) -> tuple[Indice
     chosen, limit, measured = size_limits(run, tolerance)
     if (is_measured := ~np.isnan(measured)).any():
         # Measured noise is the limit up to the first rise above it. After one, growth tells born from inherited.
-        has_risen = run.upstream.any(diverged | (tolerance.error > np.where(is_measured, measured, limit)))
+        has_risen = run.upstream.any(
+            f"a rise, {tolerance.kind}", diverged | (tolerance.error > np.where(is_measured, measured, limit))
+        )
         is_measured &= ~(has_risen & (limit > measured))
         chosen[is_measured], limit[is_measured] = CODES[Check.NOISE_RUN], measured[is_measured]
 

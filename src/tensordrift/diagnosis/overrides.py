@@ -9,6 +9,7 @@ from tensordrift import patterns
 from tensordrift.diagnosis.arrays import Flags, Indices, Numbers
 from tensordrift.diagnosis.measures.errors import Errors
 from tensordrift.diagnosis.rows import Rows
+from tensordrift.diagnosis.whole import AT_ONCE, Whole
 from tensordrift.settings import Override
 
 
@@ -44,14 +45,14 @@ def is_settled(rows: Rows, override: Override) -> tuple[Flags, Flags]:
     return keeps, breaks
 
 
-def apply(rows: Rows, errors: Errors, overrides: Sequence[Override]) -> Fixed:
+def apply(rows: Rows, errors: Errors, overrides: Sequence[Override], whole: Whole = AT_ONCE) -> Fixed:
     """Return the rows that the overrides decide, and why each that fails does."""
     fixed = Fixed(np.zeros(len(rows), bool), {}, [], [])
     for override, where in matched(rows, overrides):
         if alone := np.count_nonzero(rows.is_alone[where]):
             fixed.problems.append(f"The override {override.match!r} matches {alone:,} tensors that have no partner.")
         where = where[rows.compared[where]]
-        if not len(where):
+        if not whole.any(f"a match of {override.match}", len(where)):
             fixed.notes.append(f"The override {override.match!r} matches no tensor that was compared.")
         fixed.covered[where] = True
         conditions = [(np.isinf(errors.total), "NaN or Inf on one side")]

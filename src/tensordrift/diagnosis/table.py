@@ -1,5 +1,6 @@
 """An Arrow table as NumPy columns. Judging works on whole columns, so that a million rows take a moment."""
 
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -46,6 +47,10 @@ class Table:
         codes, words = self.codes(name)
         results: NDArray[Any] = np.array([function(word) for word in words], dtype)
         return results.take(codes) if results.any() else np.zeros(len(self), dtype)
+
+    def hashes(self, name: str) -> Indices:
+        """Return a number for each item of a column of words. Unlike a code, it is the same in every table."""
+        return self.mapped(name, lambda word: zlib.crc32(ascii(word).encode()), np.int64)
 
     def among(self, name: str, *words: str) -> Flags:
         return self.mapped(name, frozenset(words).__contains__, bool)

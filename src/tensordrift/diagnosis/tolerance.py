@@ -36,10 +36,17 @@ class Tolerance:
     """Arrays with an item a row. Each allowance sees what those before it gave."""
 
     def __init__(self, run: Facts, allowances: Iterable[Allowance]) -> None:
-        self._run = run
+        self._run, self.kind = run, "with allowances"
         self._reset()
         for allowance in allowances:
+            self.begin(allowance.__name__)
             self.allow(allowance.__name__, allowance(run, self))
+
+    def begin(self, stage: str) -> None:
+        """Name the step of the method that comes next. The slices of a run pool their errors anew for each."""
+        self._stage = stage
+        for name in ("upstream", "upstream_of_whole", "expected") if self._run.exchanges.reach_other_slices else ():
+            vars(self).pop(name, None)
 
     def _reset(self) -> None:
         self.error: Numbers = self._run.errors.total.copy()  # relative to the tensor's size, or to an allowed scale
@@ -66,6 +73,7 @@ class Tolerance:
         """Return the tolerance that gives each row the same error upstream, and nothing more."""
         plain = copy(self)
         plain.upstream, plain.upstream_of_whole = self.upstream, self.upstream_of_whole
+        plain.kind = "with no allowance"
         plain._reset()
         vars(plain).pop("expected", None)
         return plain
@@ -108,7 +116,7 @@ class Tolerance:
     @cached_property
     def upstream(self) -> Numbers:
         """The largest error that reaches each row."""
-        return self._run.upstream(*self._handed_on())
+        return self._run.upstream(f"error, for {self._stage}", *self._handed_on())
 
     @cached_property
     def upstream_of_whole(self) -> Numbers:
@@ -116,7 +124,9 @@ class Tolerance:
         if not self._run.rows.by_values.any():
             return self.upstream
         downstream, to_own_op = self._handed_on()
-        return self._run.upstream(np.minimum(downstream, self.error), to_own_op)
+        return self._run.upstream(
+            f"error of the whole, for {self._stage}", np.minimum(downstream, self.error), to_own_op
+        )
 
     def _handed_on(self) -> tuple[Numbers, Numbers]:
         """Return the error that each row hands downstream, and the error that each op is handed by its own rows."""

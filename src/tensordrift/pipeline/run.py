@@ -20,6 +20,7 @@ from tensordrift.runtime.cluster import Cluster
 from tensordrift.runtime.dispatch import run_batches
 from tensordrift.runtime.retries import with_retries
 from tensordrift.runtime.workers import Pool, Workers
+from tensordrift.settings import Settings
 from tensordrift.store import folders
 from tensordrift.vocabulary import Side
 
@@ -29,18 +30,26 @@ T = TypeVar("T")
 WORKERS_IMPORT = "tensordrift.pipeline.stages.measure"
 
 
-class Run:
+class Workplace:
+    """What a step of a run needs if it may also be taken inside a worker. There, it does all its work itself."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.workers: Pool = Workers(0, settings.resources.timeout_seconds, WORKERS_IMPORT)
+        self.notes: list[str] = []  # for the user; they do not bear on the verdict
+        self.problems: list[str] = []  # each makes the run incomplete
+
+
+class Run(Workplace):
     """What every stage is given. Not a dataclass, so that Prefect does not walk through it for futures."""
 
     def __init__(self, request: Request, run_id: str, started_at: datetime, scratch: Path) -> None:
         self.request, self.id, self.started_at, self.scratch = request, run_id, started_at, scratch
-        self.settings = request.settings
+        super().__init__(request.settings)
         self.unfinished = folders.unfinished(request.store, request.target, request.golden)
         self.workers, self.budget = _workers(request, scratch)
         self.flow_run_id: str | None = None
         self.progress: Progress = terminal_progress
-        self.notes: list[str] = []  # for the user; they do not bear on the verdict
-        self.problems: list[str] = []  # each makes the run incomplete
         self.setups: dict[Side, Setup] = {}
         self._began = time.monotonic()
 

@@ -43,7 +43,7 @@ def _write(store: Path, run_id: str, path: Path, table: str | None) -> None:
     else:
         with replacing(path) as partial:
             if suffix == ".parquet":
-                parquet.write(tables[names[0]], partial)
+                parquet.write([tables[names[0]]], partial)
             else:
                 _write_database(tables, partial)
 

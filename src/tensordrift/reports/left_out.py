@@ -1,11 +1,9 @@
 """How many tensors of a run were not compared, and why."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-import pyarrow as pa
-
-from tensordrift.columns import among
 from tensordrift.reports.console import counted
 from tensordrift.vocabulary import IGNORED, NO_DATA, Status
 
@@ -27,18 +25,18 @@ class LeftOut:
         return ", ".join(parts)
 
 
-def left_out(tensors: pa.Table) -> LeftOut | None:
-    """Return what a judged run left out, or None if nothing. What cannot be read is a problem, and told as one."""
+def left_out(statuses: Mapping[str, int], skipped: Mapping[str | None, int]) -> LeftOut | None:
+    """Return what a judged run left out, or None if nothing. `skipped` counts the rows of that status by reason.
+
+    What cannot be read is a problem, and told as one.
+    """
     wanted, by_rule = Counter[str](), Counter[str]()
-    statuses = tensors["status"]
-    for entry in tensors["reason"].filter(among(statuses, Status.SKIPPED)).value_counts().to_pylist():
-        reason, count = entry["values"] or "", entry["counts"]
-        if reason.startswith(IGNORED):
+    for reason, count in skipped.items():
+        if reason and reason.startswith(IGNORED):
             wanted["ignored by the mapping"] += count
         elif reason in NO_DATA:
             wanted["skipped for lack of data"] += count
         else:
-            by_rule[reason] += count
-    for entry in statuses.filter(among(statuses, *_UNPAIRED)).value_counts().to_pylist():
-        wanted[_UNPAIRED[entry["values"]]] += entry["counts"]
+            by_rule[reason or ""] += count
+    wanted.update({_UNPAIRED[Status(status)]: count for status, count in statuses.items() if status in _UNPAIRED})
     return LeftOut(wanted, by_rule) if wanted or by_rule else None

@@ -29,7 +29,7 @@ def write_ranks(view: SideBySide, path: Path) -> None:
         write_csv(path, chain([["metric", *header]], rows))
     else:
         with replacing(path) as partial:
-            parquet.write(pa.concat_tables(_table(view, metric) for metric in view.metrics), partial)
+            parquet.write([pa.concat_tables(_table(view, metric) for metric in view.metrics)], partial)
 
 
 def print_ranks(view: SideBySide) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from tensordrift.columns import plain
 from tensordrift.files import storable
 from tensordrift.store import schema
 
@@ -57,6 +58,11 @@ def with_columns(rows: pa.Table, columns: Mapping[str, Any]) -> pa.Table:
     for name, values in columns.items():
         rows = rows.set_column(rows.schema.get_field_index(name), name, values)
     return rows
+
+
+def decoded(rows: pa.Table) -> pa.Table:
+    """Return the rows with their coded text as plain text."""
+    return pa.table(list(map(plain, rows.columns)), rows.column_names)
 
 
 class Stack:

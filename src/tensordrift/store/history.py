@@ -10,6 +10,7 @@ import duckdb
 if TYPE_CHECKING:
     import pyarrow as pa
 
+OP_COLUMNS = ("run_id", "op", "role", "status", "rel_l2", "limit_rel_l2")  # of `tensors`, that `op_errors` is made of
 _OP_ERRORS = """
 SELECT run_id, op,
        max(rel_l2) FILTER (role <> 'input') AS rel_l2,
@@ -20,7 +21,7 @@ FROM tensors GROUP BY run_id, op ORDER BY op
 """
 
 
-def op_errors(tensors: "pa.Table") -> "pa.Table":
+def op_errors(tensors: "pa.Table | pa.RecordBatchReader") -> "pa.Table":
     with _database().cursor() as database:
         return database.register("tensors", tensors).sql(_OP_ERRORS).to_arrow_table()
 

@@ -1,7 +1,8 @@
 """Writing a run's Parquet files, and reading them back."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 
 import pyarrow as pa
@@ -27,7 +28,7 @@ def publish(store: Path, run_id: str, scratch: Path, tables: Mapping[str, pa.Tab
     folders.require_queryable(store)
     folder = staged(scratch)
     for name, table in tables.items():
-        write(table, folder / f"{name}.parquet")
+        write([table], folder / f"{name}.parquet")
     published.add(store, run_id, folder)
 
 
@@ -51,16 +52,25 @@ def read(store: Path, run_id: str, name: str) -> pa.Table:
     return arrow.completed(schema.TABLES[name], table)
 
 
-def write(table: pa.Table, path: Path) -> None:
-    """Coded text is written as it stands, and reads back as plain text."""
+def batches(path: Path, columns: Sequence[str]) -> pa.RecordBatchReader:
+    """Return a reader of some columns of a file, which holds only a few of its rows at a time."""
+    file = pq.ParquetFile(pa.OSFile(os.fsencode(path)), pre_buffer=False)
+    fields = pa.schema(map(file.schema_arrow.field, columns))
+    return pa.RecordBatchReader.from_batches(fields, file.iter_batches(columns=columns))
+
+
+def write(pieces: Iterable[pa.Table], path: Path) -> None:
+    """Write a table, a piece at a time. Coded text is written as it stands, and reads back as plain text."""
+    table = next(pieces := iter(pieces))
     # Parquet's minimum and maximum leave NaN out, and a reader that trusts them would hide it.
     summarised = [name for name in table.column_names if plain(table[name][:0]).type in (pa.string(), pa.int64())]
     options = {"use_dictionary": summarised, "write_statistics": summarised, "store_schema": False}
     with path.open("wb") as file:
         with pq.ParquetWriter(file, table.schema, dictionary_pagesize_limit=_DICTIONARY_BYTES, **options) as to:
-            for start in range(0, len(table) or 1, _GROUP_ROWS):
-                group = table[start : start + _GROUP_ROWS]
-                to.write_table(pa.table(list(map(_with_own_dictionary, group.columns)), schema=table.schema))
+            for piece in chain([table], pieces):
+                for start in range(0, len(piece) or 1, _GROUP_ROWS):
+                    group = piece[start : start + _GROUP_ROWS]
+                    to.write_table(pa.table(list(map(_with_own_dictionary, group.columns)), schema=table.schema))
         file.flush()
         os.fsync(file.fileno())
 

@@ -13,7 +13,7 @@ _MOST_REMARKS = 100
 
 
 def assemble(record: Mapping[str, Any], measured: Mapping[str, pa.Table], judgement: Judgement) -> dict[str, pa.Table]:
-    """Return all tables of a run. `record` is its row of `runs`, and `measured` holds `tensors` and any others."""
+    """Return all tables of a run. `record` is its row of `runs`, and `measured` holds the others."""
     problems, notes = (
         list(dict.fromkeys([*record[key], *judged]))[:_MOST_REMARKS]
         for key, judged in (("problems", judgement.problems), ("notes", judgement.notes))
@@ -27,8 +27,14 @@ def assemble(record: Mapping[str, Any], measured: Mapping[str, pa.Table], judgem
         **measured,
         **judgement.tables,
         "runs": arrow.from_records(schema.RUNS, [run]),
-        "tensors": arrow.with_columns(measured["tensors"], judgement.columns),
         "faults": arrow.from_records(schema.FAULTS, faults),
     }
-    run_id = pa.array([record["run_id"]], pa.string()).dictionary_encode()[0]
-    return {name: arrow.with_columns(rows, {"run_id": pa.repeat(run_id, len(rows))}) for name, rows in tables.items()}
+    if "tensors" in measured:
+        tables["tensors"] = arrow.with_columns(measured["tensors"], judgement.columns)
+    return {name: of_run(record["run_id"], rows) for name, rows in tables.items()}
+
+
+def of_run(run_id: str, rows: pa.Table) -> pa.Table:
+    """Return the rows with their column `run_id` filled."""
+    coded = pa.array([run_id], pa.string()).dictionary_encode()[0]
+    return arrow.with_columns(rows, {"run_id": pa.repeat(coded, len(rows))})

@@ -28,7 +28,7 @@ def log_probabilities(run: Facts, _: Tolerance) -> Allowed:
     if not (where := named | (is_measured & ~rows.has("softmax_kl"))).any():
         return Allowed(where)
     telling = rows.is_real & ~where & (rows.size >= TINY) & (~run.errors.identical | rows.has("op_type"))
-    is_told = run.upstream.any(telling) | bool(run.rules.precision)
+    is_told = run.upstream.any("a precision", telling) | bool(run.rules.precision)
     coarse = np.where(is_told, np.minimum(run.noise.floor / _BFLOAT16, 1), 1)
     gap, root = rows["logprob_gap"], np.sqrt(rows["logprob_count"])
     deviation = DEVIATION * gap

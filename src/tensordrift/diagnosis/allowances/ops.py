@@ -56,7 +56,7 @@ def exponential(run: Facts, tolerance: Tolerance) -> Allowed:
     amplifying = rows.is_a(Trait.AMPLIFIES)
     # The rounding of a mask swamps that of the scores, and has no effect. Theirs is taken from upstream.
     if (masked := amplifying & rows.is_input & rows.holds_mask).any():
-        before = run.upstream(np.where(rows.is_real, tolerance.error, 0)) + run.noise.floor
+        before = run.upstream("error before a mask", np.where(rows.is_real, tolerance.error, 0)) + run.noise.floor
         rmse = np.where(masked, np.fmin(rmse, before * np.maximum(np.abs(rows["golden_max"]), 1)), rmse)
     where = amplifying & rows.is_output
     ops = calls.of_row[where]
@@ -74,7 +74,7 @@ def attention(run: Facts, _: Tolerance) -> Allowed:
     if not where.any():
         return Allowed(where)
     is_factor = ~rows.is_backward & ~rows.is_parameter & (rows["golden_max"] > 0)  # which a mask is not
-    of_scores = run.upstream(np.where(is_factor, narrow(run.rounded_rmse * run.errors.golden_rms) / 2, 0))
+    of_scores = run.upstream("scores", np.where(is_factor, narrow(run.rounded_rmse * run.errors.golden_rms) / 2, 0))
     return _capped(run, where, np.minimum(of_scores[where], _MOST_IN_ATTENTION))
 
 

@@ -48,7 +48,7 @@ def small_loss(run: Facts, _: Tolerance) -> Allowed:
     rows, where = run.rows, _loose_losses(run)
     if not where.any():
         return Allowed(where)
-    of_logits = run.upstream(np.where(rows.named(rows.is_real, result_names.LOGITS), run.rounded_rmse, 0))
+    of_logits = run.upstream("logits", np.where(rows.named(rows.is_real, result_names.LOGITS), run.rounded_rmse, 0))
     limit = np.minimum(_LOGIT_ERRORS * of_logits / np.maximum(run.errors.golden_rms, 1), 1)
     return Allowed(where, limit=limit[where], factors=waived(Check.WORST_TOKEN, Check.WORST_ELEMENT))  # it has one
 
@@ -57,7 +57,7 @@ def _loose_losses(run: Facts) -> Flags:
     """Return the losses that follow large tensors. Their terms have one sign, so chance leaves none of them small."""
     rows = run.rows
     found = rows.named(rows.is_loose & (rows.size == 1) & rows.is_real & ~rows.is_backward, result_names.LOSS)
-    return found & run.upstream.any(rows.is_real & (rows.size >= TINY)) if found.any() else found
+    return found & run.upstream.any("a large tensor", rows.is_real & (rows.size >= TINY)) if found.any() else found
 
 
 def rectified_token(run: Facts, _: Tolerance) -> Allowed:

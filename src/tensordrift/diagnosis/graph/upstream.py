@@ -45,25 +45,27 @@ class Upstream:
         self._order: Indices = np.lexsort((np.where(calls.any(rows.is_output), ends, starts), scope))
         self._scope = scope[self._order]
 
-    def __call__(self, values: Numbers, direct: Numbers | None = None) -> Numbers:
+    def __call__(self, what: str, values: Numbers, direct: Numbers | None = None) -> Numbers:
         """Return, for each row, the largest of the values upstream of it.
 
-        `direct` has an item an op. Where it is larger, it counts for that op's own outputs alone.
+        `what` names them, the same in every slice of the run. `direct` has an item an op. Where it is larger, it
+        counts for that op's own outputs alone.
         """
         rows, calls = self._rows, self._calls
-        of_inputs, of_outputs = self._of_ops(narrow(values))
+        of_inputs, of_outputs = self._of_ops(what, narrow(values))
         if direct is not None:
             np.maximum(of_outputs, direct, out=of_outputs)
-        self._exchanges.pool(of_outputs)
+        self._exchanges.pool(of_outputs, what)
         found = np.where(rows.is_input, of_inputs[calls.of_row], of_outputs[calls.of_row])
         found[rows.is_parameter | rows.is_cross_check | ~rows.is_ordered] = 0
         return found
 
-    def any(self, chosen: Flags) -> Flags:
+    def any(self, what: str, chosen: Flags) -> Flags:
         """Return the rows that have a chosen row upstream."""
-        return self(chosen.astype(np.float32)) > 0 if chosen.any() else chosen
+        may_have = chosen.any() or self._exchanges.reach_other_slices
+        return self(what, chosen.astype(np.float32)) > 0 if may_have else chosen
 
-    def _of_ops(self, values: Numbers) -> tuple[Numbers, Numbers]:
+    def _of_ops(self, what: str, values: Numbers) -> tuple[Numbers, Numbers]:
         """Return the largest value upstream of each op's inputs, and of its outputs."""
         rows, calls = self._rows, self._calls
         made, produced = (
@@ -73,7 +75,7 @@ class Upstream:
         np.maximum.at(produced, calls.consumers, made[calls.producers])
         fed = np.maximum(calls.largest(values, self._feeds), produced)
         own = np.maximum(fed, made)
-        self._exchanges.hand_on(own)
+        self._exchanges.hand_on(own, what)
         inside = gathered(own, calls.parent)
         # A backward op also works on what its forward op saved, and on the gradients that arrive there.
         saved = np.maximum(own, inside)

@@ -1,5 +1,6 @@
 """Each row's rounding noise."""
 
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -7,9 +8,10 @@ import numpy as np
 from tensordrift.diagnosis.arrays import Flags, Numbers, narrow
 from tensordrift.diagnosis.graph.calls import Calls
 from tensordrift.diagnosis.measures.errors import Errors
-from tensordrift.diagnosis.measures.recomputed import Recomputed
-from tensordrift.diagnosis.measures.working_precision import NARROW, fits, working_precision
+from tensordrift.diagnosis.measures.recomputed import Recomputed, Shared
+from tensordrift.diagnosis.measures.working_precision import NARROW, Working, fits, working_precision
 from tensordrift.diagnosis.rows import Rows
+from tensordrift.diagnosis.whole import Whole
 from tensordrift.settings import Rules
 from tensordrift.tensors import dtypes
 
@@ -27,12 +29,21 @@ class Noise(NamedTuple):
     hint: str | None  # a note for a run that fails
 
 
-def noise(rows: Rows, calls: Calls, errors: Errors, rules: Rules, own: Recomputed, reduced: float) -> Noise:
+class _Seen(NamedTuple):
+    working: Working
+    shared: Shared | None
+    of_products: str | None  # a note
+
+
+def noise(
+    rows: Rows, calls: Calls, errors: Errors, rules: Rules, own: Recomputed, reduced: float, whole: Whole
+) -> Noise:
     """Return each row's noise, from the coarsest of its dtypes, its op's dtypes and the run's working precision."""
     stored = rows.round_off()
-    notes = [own.shared.note] if own.shared else []
-    found = working_precision(rows, calls, errors, rules, own)
-    working, notes = found.round_off, notes + ([found.note] if found.note else [])
+    of_products = own.shared and own.shared.note
+    seen = _Seen(working_precision(rows, calls, errors, rules, own), own.shared, of_products)
+    found, own.shared, of_products = whole.agreed("the working precision", _of_run, (seen, len(rows)))
+    working, notes = found.round_off, [note for note in (of_products, found.note) if note]
     of_row = narrow(np.fmax(stored, rows["round_off"]))
     of_op = calls.largest(of_row, rows.compared & ~rows.is_cross_check)[calls.of_row]
     rounding = np.maximum(np.where(rows.is_output, of_op, of_row), working)
@@ -57,6 +68,21 @@ def noise(rows: Rows, calls: Calls, errors: Errors, rules: Rules, own: Recompute
     roundings = rules.margins.gain if working > _BFLOAT16 else 1
     bound[is_coarse] = rules.margins.bound * _BFLOAT16 + roundings * rounding[is_coarse]
     return Noise(floor, bound, is_coarse, 0 if found.is_of_products else working, notes, found.hint)
+
+
+def _of_run(slices: list[tuple[_Seen, int]]) -> _Seen:
+    """Return the coarsest precision that any slice's dtypes show; or else what most rows seem to be computed in."""
+    votes = Counter[_Seen]()
+    for seen, rows in slices:
+        votes[seen._replace(working=seen.working._replace(hint=None))] += rows
+
+    def weight(seen: _Seen) -> tuple[float, int, float]:
+        round_off, is_of_products, note, _ = seen.working
+        return round_off * (not is_of_products and not note), votes[seen], -round_off
+
+    chosen = max(votes, key=weight)
+    hint = next((seen.working.hint for seen, _ in slices if seen.working.hint), None)
+    return chosen._replace(working=chosen.working._replace(hint=hint))
 
 
 def _below_normal_range(rows: Rows, errors: Errors) -> Numbers:

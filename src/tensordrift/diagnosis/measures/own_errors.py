@@ -6,6 +6,7 @@ from tensordrift.diagnosis.arrays import Flags, Indices, Numbers, constant, fing
 from tensordrift.diagnosis.graph.calls import Calls
 from tensordrift.diagnosis.measures.recomputed import Recomputed, Shared
 from tensordrift.diagnosis.rows import Rows
+from tensordrift.diagnosis.whole import AT_ONCE, Whole
 from tensordrift.recomputing.precision import TFLOAT32
 from tensordrift.recomputing.tally import PLAIN, SLICE
 from tensordrift.settings import Rules
@@ -23,7 +24,9 @@ _FAR_OFF = 0.25  # as an op is that computes rightly on a shard, or on a mapped 
 class OwnErrors:
     """Arrays with an item a row. A ratio is NaN where the op was not recomputed, or its formula is in doubt."""
 
-    def __init__(self, rows: Rows, calls: Calls, own: Recomputed, rules: Rules, working: float) -> None:
+    def __init__(
+        self, rows: Rows, calls: Calls, own: Recomputed, rules: Rules, working: float, whole: Whole = AT_ONCE
+    ) -> None:
         """`working` is the round-off that any op of the run may have, or 0."""
         self.limit = rules.margins.local * max(rules.margins.gain / _USUAL_GAIN, 1)
         self.ratio = self.worst = constant(np.nan, len(rows))  # `worst` also counts its tokens and channels
@@ -32,8 +35,8 @@ class OwnErrors:
         if not len(own):
             return
         where, coarsest = own.where, _coarsest(rows, calls)[own.where]
-        kinds = [own.codes(name)[0] for name in ("op_type", "formula", "phase", "role", "dtype")]
-        peers = np.unique(fingerprints([*kinds, rows.axes[where] == 1, np.frexp(coarsest)[1]]), return_inverse=True)[1]
+        kinds = [own.hashes(name) for name in ("op_type", "formula", "phase", "role", "dtype")]
+        peers = _Peers(fingerprints([*kinds, rows.axes[where] == 1, np.frexp(coarsest)[1]]), whole)
         rounding = _rounding(rows, own, rules, np.maximum(coarsest, working), peers)
         ratio = np.where(own.error > 0, own.error / rounding, 0)
         # A gradient that was added up over passes has the rounding of each, which may be far larger in one channel.
@@ -61,7 +64,7 @@ def _coarsest(rows: Rows, calls: Calls) -> Numbers:
     return coarsest
 
 
-def _rounding(rows: Rows, own: Recomputed, rules: Rules, coarsest: Numbers, peers: Indices) -> Numbers:
+def _rounding(rows: Rows, own: Recomputed, rules: Rules, coarsest: Numbers, peers: "_Peers") -> Numbers:
     """Return the relative rounding that each op is held to: as fine as its peers show, or else as coarse as the run."""
     once, plain, wide = own["local_once"], own["local_rounding"], dtypes.round_off("float32")
     of_dtype = own.mapped("dtype", dtypes.round_off)
@@ -71,8 +74,8 @@ def _rounding(rows: Rows, own: Recomputed, rules: Rules, coarsest: Numbers, peer
 
     # A product's kernel depends on its shapes, so its peers tell nothing of it.
     can_tell = ~own.is_product & (rows.size[own.where] >= _LARGE) & (of_dtype > wide)
-    rounds_once = can_tell & _most(peers, can_tell & (own.error <= _ONCE * once), fewest=1)
-    keeps_dtype = ~own.may_be_coarser | (~own.is_product & _most(peers, own.error <= PLAIN * plain))
+    rounds_once = can_tell & peers.most("round once", can_tell & (own.error <= _ONCE * once), fewest=1)
+    keeps_dtype = ~own.may_be_coarser | (~own.is_product & peers.most("keep their dtype", own.error <= PLAIN * plain))
     return np.select([rounds_once, keeps_dtype], [once, plain], np.maximum(plain, coarse))
 
 
@@ -82,19 +85,26 @@ def _worst_slice(own: Recomputed, rounding: Numbers) -> Numbers:
     return np.where(rounding > own["local_rounding"], in_coarser, np.maximum(own["local_token"], own["local_channel"]))
 
 
-def _is_doubted(own: Recomputed, peers: Indices, within: Flags) -> Flags:
+def _is_doubted(own: Recomputed, peers: "_Peers", within: Flags) -> Flags:
     """Return the rows whose error may be that of the formula, and not of the op."""
     # An op whose result agrees with the golden's did not compute it from the operands that were dumped.
     agrees: Flags = own["rel_l2"] * np.where(own.has("rank"), *_SHOWS) < own.error
     # A guess counts against an op only if most others of its class bear it out.
-    return agrees | (own.among("local_basis", Basis.SHAPES) & ~_most(peers, within))
+    return agrees | (own.among("local_basis", Basis.SHAPES) & ~peers.most("fit their formula", within))
 
 
-def _most(peers: Indices, holds: Flags, fewest: int = _FEWEST_PEERS) -> Flags:
-    """Return whether something holds for most of the other rows in each row's group, of which there are so many."""
-    others = np.bincount(peers)[peers] - 1
-    most: Flags = (2 * (np.bincount(peers, holds)[peers] - holds) > others) & (others >= fewest)
-    return most
+class _Peers:
+    """The recomputed rows in groups, over the whole run: of one type of op, formula, phase, role and precision."""
+
+    def __init__(self, keys: Indices, whole: Whole) -> None:
+        (self._keys, self._group), self._whole = np.unique(keys, return_inverse=True), whole
+
+    def most(self, what: str, holds: Flags, fewest: int = _FEWEST_PEERS) -> Flags:
+        """Return whether something holds for most of the other rows in each row's group, of which there are so many."""
+        counts = np.stack([np.bincount(self._group), np.bincount(self._group, holds)], 1, dtype=float)
+        rows, holding = self._whole.sums(f"peers that {what}", self._keys, counts)[self._group].T
+        most: Flags = (2 * (holding - holds) > rows - 1) & (rows - 1 >= fewest)
+        return most
 
 
 def _has_unseen_operand(rows: Rows, calls: Calls, rounded: Flags) -> Flags:

@@ -19,6 +19,7 @@ from tensordrift.diagnosis.updates.unmoved import unmoved
 from tensordrift.diagnosis.updates.zeroing import INHERITED
 from tensordrift.diagnosis.verdict import completeness
 from tensordrift.diagnosis.verdict.wording import failed_check
+from tensordrift.diagnosis.whole import Whole
 from tensordrift.settings import Rules
 from tensordrift.vocabulary import JUDGED, Check, Phase, Role, Status
 
@@ -27,7 +28,9 @@ _BORN = "error is born here: the view `faults` gives the evidence"
 _MOST_DESCRIBED = 200  # rows; the others of their check join the largest family
 
 
-def with_updates(tensors: pa.Table, rules: Rules, judge_passes: Callable[[pa.Table, float], Judgement]) -> Judgement:
+def with_updates(
+    tensors: pa.Table, rules: Rules, whole: Whole, judge_passes: Callable[[pa.Table, float], Judgement]
+) -> Judgement:
     """Return the judgement of all rows.
 
     `judge_passes` is given those of the forward and backward passes, and the round-off of any 16-bit reduction.
@@ -40,13 +43,16 @@ def with_updates(tensors: pa.Table, rules: Rules, judge_passes: Callable[[pa.Tab
     chosen = is_recorded | is_still | table.has("update_err") | table.among("role", Role.GRADIENT)
     rows = Rows(tensors.filter(chosen))
     updates = Updates(rows, rules, _comes_first(table, is_recorded)[chosen], is_still[chosen])
-    passes = judge_passes(tensors.filter(~is_recorded) if is_recorded.any() else tensors, updates.reductions.round_off)
+    reduced = whole.agreed("the reductions' round-off", max, updates.reductions.round_off)
+    passes = judge_passes(tensors.filter(~is_recorded) if is_recorded.any() else tensors, reduced)
+    if not whole.has_answers:
+        return passes
 
-    born = _born(updates, min((fault.step for fault in passes.faults), default=np.inf))
+    first_fault = min((fault.step for fault in passes.faults), default=np.inf)
+    born, since = _born(updates, whole.agreed("the first step with a fault", min, first_fault), whole)
     columns = _columns(tensors, passes.columns, is_recorded, chosen, rows, updates, born)
     faults = list(_faults(rows, updates, born))
-    if faults:  # what follows a wrong update is its effect, unless it is an op's own error
-        since = updates.time[born].min()
+    if has_fault := since < np.inf:  # what follows a wrong update is its effect, unless it is an op's own error
         follows = (
             flags(among(columns["status"], Status.FAULT)) & (table["step"] > since) & ~_spread(chosen, born, False)
         )
@@ -58,7 +64,7 @@ def with_updates(tensors: pa.Table, rules: Rules, judge_passes: Callable[[pa.Tab
         passes = replace(passes, faults=[*before, *faults, *after])
     notes = [note for note in passes.notes if not note.startswith("The override") or note in updates.fixed.notes]
     notes += updates.notes()
-    return Judgement(columns, passes.faults, [*passes.problems, *_problems(rows, updates, rules, bool(faults))], notes)
+    return Judgement(columns, passes.faults, [*passes.problems, *_problems(rows, updates, rules, has_fault)], notes)
 
 
 def _comes_first(table: Table, is_recorded: Flags) -> Flags:
@@ -69,21 +75,22 @@ def _comes_first(table: Table, is_recorded: Flags) -> Flags:
     return first
 
 
-def _born(updates: Updates, first_fault: float) -> Flags:
-    """Return the rows where error is born: of the first wrong update, if no fault precedes it; and own errors."""
+def _born(updates: Updates, first_fault: float, whole: Whole) -> tuple[Flags, float]:
+    """Return the rows where error is born, and when: the first wrong update, if no fault precedes it; own errors."""
     failed, time = updates.failed, updates.time
     is_own = np.isin(failed, [CHECKS.index(check) for check in (Check.SETTINGS, Check.LOCAL_ERROR, Check.OVERRIDE)])
     suspects = is_own | ((failed >= 0) & (time < first_fault))
-    suspects &= time == time[suspects].min(initial=np.inf)
-    if (suspects & updates.is_recorded).any():
+    since = whole.agreed("the first wrong update", min, float(time[suspects].min(initial=np.inf)))
+    suspects &= time == since
+    if whole.any("a wrong update that was recorded", (suspects & updates.is_recorded).any()):
         suspects &= updates.is_recorded
     # A weight answers once, for its earliest cause.
     born = np.zeros(len(failed), bool)
     for code in range(len(CHECKS)):
         born |= suspects & (failed == code) & ~updates.of_same_weights(born)
     is_effect = failed == CHECKS.index(Check.UPDATE)
-    found: Flags = born & ~is_effect if (born & (failed == CHECKS.index(Check.FINAL_GRADIENT))).any() else born
-    return found
+    has_cause = whole.any("a wrong final gradient", (born & (failed == CHECKS.index(Check.FINAL_GRADIENT))).any())
+    return born & ~is_effect if has_cause else born, since
 
 
 def _faults(rows: Rows, updates: Updates, born: Flags) -> Iterator[Fault]:
@@ -107,7 +114,9 @@ def _faults(rows: Rows, updates: Updates, born: Flags) -> Iterator[Fault]:
         members = [np.array([at for at, _, _ in family]) for family in known]
         members[0] = np.setdiff1d(where, np.concatenate([where[:0], *members[1:]]))
         for ((_, row, finding), *_), own in zip(known, members, strict=True):
-            yield _fault(row, finding, CHECKS[code], updates.weights_in(own), updates.weights_in(stepped))
+            fault = _fault(row, finding, CHECKS[code], updates.weights_in(own), updates.weights_in(stepped))
+            family = f"{CHECKS[code]} {finding.family if CHECKS[code] is Check.SETTINGS else ''}"
+            yield replace(fault, when=(float(updates.time[born][0]), code), family=family)
 
 
 def _fault(row: Row, finding: Finding, check: Check, count: int, of: int) -> Fault:

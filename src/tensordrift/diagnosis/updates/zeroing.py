@@ -66,7 +66,7 @@ def _causes(table: Table) -> dict[_Place, str]:
 def _renamed(fault: Fault, cause: str, row: Row, count: int) -> Fault:
     detail = f"{cause}. This one is {percent(row['rel_l2'])} off" if row["rel_l2"] else cause
     detail += f"; those of {count:,} modules are off alike" * (count > 1)
-    return replace(fault, kind=Kind.OPTIMIZER, detail=detail, kind_detail=None, source=None, module=None)
+    return replace(fault, kind=Kind.OPTIMIZER, detail=detail, kind_detail=None, source=None, module=None, family=cause)
 
 
 def _place(row: Row) -> _Place:

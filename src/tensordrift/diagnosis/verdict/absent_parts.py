@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow.compute as pc
@@ -10,10 +11,17 @@ from tensordrift.diagnosis.arrays import Flags, changes
 from tensordrift.diagnosis.faults import Remarks
 from tensordrift.diagnosis.rows import Rows
 from tensordrift.diagnosis.table import Table
+from tensordrift.diagnosis.whole import Whole
 from tensordrift.pairing.parts import number_ranges
 from tensordrift.vocabulary import Side, Status
 
 _SHOWN = 3
+
+
+class _Ranks(NamedTuple):
+    places: list[tuple[int, int]]  # steps and ranks
+    highest: int  # of the ranks in communication groups
+    are_devices: bool
 
 
 def is_missing(rows: Table, side: Side) -> Flags:
@@ -43,11 +51,17 @@ def of_one_side(rows: Rows) -> list[str]:
     return found
 
 
-def of_both_sides(rows: Rows) -> Remarks:
+def of_both_sides(rows: Rows, whole: Whole) -> Remarks:
     """Return a problem if ranks seem lost from every dump, and a note if only some seem to have been dumped."""
     starts = np.flatnonzero(changes(rows["step"], rows.codes("rank")[0]) & rows.has("rank"))
+    places = list(zip(rows.take("step", starts), rows.take("rank", starts), strict=True))
+    highest = pc.max(rows.flattened("group_ranks")[1]).as_py() or 0
+    return whole.agreed("the ranks", _of_ranks, _Ranks(places, highest, bool(rows.has("rank_is_device").any())))
+
+
+def _of_ranks(slices: list[_Ranks]) -> Remarks:
     by_step = defaultdict(set)
-    for step, rank in zip(rows.take("step", starts), rows.take("rank", starts), strict=True):
+    for step, rank in sorted(place for each in slices for place in each.places):
         by_step[step].add(rank)
     if not (held := set[int]().union(*by_step.values())):
         return Remarks([], [])
@@ -56,8 +70,8 @@ def of_both_sides(rows: Rows) -> Remarks:
             lost = f"No dump has rank {number_ranges(held - ranks)} of step {step}, though other steps have it."
             return Remarks([f"{lost} Copy it in, or choose others with --step and --rank."], [])
     # A run may begin at any device. A communication group tells of ranks beyond the last.
-    first = min(held) if rows.has("rank_is_device").any() else 0
-    count = max(*held, pc.max(rows.flattened("group_ranks")[1]).as_py() or 0) + 1 - first
+    first = min(held) if any(each.are_devices for each in slices) else 0
+    count = max(*held, *(each.highest for each in slices)) + 1 - first
     if len(held) in (1, count):
         return Remarks([], [])
     if _is_a_sample(held, count):

@@ -4,11 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 
 from tensordrift.diagnosis import result_names
-from tensordrift.diagnosis.arrays import Flags, Indices
+from tensordrift.diagnosis.arrays import Flags, Indices, Numbers
 from tensordrift.diagnosis.facts import Facts
 from tensordrift.diagnosis.faults import Fault
 from tensordrift.diagnosis.findings import CODES, Findings
@@ -48,28 +49,34 @@ class Blame:
             innermost = dict(zip(origins[inner][::-1].tolist(), again[inner][::-1].tolist(), strict=True))
         self.failed: Indices = findings.failed.copy()
         self.born[forced], self.failed[forced] = True, CODES[Check.OVERRIDE]
-        if not self.born.any():
+        if not run.whole.any("a fault", self.born.any()):
             # Whatever seemed to explain it, NaN or Inf on one side never passes.
             broken = np.flatnonzero(np.isinf(run.errors.total) & ~tolerance.waives(Check.NONFINITE) & ~rows.is_scalar)
             self.born[broken[:1]], self.failed[broken[:1]] = True, CODES[Check.NONFINITE]
-        self.order = found = np.flatnonzero(self.born)
-        if len(found):
-            ties = calls.rank_step_of_row[found], ~rows.is_cross_check[found]
-            when = self.timeline.shared(found), run.leads_nowhere[found], ~self._is_data[found], rows["step"][found]
-            self.order = found[np.lexsort((*ties, *when))]
+        found = np.flatnonzero(self.born)
+        times = self.timeline.shared(found) if len(found) else np.zeros(0)
+        when = np.stack([rows["step"][found], ~self._is_data[found], run.leads_nowhere[found], times], 1)
+        when = np.column_stack([when, ~rows.is_cross_check[found]])
+        order = np.lexsort((calls.rank_step_of_row[found], *when.T[::-1]))
+        self.order, self._when = found[order], when[order]
+        # The step of the run's first fault, and its time on the clock of all ranks.
+        first = run.whole.agreed("the first fault", _earliest, [tuple(each) for each in self._when[:1].tolist()])
+        self.first: tuple[float, float] | None = (first[0], first[3]) if first else None
         self.shown: Indices = np.array([innermost.get(row, row) for row in self.order.tolist()], int)
 
     def faults(self) -> list[Fault]:
         """Return a fault for each op in which error is born, the first fault first."""
         firsts = np.sort(np.unique(self._calls.of_row[self.shown], return_index=True)[1])
         leading = self.order[firsts]
-        same, words = alike(self._rows, self._run.own, leading[self.failed[leading] == CODES[Check.LOCAL_ERROR]])
+        own_errors = leading[self.failed[leading] == CODES[Check.LOCAL_ERROR]]
+        same, words = alike(self._rows, self._run.own, own_errors, self._run.whole)
         firsts = firsts[~np.isin(leading, same[1:])]
         leading, rows = self.order[firsts], self._records(self.shown[firsts])
         arguments, faults = self._differing_arguments(leading), []
-        for at, row in zip(leading.tolist(), rows, strict=True):
-            fault = self._fault(at, row, arguments[self._calls.of_row[at]])
-            faults.append(replace(fault, detail=f"{words}: {fault.detail}") if at in same[:1] else fault)
+        for at, row, when in zip(leading.tolist(), rows, self._when[firsts].tolist(), strict=True):
+            fault = replace(self._fault(at, row, arguments[self._calls.of_row[at]]), when=tuple(when))
+            is_alike = at in same[:1]
+            faults.append(replace(fault, detail=f"{words}: {fault.detail}", family="products") if is_alike else fault)
         return faults
 
     def _fault(self, at: int, row: Row, arguments: list[Row]) -> Fault:
@@ -78,9 +85,8 @@ class Blame:
         error, upstream, limit = (
             float(each[at]) for each in (run.errors.total, self._tolerance.upstream, findings.limit)
         )
-        ranks = len(run.rows.codes("rank")[1])
         made = row["maker_detail"] or (maker(run.rows, run.calls, at, row) if run.rows.is_input[at] else "")
-        context = wording.Context(error, upstream, limit, run.upstream.is_gap[at], arguments, ranks, made)
+        context = wording.Context(error, upstream, limit, run.upstream.is_gap[at], arguments, run.ranks, made)
         op, rank, place, allowance = row["op"], row["rank"], (row["source"], row["parent"]), findings.allowance[at]
         if self.failed[at] == CODES[Check.LOCAL_ERROR]:
             compared = wording.describe(row, context) if run.rows.by_values[at] else None
@@ -143,9 +149,15 @@ class Blame:
         """Return the rows that an earlier fault excuses, though it does not lie upstream of them."""
         rows, calls, steps = self._rows, self._calls, self._rows["step"]
         # With other inputs, only the parameters still compare.
-        follows = np.isin(steps, np.unique(steps[self._is_data])) & ~self._is_data & ~rows.is_parameter
+        whole = self._run.whole
+        follows = (
+            np.isin(steps, whole.agreed("steps with other inputs", _union, np.unique(steps[self._is_data])))
+            & ~self._is_data
+            & ~rows.is_parameter
+        )
         # A fault spoils the next update.
-        follows |= rows.is_parameter & (steps > steps[born & rows.is_ordered].min(initial=np.inf))
+        spoilt = whole.agreed("the first step with a suspect", min, steps[born & rows.is_ordered].min(initial=np.inf))
+        follows |= rows.is_parameter & (steps > spoilt)
         # A loss that is weighted wrongly spoils every gradient.
         follows |= (
             rows.is_backward & ~rows.is_finding & self._calls.in_rank_step_of(born & rows.is_finding & rows.is_backward)
@@ -160,3 +172,11 @@ class Blame:
         np.minimum.at(first_check, rank_steps, calls.of_row[checks])
         follows[checks] |= calls.of_row[checks] > first_check[rank_steps]
         return follows
+
+
+def _earliest(slices: list[list[tuple[float, ...]]]) -> tuple[float, ...] | None:
+    return min(chain.from_iterable(slices), default=None)
+
+
+def _union(slices: list[Numbers]) -> Numbers:
+    return np.unique(np.concatenate(slices))

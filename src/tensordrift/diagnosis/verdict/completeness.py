@@ -13,6 +13,7 @@ from tensordrift.diagnosis.rows import Rows
 from tensordrift.diagnosis.verdict import absent_parts
 from tensordrift.diagnosis.verdict.asked import Asked
 from tensordrift.diagnosis.verdict.results import Results
+from tensordrift.diagnosis.whole import AT_ONCE, Whole
 from tensordrift.ops import lookup
 from tensordrift.ops.spec import Trait
 from tensordrift.settings import Rules
@@ -25,9 +26,9 @@ _ALONE = {Side.TARGET: Status.ONLY_TARGET, Side.GOLDEN: Status.ONLY_GOLDEN}
 _DUMP_VALUES = "Dump the tensors' values, which need no statistics"
 
 
-def of_comparison(rows: Rows, calls: Calls, rules: Rules, asked: Asked) -> Remarks:
+def of_comparison(rows: Rows, calls: Calls, rules: Rules, asked: Asked, whole: Whole) -> Remarks:
     """Return a problem for each way in which a comparison falls short, and notes on what a pass leaves out."""
-    run, ranks = _Run(rows, calls, rules, asked), _absent_ranks(rows, asked)
+    run, ranks = _Run(rows, calls, rules, asked), _absent_ranks(rows, asked, whole)
     # Each of these would follow from the one before, and say less.
     problems = [*unreadable(rows), *absent_parts.of_one_side(rows)] or run.nothing()
     problems, waived = problems or [*run.too_little(), *run.lacks_data()], list[str]()
@@ -40,7 +41,7 @@ def of_comparison(rows: Rows, calls: Calls, rules: Rules, asked: Asked) -> Remar
 
 def of_one_dump(rows: Rows, calls: Calls, rules: Rules, asked: Asked) -> Remarks:
     """Return the same for a dump with no golden."""
-    run, ranks = _Run(rows, calls, rules, asked), _absent_ranks(rows, asked)
+    run, ranks = _Run(rows, calls, rules, asked), _absent_ranks(rows, asked, AT_ONCE)
     return Remarks([*unreadable(rows), *run.lacks_data(), *ranks.problems], [*run.few_lack_data(), *ranks.notes])
 
 
@@ -51,8 +52,8 @@ def unreadable(rows: Rows) -> list[str]:
     return [f"Unreadable: {reason}" for reason in reasons[:_SHOWN]] + more
 
 
-def _absent_ranks(rows: Rows, asked: Asked) -> Remarks:
-    return Remarks([], []) if asked.chose_ranks else absent_parts.of_both_sides(rows)
+def _absent_ranks(rows: Rows, asked: Asked, whole: Whole) -> Remarks:
+    return Remarks([], []) if asked.chose_ranks else absent_parts.of_both_sides(rows, whole)
 
 
 class _Run:

@@ -1,6 +1,7 @@
 """The faults that recomputing finds: which rows they are, and their evidence."""
 
 import math
+from collections import Counter
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from tensordrift.diagnosis.graph.calls import Calls
 from tensordrift.diagnosis.measures.own_errors import OwnErrors
 from tensordrift.diagnosis.rows import Row, Rows
 from tensordrift.diagnosis.verdict.wording import Described, percent
+from tensordrift.diagnosis.whole import AT_ONCE, Whole
 from tensordrift.recomputing.tally import SLICE
 from tensordrift.vocabulary import Kind
 
@@ -27,18 +29,28 @@ def without_echoes(failed: Flags, born: Flags, calls: Calls) -> Flags:
     return np.logical_and(failed, ~echoes[calls.of_row])
 
 
-def alike(rows: Rows, own: OwnErrors, faults: Indices) -> tuple[Indices, str]:
+def alike(rows: Rows, own: OwnErrors, faults: Indices, whole: Whole = AT_ONCE) -> tuple[Indices, str]:
     """Return the faults that are one, as most of the run's products are off in the same way; and a few words on it."""
-    products, kinds = faults[own.is_product[faults]], rows.codes("local_kind")[0]
-    if len(products):
-        same = products[kinds[products] == np.bincount(kinds[products]).argmax()]
+    products = faults[own.is_product[faults]]
+    kinds = rows.take("local_kind", products)
+    counts = Counter(zip(kinds, rows.is_backward[products].tolist(), strict=True))
+    totals = [int(np.sum(own.is_product & (rows.is_backward == is_backward))) for is_backward in (False, True)]
+    kind, words = whole.agreed("products that are off alike", _commonest, (counts, totals))
+    return (products[np.array([each == kind for each in kinds], bool)] if words else faults[:0]), words
+
+
+def _commonest(slices: list[tuple[Counter[tuple[str | None, bool]], list[int]]]) -> tuple[str | None, str]:
+    """Return the commonest kind of the faulty products, with words on it if most products of a pass have it."""
+    counts, by_kind = sum((each for each, _ in slices), Counter()), Counter[str | None]()
+    for (kind, _), count in counts.items():
+        by_kind[kind] += count
+    for kind, _ in by_kind.most_common(1):
         for is_backward in False, True:
-            count = np.count_nonzero(rows.is_backward[same] == is_backward)
-            total = np.count_nonzero(own.is_product & (rows.is_backward == is_backward))
+            count, total = counts[kind, is_backward], sum(totals[is_backward] for _, totals in slices)
             if count >= _FEWEST_ALIKE and 2 * count > total:
                 whom = "products" + " in the backward pass" * is_backward
-                return same, f"{count:,} of the run's {total:,} {whom} are off alike, and first this"
-    return faults[:0], ""
+                return kind, f"{count:,} of the run's {total:,} {whom} are off alike, and first this"
+    return None, ""
 
 
 def describe_own(row: Row, own: OwnErrors, at: int, compared: Described | None) -> Described:

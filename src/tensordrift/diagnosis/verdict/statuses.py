@@ -26,9 +26,10 @@ def judged_columns(
     failed[blame.shown], allowance[blame.shown] = blame.failed[blame.order], allowance[blame.order]
     faulty, absorbed, too_small = failed >= 0, tolerance.rows(absorbed_overflow), tolerance.rows(negligible)
     after_fault = (findings.failed >= 0) | _is_far_off_after_fault(run, blame, harmless=absorbed | too_small)
-    inherited = rows.misshapen | (after_fault & rows.compared & rows.is_ordered & ~overridden & faulty.any())
+    inherited = rows.misshapen | (after_fault & rows.compared & rows.is_ordered & ~overridden & bool(blame.first))
     # Shapes that follow from a tipped choice are no fault, and the status of a shape would count as one.
-    mismatched = rows.misshapen & (blame.born & rows.misshapen & (failed != CODES[Check.LOCAL_ERROR])).any()
+    is_of_shape = blame.born & rows.misshapen & (failed != CODES[Check.LOCAL_ERROR])
+    mismatched = rows.misshapen & run.whole.any("a fault of shape", is_of_shape.any())
     failed[mismatched], allowance[mismatched] = CODES[Check.SHAPE], -1
     status: dict[str | None, Flags] = {
         Status.SHAPE_MISMATCH: mismatched,
@@ -69,7 +70,7 @@ def ratio_column(own: OwnErrors) -> pa.Array:
 def _is_far_off_after_fault(run: Facts, blame: Blame, harmless: Flags) -> Flags:
     """Return the rows that are far off after a fault: in its rank-step, on a rank it reaches, or in a later step."""
     rows, calls, faults, found = run.rows, run.calls, blame.order, np.zeros(len(run.rows), bool)
-    if not len(faults):
+    if not blame.first:
         return found
     rank_steps, times = calls.rank_step_of_row, blame.timeline.shared(faults)
     began, size = np.full(len(calls.first_op), np.inf), np.full(len(calls.first_op), np.inf, np.float32)
@@ -78,8 +79,9 @@ def _is_far_off_after_fault(run: Facts, blame: Blame, harmless: Flags) -> Flags:
     is_large = run.errors.total > np.clip(size[rank_steps], 2 * run.noise.floor, run.noise.bound)
     large = np.flatnonzero(is_large & ~harmless)
     time, steps = blame.timeline.shared(large), rows["step"]
-    reached = calls.in_rank_step_of(rows.has("communication"))[large] & (time > times[0])
-    found[large] = (time >= began[rank_steps[large]]) | reached | (steps[large] > steps[faults[0]])
+    first_step, first_time = blame.first
+    reached = calls.in_rank_step_of(rows.has("communication"))[large] & (time > first_time)
+    found[large] = (time >= began[rank_steps[large]]) | reached | (steps[large] > first_step)
     return found
 
 

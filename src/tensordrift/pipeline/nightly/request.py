@@ -16,6 +16,7 @@ from tensordrift.pipeline.nightly.suite import Job, Pairing, Suite
 from tensordrift.pipeline.nightly.tonight import Tonight, ask_commit, recall_dump
 from tensordrift.pipeline.request import Request
 from tensordrift.pipeline.run import Run
+from tensordrift.pipeline.stages.slices import Sliced
 from tensordrift.runtime import scratch
 from tensordrift.settings import Settings, load_settings, with_flags
 from tensordrift.store import arrow, baselines, listings, schema, trends
@@ -60,7 +61,8 @@ def find_dump(tonight: Tonight) -> NightRequest:
 
 def add_history(run: Run, tonight: Tonight, collected: Path, tensors_fingerprint: str | None) -> Path:
     """Return the file of a night's tables, with its inputs and with the noise that earlier nights had."""
-    request, tables = run.request, scratch.load(collected)
+    request, measured = run.request, scratch.load(collected)
+    tables = measured.tables if isinstance(measured, Sliced) else measured
     assert isinstance(request, NightRequest)
     run.notes += request.notes
     if request.kind == "nightly":
@@ -69,11 +71,14 @@ def add_history(run: Run, tonight: Tonight, collected: Path, tensors_fingerprint
         inputs = request.inputs | {"commit": commit, "tensors_fingerprint": tensors_fingerprint}
         tables["night_inputs"] = arrow.from_records(schema.NIGHT_INPUTS, [inputs])
     if nights := request.inputs["noise_run_ids"]:
-        tables["tensors"] = noise.with_noise_of(request.store, nights, tables["tensors"])
+        for each in measured.slices if isinstance(measured, Sliced) else ():
+            each.save("rows", rows := noise.with_noise_of(request.store, nights, each.load("rows")), rows["step"])
+        if "tensors" in tables:
+            tables["tensors"] = noise.with_noise_of(request.store, nights, tables["tensors"])
     if listings.fingerprint(listings.listing(request.target)) != request.inputs["dump_fingerprint"]:
         advice = "Let `done` name the file that is written last."
         run.problems.append(f"{request.target} changed while it was read. {advice}")
-    scratch.save(path := run.scratch / "night", tables)
+    scratch.save(path := run.scratch / "night", measured)
     return path
 
 

@@ -1,31 +1,23 @@
-"""Collect: put all steps and ranks into one table, and turn the sums of each tensor's chunks into its metrics."""
+"""Collect: put the measurements of all steps and ranks into the run's tables."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-from numpy.typing import NDArray
 
-from tensordrift.columns import among, flags, text
-from tensordrift.metrics import sums
-from tensordrift.metrics.derived import at_float16_limit, metric_columns
-from tensordrift.metrics.extras import Found
-from tensordrift.pipeline.run import Run
-from tensordrift.pipeline.stages.further import with_further
-from tensordrift.pipeline.stages.noise import with_noise
-from tensordrift.pipeline.stages.pair import Planned
-from tensordrift.pipeline.stages.recompute import with_own_errors
+from tensordrift.diagnosis import joining
+from tensordrift.pipeline.run import Run, Workplace
+from tensordrift.pipeline.stages import slices
+from tensordrift.pipeline.stages.grids import with_grids
+from tensordrift.pipeline.stages.second_look import with_excess
+from tensordrift.pipeline.stages.slices import RankSlice, Sliced
+from tensordrift.pipeline.stages.stacking import Results, tables_of
 from tensordrift.runtime import scratch
-from tensordrift.runtime.batches import Pieces
 from tensordrift.runtime.dispatch import BatchResult
 from tensordrift.runtime.plans import Plan
-from tensordrift.store import arrow, schema
-from tensordrift.vocabulary import Evidence, Status
-
-Rows = NDArray[np.int64]
+from tensordrift.settings import Settings
 
 
 def collect(
@@ -35,104 +27,70 @@ def collect(
     recomputed: Sequence[Path] = (),
     further: Sequence[Path] = (),
 ) -> Path:
-    """Return the file of the run's tables. `tensors` is complete but for the statuses that judging gives."""
-    tables, first_rows = _stacked(run, plans)
-    compared = first_rows[sum(plan.place is not None for plan in plans)]  # a noise run's rows come after these
-    if measured:
-        results: list[BatchResult] = list(map(scratch.load, measured))
-        if resumed := sum(found.resumed for found in results):
-            run.notes.append(f"{resumed:,} of {len(results):,} batches were taken from a run that was interrupted.")
-        job_rows = [plan.sizes()["row"] + first_rows[plan.number] for plan in plans]
-        tables |= _with_results(tables["tensors"], job_rows, results, compared)
-    if recomputed:
-        tables["tensors"] = with_own_errors(run, tables["tensors"], first_rows, recomputed)
-    if further:
-        tables |= with_further(run, tables["tensors"], first_rows, further)
-    if compared < first_rows[-1]:
-        tables["tensors"] = with_noise(run, tables["tensors"][:compared], tables["tensors"][compared:])
-    path = run.scratch / "collected"
-    scratch.save(path, tables)
+    """Return the file of the run's tables, or of its slices. `tensors` is complete but for what judging gives."""
+    path, files = run.scratch / "collected", (measured, recomputed, further)
+    if cut := slices.cut(run, plans):
+        scratch.save(path, _in_slices(run, cut, files))
+    else:
+        results = Results(*(list(map(scratch.load, each)) for each in files))
+        _note_resumed(run, [found.resumed for found in results.measured])
+        scratch.save(path, tables_of(run, plans, results))
     return path
 
 
-def _stacked(run: Run, plans: Sequence[Plan]) -> tuple[dict[str, pa.Table], list[int]]:
-    """Return the plans' tables stacked, and the row of `tensors` at which each plan begins, then that of the end."""
-    stacks, first_rows = defaultdict[str, arrow.Stack](arrow.Stack), [0]
-    for plan in plans:
-        planned: Planned = plan.rows()
-        run.notes += planned.notes
-        run.problems += planned.problems
-        first_rows.append(first_rows[-1] + len(planned.tables["tensors"]))
-        for name, rows in planned.tables.items():
-            stacks[name].add(rows)
-    return {name: arrow.completed(schema.TABLES[name], stack.whole()) for name, stack in stacks.items()}, first_rows
+def _in_slices(run: Run, cut: list[RankSlice], files: Sequence[Sequence[Path]]) -> Sliced:
+    owners, resumed = defaultdict(list), []
+    shares: list[list[list[Path]]] = [[[] for _ in files] for _ in cut]
+    for number, each in enumerate(cut):
+        for plan in each.plans:
+            owners[plan.number].append(number)
+    for kind, paths in enumerate(files):
+        for path in paths:
+            found: BatchResult = scratch.load(path)
+            resumed += [found.resumed] * (paths is files[0])
+            for number, share in _shared_out(found, paths is files[0], owners):
+                scratch.save(own := path.with_name(f"{path.name}-slice-{number}"), share)
+                shares[number][kind].append(own)
+    _note_resumed(run, resumed)
+    done = slices.in_workers(
+        run, _collect_slice, [(each, run.settings, own) for each, own in zip(cut, shares, strict=True)]
+    )
+    others, problems, notes = zip(*done, strict=True)
+    run.problems += joining.remarks(problems)
+    run.notes += joining.remarks(notes)
+    names = dict.fromkeys(name for tables in others for name in tables)
+    return Sliced(cut, {name: pa.concat_tables(each[name] for each in others if name in each) for name in names})
 
 
-def _with_results(
-    rows: pa.Table, job_rows: Sequence[Rows], results: Sequence[BatchResult], compared: int
-) -> dict[str, pa.Table]:
-    """Return the tables with the batches' results in them. `job_rows` gives, for each plan, the row of each job."""
-    failures = {int(job_rows[plan][job]): why for found in results for (plan, job), why in found.failures.items()}
-    pieces, first_jobs = np.concatenate([found.pieces for found in results]), np.cumsum([0, *map(len, job_rows)])
-    owners = np.concatenate(job_rows)[first_jobs[pieces["plan"]] + pieces["job"]]
-    measured, totals = _fold(pieces, owners, np.concatenate([found.sums for found in results]), list(failures))
-    assert len(measured) + len(failures) == first_jobs[-1], "a tensor was neither measured nor reported"
-    rows = _with_failures(_with_metrics(rows, measured, totals), failures)
-    extras = dict(zip(owners.tolist(), (each for found in results for each in found.extras), strict=False))
-    return {"tensors": rows} | _extra_tables(rows, {row: extras[row] for row in sorted(extras) if row < compared})
+def _shared_out(
+    found: BatchResult, is_measured: bool, owners: Mapping[int, list[int]]
+) -> Iterator[tuple[int, BatchResult]]:
+    """Yield the number of each slice that has a share in a batch's results, with that share."""
+    of_pieces = found.pieces["plan"]
+    # The plan of each extra: a measurement belongs to its piece, and the others name their rows.
+    of_extras = of_pieces[: len(found.extras)].tolist() if is_measured else [plan for (plan, _), _ in found.extras]
+    plans = {*of_pieces.tolist(), *of_extras, *(plan for plan, _ in found.failures)}
+    # The sums over ranks have a plan of their own, whose failures the first slice reports.
+    for number in sorted({number for plan in plans for number in owners.get(plan, [0])}):
+        own = {plan for plan in plans if number in owners.get(plan, [0])}
+        is_own = np.isin(of_pieces, list(own))
+        chunks = np.repeat(is_own, found.pieces["stop"] - found.pieces["start"]) if len(found.sums) else np.s_[:]
+        failures = {key: why for key, why in found.failures.items() if key[0] in own}
+        extras = [each for each, plan in zip(found.extras, of_extras, strict=True) if plan in own]
+        yield number, BatchResult(found.pieces[is_own], failures, found.sums[chunks], extras)
 
 
-def _fold(pieces: Pieces, owners: Rows, chunks: sums.Sums, failed: Sequence[int]) -> tuple[Rows, sums.Sums]:
-    """Return the measured rows and the sums of each. Chunks combine in their order, whichever worker had them."""
-    counts = pieces["stop"] - pieces["start"]
-    owners = np.repeat(owners, counts)
-    order = np.lexsort((np.repeat(pieces["start"], counts), owners))
-    order = order[~np.isin(owners[order], failed)]
-    measured, starts = np.unique(owners[order], return_index=True)
-    return measured, sums.combine(chunks[order], starts)
+def _collect_slice(
+    ranks: RankSlice, settings: Settings, files: Sequence[Sequence[Path]]
+) -> tuple[dict[str, pa.Table], list[str], list[str]]:
+    """Return the slice's other tables, its problems and its notes, once its rows of `tensors` are saved."""
+    here = Workplace(settings)
+    tables = tables_of(here, ranks.plans, Results(*(list(map(scratch.load, each)) for each in files)))
+    tensors = with_excess(here, ranks.plans, with_grids(here, ranks.plans, tables.pop("tensors")))
+    ranks.save("rows", tensors, tensors["step"])
+    return tables, here.problems, here.notes
 
 
-def _with_metrics(rows: pa.Table, measured: Rows, totals: sums.Sums) -> pa.Table:
-    """Return the rows with their metrics. One not compared by values takes only the statistics that its dump lacks."""
-    position = np.full(len(rows), -1)
-    position[measured] = np.arange(len(measured))
-    lookup = pa.array(position, mask=position < 0)
-    by_values = among(rows["evidence"], Evidence.VALUES)
-    shapes = {"target": "shape", "golden": "golden_shape"}
-    lacks = {side: pc.and_(rows[f"{side}_max"].is_null(), rows[shape].is_valid()) for side, shape in shapes.items()}
-    columns = {}
-    for name, (values, defined) in metric_columns(totals).items():
-        side = name.partition("_")[0]
-        wanted = pc.or_(by_values, lacks[side]) if side in lacks else by_values
-        columns[name] = pc.if_else(wanted, pa.array(values, mask=~defined).take(lookup), rows[name])
-    is_half = pc.and_(by_values, among(rows["dtype"], "float16"))
-    columns["overflow"] = pc.if_else(is_half, pa.array(at_float16_limit(totals)).take(lookup), rows["overflow"])
-    return arrow.with_columns(rows, columns)
-
-
-def _extra_tables(rows: pa.Table, extras: Mapping[int, Found]) -> dict[str, pa.Table]:
-    """Return `tensors` with its KL divergences, and the table of plug-ins' metrics."""
-    if not extras:
-        return {}
-    by_values = flags(among(rows["evidence"], Evidence.VALUES))
-    extras = {row: found for row, found in extras.items() if by_values[row]}
-    divergences = arrow.column([extras[row].kl if row in extras else None for row in range(len(rows))], schema.FLOAT)
-    tables = {"tensors": arrow.with_columns(rows, {"kl_divergence": divergences})}
-    if any(found.custom for found in extras.values()):
-        keys = rows.select(["step", "rank", "model", "seq", "name"]).to_pylist()
-        records = [keys[row] | custom._asdict() for row, found in extras.items() for custom in found.custom]
-        tables["custom_metrics"] = arrow.from_records(schema.CUSTOM_METRICS, records)
-    return tables
-
-
-def _with_failures(rows: pa.Table, failures: dict[int, str]) -> pa.Table:
-    if not failures:
-        return rows
-    reasons = arrow.column([failures.get(row) for row in range(len(rows))], schema.TEXT)
-    failed = reasons.is_valid()
-    columns = {
-        "status": pc.if_else(failed, text(Status.UNREADABLE), rows["status"]),
-        "evidence": pc.if_else(failed, text(None), rows["evidence"]),
-        "reason": pc.coalesce(reasons, rows["reason"]),
-    }
-    return arrow.with_columns(rows, columns)
+def _note_resumed(run: Run, resumed: Sequence[bool]) -> None:
+    if any(resumed):
+        run.notes.append(f"{sum(resumed):,} of {len(resumed):,} batches were taken from a run that was interrupted.")

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -10,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tensordrift.columns import among
-from tensordrift.pipeline.run import Run
+from tensordrift.pipeline.run import Run, Workplace
 from tensordrift.pipeline.stages.updates import update_jobs
 from tensordrift.runtime import scratch
 from tensordrift.runtime.batches import Batch, make_batches
@@ -56,14 +57,15 @@ def measure_further(run: Run, batch: Batch) -> Path:
     return run.workers.call(_measure_in_worker, batch, is_last_attempt())
 
 
-def with_further(run: Run, rows: pa.Table, first_rows: Sequence[int], measured: Sequence[Path]) -> dict[str, pa.Table]:
+def with_further(
+    run: Workplace, rows: pa.Table, first_rows: Mapping[int, int], results: Sequence[BatchResult]
+) -> dict[str, pa.Table]:
     """Return `tensors` with the measurements, and their other tables. `first_rows` has each plan's first row."""
-    results: list[BatchResult] = list(map(scratch.load, measured))
     failures = [why for found in results for why in found.failures.values()]
     if failures and not pc.any(among(rows["status"], Status.UNREADABLE)).as_py():
         run.problems.append(f"{len(failures):,} updates or logits could not be measured: {min(failures)}")
     found: dict[int, dict[str, Any]] = defaultdict(dict)
-    for plan, row, columns in sorted((each for result in results for each in result.extras), key=lambda each: each[:2]):
+    for (plan, row), columns in sorted((each for result in results for each in result.extras), key=itemgetter(0)):
         found[first_rows[plan] + row] |= columns
     at = pc.index_in(pa.arange(0, len(rows)), pa.array(list(found), pa.int64()))
     names = {name for columns in found.values() for name in columns}
@@ -88,6 +90,6 @@ def _measure_in_worker(batch: Batch, last_attempt: bool) -> Path:
     found = []
 
     def measure(job: Job, key: JobKey, _chunks: range) -> None:
-        found.append((key[0], job.row, job.measure()))
+        found.append(((key[0], job.row), job.measure()))
 
     return work_through(batch, last_attempt, measure)._replace(extras=found).save(batch)

@@ -18,7 +18,7 @@ from tensordrift.errors import UnreadableError, WorkerLostError
 from tensordrift.formats.order import words
 from tensordrift.metrics.grids import fit
 from tensordrift.ops.onnx import QUANTISER
-from tensordrift.pipeline.run import Run
+from tensordrift.pipeline.run import Workplace
 from tensordrift.pipeline.stages.recompute import of_ops
 from tensordrift.pipeline.stages.rows import Job
 from tensordrift.recomputing.jobs import OpJob
@@ -35,7 +35,7 @@ _PROBED = 4  # inputs: if none of them lies on a grid, the others are not read
 _Found = dict[int, dict[str, Any]]  # columns, by row
 
 
-def with_grids(run: Run, plans: Sequence[Plan], tensors: pa.Table) -> pa.Table:
+def with_grids(run: Workplace, plans: Sequence[Plan], tensors: pa.Table) -> pa.Table:
     """Return the table with the grid of each quantised weight, and the SQNR of the weight and of its layer."""
     rows = Rows(tensors)
     found = _of_weights(run, plans, rows)
@@ -49,7 +49,7 @@ def with_grids(run: Run, plans: Sequence[Plan], tensors: pa.Table) -> pa.Table:
     return arrow.with_columns(tensors, {name: column.take(at) for name, column in values.items()})
 
 
-def _of_weights(run: Run, plans: Sequence[Plan], rows: Rows) -> _Found:
+def _of_weights(run: Workplace, plans: Sequence[Plan], rows: Rows) -> _Found:
     """Return the columns of the quantised weights, and of their ops' inputs and results."""
     if not (chosen := _may_be_quantised(rows)).any():
         return {}
@@ -109,7 +109,7 @@ def _decibels(error: float) -> float:
     return -20 * math.log10(error)
 
 
-def _look(run: Run, plans: Sequence[Plan], rows: Rows, where: Indices, function: Callable[[Any], Any]) -> _Found:
+def _look(run: Workplace, plans: Sequence[Plan], rows: Rows, where: Indices, function: Callable[[Any], Any]) -> _Found:
     """Return the function of those rows' jobs, where it gives any. What cannot be read is held to its dtypes."""
     by_place, calls = {plan.place: plan for plan in plans}, defaultdict[Any, dict[int, int]](dict)
     keys = zip(*(rows.take(name, where) for name in ("step", "rank", "model", "seq")), strict=True)

@@ -10,7 +10,7 @@ from tensordrift.errors import InputError
 from tensordrift.formats.records import Dump, Part
 from tensordrift.pairing.mapping.mapped import NameMapping
 from tensordrift.pairing.parts import RankStep, pair_parts
-from tensordrift.pipeline.run import Run
+from tensordrift.pipeline.run import Workplace
 from tensordrift.store import arrow, schema
 from tensordrift.vocabulary import Status
 
@@ -43,7 +43,7 @@ def _place(part: Part, whole: bool) -> tuple[object, ...]:
     return (part.step,) if whole else (part.step, part.rank or 0, part.path)
 
 
-def with_noise(run: Run, rows: pa.Table, noise: pa.Table) -> pa.Table:
+def with_noise(run: Workplace, rows: pa.Table, noise: pa.Table) -> pa.Table:
     """Return the rows, each with the error, and the own error, that its tensor has in the noise run."""
     columns = {f"noise_{name}": _largest(rows, noise, name) for name in ("rel_l2", "local_rel_l2", "update_err")}
     if columns["noise_rel_l2"].null_count == len(rows):

@@ -29,6 +29,7 @@ from tensordrift.pipeline.stages.rank_errors import rank_jobs
 from tensordrift.pipeline.stages.recompute import plan_ops
 from tensordrift.pipeline.stages.repeats import repeated_columns
 from tensordrift.pipeline.stages.rows import own_places, tabulate
+from tensordrift.pipeline.stages.slices import Extent
 from tensordrift.pipeline.stages.tokens import token_jobs
 from tensordrift.pipeline.stages.updates import plan_updates
 from tensordrift.runtime import scratch
@@ -168,4 +169,6 @@ def _save(
     if isinstance(paired, SamplePairs):
         scratch.save(plan.file("samples"), (paired.tokens, paired.rows))
     sizes = [(row, target.nbytes + golden.nbytes, Chunks.of(target.shape).count) for row, target, golden in jobs]
+    golden_rank = None if rank_step.whole_golden or not rank_step.golden else rank_step.golden.rank or 0
+    scratch.save(plan.file("extent"), Extent(len(tables["tensors"]), golden_rank))
     plan.save(Planned(tables, paired.notes, paired.problems), jobs, sizes)

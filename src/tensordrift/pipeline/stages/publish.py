@@ -1,12 +1,17 @@
 """Publish: write the judged tables as a run of the store."""
 
 import json
+from collections.abc import Iterable, Iterator
 from datetime import datetime
+from functools import partial
 from pathlib import Path
+
+import pyarrow as pa
 
 from tensordrift.pairing.setups import described
 from tensordrift.pipeline.run import Run
-from tensordrift.reports.summary import Summary, summarise
+from tensordrift.pipeline.stages.slices import Sliced
+from tensordrift.reports.summary import Digest, Summary
 from tensordrift.runtime import scratch
 from tensordrift.store import folders, parquet, runs
 from tensordrift.vocabulary import Side
@@ -33,13 +38,29 @@ def publish(run: Run, collected: Path, judgement: Path) -> Summary:
         "problems": run.problems,
         "notes": run.notes,
     }
-    tables = runs.assemble(record, scratch.load(collected), scratch.load(judgement))
+    measured = scratch.load(collected)
+    tables = runs.assemble(
+        record, measured.tables if isinstance(measured, Sliced) else measured, scratch.load(judgement)
+    )
+    pieces = (
+        map(partial(runs.of_run, run.id), measured.judged())
+        if isinstance(measured, Sliced)
+        else [tables.pop("tensors")]
+    )
+    digest, file = Digest(tables), parquet.staged(run.scratch) / "tensors.parquet"
+    parquet.write(_seen_by(digest, pieces), file)
     if "night_inputs" in tables:
-        from tensordrift.store.history import op_errors  # only a night pays for loading DuckDB
+        from tensordrift.store import history  # only a night pays for loading DuckDB
 
-        tables["op_errors"] = op_errors(tables["tensors"])
+        tables["op_errors"] = history.op_errors(parquet.batches(file, history.OP_COLUMNS))
     parquet.publish(request.store, run.id, run.scratch, tables)
-    return summarise(request.store, tables)
+    return digest.summary(request.store)
+
+
+def _seen_by(digest: Digest, pieces: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    for piece in pieces:
+        digest.add(piece)
+        yield piece
 
 
 def _last_night(run: Run) -> datetime | None:

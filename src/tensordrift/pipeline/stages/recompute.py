@@ -1,7 +1,7 @@
 """Recompute: workers compute each op again from the target's own inputs, which gives the op's own error."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import pyarrow as pa
@@ -12,7 +12,7 @@ from tensordrift.formats.records import Trace
 from tensordrift.pairing.parts import RankStep
 from tensordrift.pairing.shards.gathering import Ranks
 from tensordrift.pairing.traces import Dumped, Paired
-from tensordrift.pipeline.run import Run
+from tensordrift.pipeline.run import Run, Workplace
 from tensordrift.recomputing.collectives import Share, collective_jobs, shares
 from tensordrift.recomputing.jobs import OpJob, op_jobs
 from tensordrift.recomputing.own_error import OwnError, own_error
@@ -47,7 +47,8 @@ def op_plans(run: Run, plans: Sequence[Plan]) -> list[Plan]:
     ranks, found = set[int](), list[Share]()
     for path in filter(Path.exists, (plan.file("shares") for plan in plans)):
         own, more = scratch.load(path)
-        ranks, found = ranks | {*own}, found + more
+        ranks.update(own)
+        found += more
     is_all = not run.request.ranks and ranks == {*range(len(ranks))}
     of_sums = of_ops(Plan(run.scratch, len(plans)))
     if jobs := list(collective_jobs(found, sorted(ranks) if is_all else None)):
@@ -67,9 +68,10 @@ def recompute(run: Run, batch: Batch) -> Path:
     )
 
 
-def with_own_errors(run: Run, rows: pa.Table, first_rows: Sequence[int], recomputed: Sequence[Path]) -> pa.Table:
+def with_own_errors(
+    run: Workplace, rows: pa.Table, first_rows: Mapping[int, int], results: Sequence[BatchResult]
+) -> pa.Table:
     """Return the rows with their own errors. `first_rows` gives the row at which each plan begins."""
-    results: list[BatchResult] = list(map(scratch.load, recomputed))
     # A file that is compared too has an unreadable row. One that only the target has was read only here.
     reported = set(rows["reason"].filter(among(rows["status"], Status.UNREADABLE)).to_pylist())
     if not reported and (failures := [why for found in results for why in found.failures.values()]):

@@ -21,7 +21,7 @@ from tensordrift.errors import UnreadableError
 from tensordrift.inspection import profile, samples
 from tensordrift.inspection.error_maps import error_map
 from tensordrift.inspection.kinds import from_values
-from tensordrift.pipeline.run import Run
+from tensordrift.pipeline.run import Workplace
 from tensordrift.runtime import scratch
 from tensordrift.runtime.plans import Plan
 from tensordrift.runtime.retries import TRANSIENT, with_retries
@@ -38,7 +38,7 @@ _PLACE = ("step", "rank", "model", "seq")
 _MAPPED = 5  # faults
 
 
-def with_kinds(run: Run, plans: Sequence[Plan], tensors: pa.Table, judgement: Judgement, most: int) -> Judgement:
+def with_kinds(run: Workplace, plans: Sequence[Plan], tensors: pa.Table, judgement: Judgement, most: int) -> Judgement:
     """Return the judgement, with a kind for the first `most` faults that have none yet."""
     vague = [fault for fault in judgement.faults if fault.is_vague][:most]
     if not vague:
@@ -57,7 +57,7 @@ def with_kinds(run: Run, plans: Sequence[Plan], tensors: pa.Table, judgement: Ju
     return replace(judgement, faults=[named(fault) for fault in judgement.faults])
 
 
-def with_places(run: Run, plans: Sequence[Plan], tensors: pa.Table, judgement: Judgement, most: int) -> Judgement:
+def with_places(run: Workplace, plans: Sequence[Plan], tensors: pa.Table, judgement: Judgement, most: int) -> Judgement:
     """Return the judgement, in which the first `most` faults name their tokens, and what they do to logits."""
     table, faults = Table(tensors), judgement.faults[:most]
     logits = table.only(np.flatnonzero(table.has("softmax_kl")), "step", "target_norm", "golden_norm").arrow.to_pylist()
@@ -87,7 +87,7 @@ def with_places(run: Run, plans: Sequence[Plan], tensors: pa.Table, judgement: J
     return replace(judgement, faults=list(map(placed, judgement.faults)))
 
 
-def with_error_maps(run: Run, plans: Sequence[Plan], tensors: pa.Table, judgement: Judgement) -> Judgement:
+def with_error_maps(run: Workplace, plans: Sequence[Plan], tensors: pa.Table, judgement: Judgement) -> Judgement:
     """Return the judgement, with pictures of where in their tensors the error of the first faults lies."""
     if not judgement.faults:
         return judgement
@@ -98,7 +98,7 @@ def with_error_maps(run: Run, plans: Sequence[Plan], tensors: pa.Table, judgemen
     return replace(judgement, tables={"error_maps": arrow.from_records(schema.ERROR_MAPS, cells)} if cells else {})
 
 
-def with_excess(run: Run, plans: Sequence[Plan], tensors: pa.Table) -> pa.Table:
+def with_excess(run: Workplace, plans: Sequence[Plan], tensors: pa.Table) -> pa.Table:
     """Return the table, with what an override's atol and rtol need where the largest error does not settle them."""
     if not any(override.rtol for override in run.settings.rules.overrides):
         return tensors
@@ -118,7 +118,7 @@ def with_excess(run: Run, plans: Sequence[Plan], tensors: pa.Table) -> pa.Table:
     return arrow.with_columns(tensors, {"excess_rtol": excess_rtol, "excess": excess})
 
 
-def with_infinite_maxima(run: Run, plans: Sequence[Plan], tensors: pa.Table) -> pa.Table:
+def with_infinite_maxima(run: Workplace, plans: Sequence[Plan], tensors: pa.Table) -> pa.Table:
     """Return the table, with Inf as the maximum of each tensor that holds +Inf. The one pass ignores the sign."""
     rows = Table(tensors)
     if not len(where := np.flatnonzero(rows["target_inf"] > 0)):
@@ -168,7 +168,7 @@ def _name(target: View, golden: View, row: Row, noise: float) -> Named | None:
 
 
 def _look(
-    run: Run, plans: Sequence[Plan], function: Callable[..., T], asked: Mapping[Any, tuple[Any, ...]]
+    run: Workplace, plans: Sequence[Plan], function: Callable[..., T], asked: Mapping[Any, tuple[Any, ...]]
 ) -> dict[Place, T]:
     """Return `function` of each pair's views and arguments. A pair that can no longer be read is left out."""
     look = partial(run.workers.call, _look_in_worker, plans, function, asked)
