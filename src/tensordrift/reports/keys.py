@@ -162,8 +162,8 @@ def _value_counts(summary: Summary, differing: int) -> str:
     counts = {
         "identical": identical,
         "equal after rounding or within the tolerance": close - _on_grids(summary),
-        "as their grids explain": _on_grids(summary),
+        "off by no more than quantisation explains": _on_grids(summary),
         "differing": differing,
         "with replicas that differ": faulty - differing,
     }
-    return ", ".join(f"{count:,} {words}" for words, count in counts.items() if count)
+    return ", ".join(f"{counted(count, 'key')} {words}" for words, count in counts.items() if count)
