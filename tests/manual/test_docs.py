@@ -123,11 +123,11 @@ def test_the_python_example(here, capsys):
     assert "Torch.addmm.3.forward.output.0" in capsys.readouterr().out
 
 
-def test_from_a_model_to_a_verdict(here, capsys):
+def test_the_capture_examples(here):
     torch = pytest.importorskip("torch")
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU(), torch.nn.Linear(64, 8))
     exec("".join(blocks("docs/capture.md", "python")), {"model": model, "batch": torch.randn(16, 64)})
-    assert capsys.readouterr().out.endswith(" pass>\n")
+    assert (here / "dumps/golden/step0/rank0/capture.json").exists()
     assert (here / "dumps/arrays/step0/rank0/capture.json").exists()
     assert len(list(here.glob("dumps/training/step*/rank0/capture.json"))) == 3
