@@ -5,7 +5,7 @@ import sys
 
 from benchmarks.timing import ROOT
 
-NAMES = "compare kernel scaling recomputing alignment decoding resnet50 ranks checkpoints history storage"
+NAMES = "compare kernel scaling recomputing alignment decoding resnet50 ranks checkpoints history storage cluster thousand_ranks"
 
 for name in NAMES.split():
     print(f"\n# {name}\n", flush=True)
