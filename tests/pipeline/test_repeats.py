@@ -1,4 +1,4 @@
-"""Ranks that repeat an outline are planned from it, and get the rows that planning all of each would give."""
+"""Ops that repeat an outline are planned from it, and get the rows that planning each of them would give."""
 
 import json
 import random
@@ -9,14 +9,18 @@ import pytest
 
 from tensordrift.formats.msprobe import layout
 
-RANKS = 6
-ODD = float("nan"), float("-inf"), True, None, "1.5", "many", -3, 0, 5e-324, 1e-05
+RANKS = 3
+ODD = float("nan"), float("-inf"), True, None, "1.5", -3, 0, 5e-324, 1e-05
 
 
 def tensor(draw, shape=(2, 3), **more):
     low, high, mean, norm = -draw.random(), draw.random(), draw.random() / 9, draw.random()
     described = {"type": "torch.Tensor", "dtype": "torch.float32", "shape": list(shape)}
     return described | {"Max": high, "Min": low, "Mean": mean, "Norm": norm, "requires_grad": True} | more
+
+
+def transfer(op, held):
+    return {"class_type": "torch.distributed.P2POp", "op": op, "peer": 1, "tag": 0, "tensor": held}
 
 
 def records(draw, rank):
@@ -35,6 +39,10 @@ def records(draw, rank):
                 "input_args": [y],
                 "input_kwargs": {"group": group, "async_op": {"type": "bool", "value": True}},
                 "output": [dict(draw.choice([y, z]))],
+            },
+            f"Distributed.batch_isend_irecv.{call}.forward": {
+                "input_args": [[transfer("irecv", x), transfer("isend", z)]],
+                "output": [[transfer("irecv", draw.choice([y, y | {"Max": x["Max"]}])), transfer("isend", y)]],
             },
             f"Module.fc.Linear.parameters_grad.{call + 5}": {"weight": [tensor(draw)]},
         }
@@ -57,7 +65,7 @@ def disturb(draw, data):
         case 3:
             module["input_args"][1] = tensor(draw)
         case 4:
-            api["input_args"][0] |= {"dtype": "torch.int64", "shape": draw.choice([[3, 2], "damaged"])}
+            api["input_args"][0] |= {"dtype": "torch.int64", "shape": [3, 2]}
         case 5:
             data["Module.fc.Linear.parameters_grad.7"]["weight"][0]["requires_grad"] = False
 
@@ -67,7 +75,7 @@ def write(folder, seed, indent, last_rank=lambda data: data):
     for side in "target", "golden":
         for rank in range(RANKS):
             data = records(draw, rank)
-            for _ in range(draw.randrange(4)):
+            for _ in range(draw.randrange(6)):
                 disturb(draw, data)
             data = last_rank(data) if (side, rank) == ("target", RANKS - 1) else data
             (own := folder / side / f"step0/rank{rank}").mkdir(parents=True)
@@ -92,8 +100,8 @@ def both_ways(tmp_path, compare, monkeypatch):
     return check
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_ranks_that_differ_in_some_records_get_the_same_rows_without_being_read_whole(both_ways, seed):
+@pytest.mark.parametrize("seed", range(3))
+def test_ops_get_the_same_rows_without_being_read_whole(both_ways, seed):
     assert both_ways(seed) == 0
 
 
@@ -103,7 +111,13 @@ def test_ranks_that_differ_in_some_records_get_the_same_rows_without_being_read_
         lambda data: dict(list(data.items())[1:]),
         lambda data: {name.replace("sum.2", "mean.0"): record for name, record in data.items()},
         lambda data: data | {"Torch.sum.1.forward": {"input_args": []}},
+        lambda data: data | {"Torch.empty.1.forward": {"output": [tensor(random.Random(0), Max="many")]}},
     ],
 )
-def test_a_rank_with_other_ops_or_tensors_is_read_whole(both_ways, change):
+def test_a_rank_with_other_ops_or_tensors_or_with_damage_is_read_whole(both_ways, change):
     assert both_ways(0, last_rank=change) == 2
+
+
+def test_numbers_that_only_look_like_statistics_are_compared_as_they_are(both_ways, monkeypatch):
+    monkeypatch.setitem(globals(), "transfer", lambda op, held: tensor(random.Random(f"{op}{held}"), type=None))
+    assert both_ways(0) == 2 * RANKS

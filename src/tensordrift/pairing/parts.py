@@ -29,7 +29,7 @@ class RankStep:
     is_alone: bool = False  # no golden was given
     reads_unpaired: bool = False  # a tensor with no partner is measured by itself, as it may hold NaN
     may_hold_shards: bool = False  # its target is one of several ranks, and no layout was given
-    may_repeat: bool = False  # it is one of many from msprobe that pair by name alone
+    may_repeat: bool = False  # its parts are folders of msprobe's, whose ops pair by name alone
 
     @property
     def place(self) -> tuple[int, int | None, str | None]:

@@ -9,7 +9,7 @@ from tensordrift.files import read_json
 from tensordrift.formats.manifests import find_manifests
 from tensordrift.formats.msprobe.calls import read_parents, read_sources
 from tensordrift.formats.msprobe.exchanges import exchanges
-from tensordrift.formats.msprobe.names import parse_name
+from tensordrift.formats.msprobe.names import OpName, parse_name
 from tensordrift.formats.msprobe.ops import (
     communication,
     with_gradients_counted_afresh,
@@ -94,10 +94,15 @@ def _ops(name: str, record: Any, leaves: Leaves, parents: dict[str, str], source
         for key, slot, role in _SECTIONS:
             if (held := record.get(key)) is not None:
                 leaves.collect(held, name, slot, role, tensors)
-    op = Op(
+    op = op_of(name, parsed, without_buffers(parsed, with_overwritten(parsed, tensors)), parents, sources)
+    return exchanges(op, parsed, record) if op.communication and isinstance(record, dict) else [op]
+
+
+def op_of(name: str, parsed: OpName, tensors: Sequence[Tensor], parents: dict[str, str], sources: dict[str, str]) -> Op:
+    return Op(
         name,
         parsed.signature,
-        without_buffers(parsed, with_overwritten(parsed, tensors)),
+        tensors,
         parsed.type,
         parsed.phase,
         parents.get(name) or parents.get(parsed.forward),
@@ -105,7 +110,6 @@ def _ops(name: str, record: Any, leaves: Leaves, parents: dict[str, str], source
         parsed.forward if parsed.phase is Phase.BACKWARD else None,
         communication(parsed, tensors),
     )
-    return exchanges(op, parsed, record) if op.communication and isinstance(record, dict) else [op]
 
 
 def _saved_value(name: str, value: Any, leaves: Leaves) -> Op:

@@ -78,6 +78,11 @@ def with_overwritten(name: OpName, tensors: list[Tensor]) -> list[Tensor]:
     return tensors
 
 
+def compares_own_tensors(name: OpName) -> bool:
+    """Return whether reading the op heeds statistics that are equal: for overwritten inputs, or unfilled buffers."""
+    return name.phase is Phase.FORWARD and (not name.is_api or name.signature.startswith(_DISTRIBUTED))
+
+
 def with_gradients_counted_afresh(ops: list[Op]) -> list[Op]:
     """Return the ops, with each module's gradients tied to its calls. Some releases count them on from step to step."""
     first: dict[str, int] = {}

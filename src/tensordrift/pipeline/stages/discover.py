@@ -8,7 +8,7 @@ from tensordrift.diagnosis.verdict.asked import Asked
 from tensordrift.errors import InputError
 from tensordrift.formats import discovery
 from tensordrift.formats.ascend.converters import with_scripts
-from tensordrift.formats.records import Dump, Part
+from tensordrift.formats.records import Dump
 from tensordrift.pairing import setups
 from tensordrift.pairing.fusion.rank_steps import graph_rank_steps, is_of_graph, needs_rules
 from tensordrift.pairing.logits import Recogniser
@@ -36,6 +36,8 @@ def discover(run: Run) -> list[RankStep]:
     elif request.max_elements:
         run.notes.append(f"Only the first {request.max_elements:,} elements of each tensor were compared.")
     reads_all, has_ranks = request.elements is None, len({part.rank for part in target.parts}) > 1
+    by_name = reads_all and mapping == NameMapping() and not request.has_fusion_rules
+    plain = {id(part) for dump in (target, golden) if by_name and dump.format == "msprobe" for part in dump.parts}
     rank_steps = [
         replace(
             each,
@@ -44,24 +46,15 @@ def discover(run: Run) -> list[RankStep]:
             logits=run.settings.logits,
             reads_unpaired=reads_all,
             may_hold_shards=has_ranks and each.rank is not None,
+            may_repeat={id(each.target), id(each.golden)} <= plain,
         )
         for each in _rank_steps(run, target, golden, mapping)
     ]
     run.notes[:0] = left_out_by_paths(target, golden, rank_steps, request.steps, request.ranks)
-    if {target.format, golden.format} == {"msprobe"} and mapping == NameMapping() and reads_all:
-        rank_steps = _with_repeats(run, rank_steps, [*target.parts, *golden.parts])
     if request.noise_run:
         noise = discovery.discover(request.noise_run, Side.TARGET, run.settings, "noise run")
         rank_steps += noise_rank_steps(noise, golden, rank_steps, mapping)
     return [replace(each, pairing=narrowed(each.pairing, request.elements)) for each in rank_steps]
-
-
-def _with_repeats(run: Run, rank_steps: list[RankStep], parts: list[Part]) -> list[RankStep]:
-    """Return the rank-steps, marked where they are of plain parts, if a worker will plan more than one."""
-    if len(rank_steps) <= run.budget.slots or run.request.has_fusion_rules:
-        return rank_steps
-    plain = set(map(id, parts))
-    return [replace(each, may_repeat={id(each.target), id(each.golden)} <= plain) for each in rank_steps]
 
 
 def note_same_path(run: Run) -> None:

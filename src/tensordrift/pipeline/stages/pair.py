@@ -27,7 +27,7 @@ from tensordrift.pipeline.run import Run
 from tensordrift.pipeline.stages.further import plan_further
 from tensordrift.pipeline.stages.rank_errors import rank_jobs
 from tensordrift.pipeline.stages.recompute import plan_ops
-from tensordrift.pipeline.stages.repeats import repeated_columns
+from tensordrift.pipeline.stages.repeats import repeated
 from tensordrift.pipeline.stages.rows import own_places, tabulate
 from tensordrift.pipeline.stages.slices import Extent
 from tensordrift.pipeline.stages.tokens import token_jobs
@@ -76,8 +76,8 @@ def pair(run: Run, rank_steps: Sequence[RankStep]) -> list[Plan]:
 
 
 def plan_rank_step(rank_step: RankStep, plan: Plan, last_attempt: bool) -> None:
-    if rank_step.may_repeat and (columns := repeated_columns(rank_step, plan.folder, partial(_pair, rank_step, plan))):
-        plan.save(Planned({"tensors": _tensors(columns)}, [], []), [], [])
+    if found := repeated(rank_step, partial(_pair, rank_step, plan)):
+        plan.save(Planned({"tensors": _tensors(found.columns)}, found.paired.notes, found.paired.problems), [], [])
         return
     target, target_absence = _read(rank_step.target, Side.TARGET, rank_step, last_attempt)
     golden, golden_absence = _read(rank_step.golden, Side.GOLDEN, rank_step, last_attempt)

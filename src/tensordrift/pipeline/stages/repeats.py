@@ -1,98 +1,88 @@
-"""Planning once what every rank repeats. The dumps of statistics of one job differ in little but their numbers.
+"""Planning once what a dump of statistics repeats: ops that differ only in their names and their numbers.
 
-A worker plans one rank-step's outline. For each rank-step it then fills in the numbers, and plans only the records that
-differ. The rows are those that planning all of it would give; where that is in doubt, all of it is planned.
+One op of each outline is planned in the ordinary way, and its rows are copied for the others. They are the rows that
+planning every op would give. Where that is in doubt, as when the two sides have other ops, every op is planned.
 """
 
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tensordrift import columns
 from tensordrift.errors import UnreadableError
-from tensordrift.formats.msprobe.outlines import Outline, Text, calls_of, require
-from tensordrift.formats.records import Op, Statistics, Trace
+from tensordrift.formats.msprobe.outlines import Calls, Indices, Kinds, Text, require, stand_ins
+from tensordrift.formats.records import Statistics, Trace
 from tensordrift.pairing.parts import RankStep
 from tensordrift.pairing.traces import Paired
-from tensordrift.pipeline.stages.rows import coded, tabulate
-from tensordrift.store import arrow
+from tensordrift.pipeline.stages.rows import coded, of_ops, tabulate
 from tensordrift.vocabulary import Side
 
 Pair = Callable[[Trace, Trace], Paired]
 
-_OF_RANK_STEP = ("step", "rank", "model", "golden_step", "golden_rank")
+_BY_NAME = ("op", "parent", "source", "forward_op")
 _FLAWS = (ValueError, RecursionError, OSError, UnreadableError)  # which the ordinary way then meets, and explains
 
 
-class _Latest(threading.local):
-    run: Path | None = None
-    calls: object = None
-    template: "_Template | None" = None
-    is_tried: bool = False
+class Repeated(NamedTuple):
+    columns: dict[str, pa.Array]
+    paired: Paired  # of the ops that stood in for the others
 
 
-_LATEST = _Latest()
-
-
-def repeated_columns(rank_step: RankStep, run: Path, pair: Pair) -> dict[str, pa.Array] | None:
-    """Return the columns of a rank-step that has an outline; or None. `run` is the scratch folder."""
-    latest, folders = _LATEST, [part.path for part in (rank_step.target, rank_step.golden) if part]
+def repeated(rank_step: RankStep, pair: Pair) -> Repeated | None:
+    """Return the columns that metadata fills; or None if every op must be planned."""
     with suppress(*_FLAWS):
-        calls, is_first = list(map(calls_of, folders)), latest.run != run
-        if is_first or calls != latest.calls:
-            latest.run, latest.calls, latest.template, latest.is_tried = run, calls, None, False
-            require(is_first)  # every rank may have ops of its own, so wait to see these again
-        require(len(folders) == 2 and (latest.template or not latest.is_tried))
-        latest.is_tried = True
-        texts = list(map(Text.of, folders))
-        latest.template = latest.template or _Template(rank_step, texts, pair)
-        return latest.template.filled(rank_step, texts, pair)
+        if rank_step.may_repeat and rank_step.target and rank_step.golden:
+            return _repeated(rank_step, Text.of(rank_step.target.path), Text.of(rank_step.golden.path), pair)
     return None
 
 
-class _Template:
-    def __init__(self, rank_step: RankStep, texts: Sequence[Text], pair: Pair) -> None:
-        require(len(texts[0].records) == len(texts[1].records))
-        self._outlines = ours, theirs = Outline(texts[0]), Outline(texts[1])
-        self._calls = _calls(ours.ops)
-        self._rows = _rows(rank_step, ours.ops, theirs.ops, pair)
-        self._records = ours.records[columns.numbers(self._rows["op_seq"]).astype(int)]  # of each row
-        ours.ops = theirs.ops = []  # they take most of the memory
-
-    def filled(self, rank_step: RankStep, texts: Sequence[Text], pair: Pair) -> dict[str, pa.Array]:
-        sides = list(zip(self._outlines, texts, strict=True))
-        differs = np.logical_or(*(outline.differing(text) for outline, text in sides))
-        ours, theirs = (outline.read(text, differs) for outline, text in sides)
-        op_seq = np.flatnonzero(differs[self._outlines[0].records])
-        require(_calls(ours) == [self._calls[at] for at in op_seq.tolist()])
-        fresh = _rows(rank_step, ours, theirs, pair)
-        require(len(fresh))
-        fresh = arrow.with_columns(fresh, {"op_seq": pa.array(op_seq).take(fresh["op_seq"])})
-
-        is_kept = ~differs[self._records]
-        kept, records = self._rows.filter(pa.array(is_kept)), self._records[is_kept]
-        own = {name: pa.repeat(fresh[name][0], len(kept)) for name in _OF_RANK_STEP}
-        for side, (outline, text) in zip(Side, sides, strict=True):
-            names = [f"{side}_{name}" for name in Statistics._fields]
-            own |= {name: outline.statistics(text, kept[name], records) for name in names}
-        rows = pa.concat_tables([arrow.with_columns(kept, own), fresh], promote_options="default").sort_by("op_seq")
-        return coded(
-            {name: rows[name].combine_chunks() for name in rows.column_names} | {"seq": pa.arange(0, len(rows))}
-        )
-
-
-def _rows(rank_step: RankStep, ours: Sequence[Op], theirs: Sequence[Op], pair: Pair) -> pa.Table:
-    """Return the rows of ops that pair one by one, with nothing to remark: then each op's depend on it alone."""
-    require(_calls(ours) == _calls(theirs))
+def _repeated(rank_step: RankStep, target: Text, golden: Text, pair: Pair) -> Repeated:
+    require(target.names == golden.names)
+    kinds, by_name = _of_calls(Calls.of(target), Calls.of(golden))
+    stand_in, is_verbatim = stand_ins(kinds, (target, golden))
+    chosen, at = np.unique(stand_in, return_inverse=True)
+    ours, theirs = target.read(chosen, is_verbatim), golden.read(chosen, is_verbatim)
+    require([op[:2] for op in ours] == [op[:2] for op in theirs])
     paired = pair(Trace(ours, ordered=True), Trace(theirs, ordered=True))
-    require(not paired.notes and not paired.problems and all(all(both) for op in paired.ops for both in op.tensors))
-    found, _ = tabulate(rank_step, paired.ops, paired.ordered, paired.absence)
-    return pa.table({name: columns.plain(column) for name, column in found.items()})
+    require(all(all(both) for op in paired.ops for both in op.tensors))
+    few, _ = tabulate(rank_step, paired.ops, paired.ordered, paired.absence)
+
+    # A record has one op, or one for each of its transfers. These are the first op and row of each chosen record.
+    first_ops = np.array([0, *(n for n in range(1, len(ours)) if ours[n].name != ours[n - 1].name), len(ours)])
+    first_rows = np.cumsum([0, *(len(op.tensors) for op in paired.ops)])[first_ops]
+    counts = np.diff(first_rows)[at]
+    records = np.repeat(np.arange(len(at)), counts)
+    rows = pa.array(np.arange(len(records)) + (first_rows[at] - _starts(counts))[records])
+
+    found = {name: column.take(rows) for name, column in few.items()}
+    found |= {name: by_name[name].take(pa.array(records)) for name in _BY_NAME}
+    found["seq"] = pa.arange(0, len(rows))
+    found["op_seq"] = pc.add(found["op_seq"], pa.array((_starts(np.diff(first_ops)[at]) - first_ops[at])[records]))
+    ops, names = columns.plain(few["op"]).to_pylist(), columns.plain(found["op"])
+    for name in "name", "golden_name":
+        ends = [own[len(op) :] for op, own in zip(ops, columns.plain(few[name]).to_pylist(), strict=True)]
+        joined = pc.binary_join_element_wise(names, pa.array(ends, pa.string()).take(rows), columns.text(""))
+        found |= coded({name: joined})
+    is_read = is_verbatim[records]
+    for side, text in zip(Side, (target, golden), strict=True):
+        moved = pa.array((text.firsts[:-1] - text.firsts[stand_in])[records], mask=is_read)
+        for name in (f"{side}_{field}" for field in Statistics._fields):
+            places = pc.add(found[name].cast(pa.int64(), safe=False), moved)
+            found[name] = pc.if_else(pa.array(is_read), found[name], text.numbers.take(places))
+    return Repeated(found, paired)
 
 
-def _calls(ops: Sequence[Op]) -> list[tuple[str, str]]:
-    return [op[:2] for op in ops]
+@lru_cache(maxsize=1)
+def _of_calls(target: Calls, golden: Calls) -> tuple[Kinds, dict[str, pa.Array]]:
+    golden.places()  # which must be sound
+    ops = target.ops()
+    return Kinds.of(ops), of_ops(ops, ordered=True)
+
+
+def _starts(counts: Indices) -> Indices:
+    return np.append(0, counts.cumsum())[:-1]

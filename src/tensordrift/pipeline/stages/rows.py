@@ -48,7 +48,7 @@ def tabulate(rank_step: RankStep, pairs: Sequence[OpPair], ordered: bool, absenc
     targets, goldens = [target or ABSENT for target, _ in both], [golden or ABSENT for _, golden in both]
     bases = list(map(own_basis, targets) if rank_step.is_alone else map(basis, targets, goldens, repeat(absence)))
     op_seq = pa.array(np.repeat(np.arange(len(pairs)), [len(pair.tensors) for pair in pairs]))
-    of_ops = _of_ops([op for pair in pairs if (op := pair.target or pair.golden)], ordered)
+    of_each_op = of_ops([op for pair in pairs if (op := pair.target or pair.golden)], ordered)
     of_rank_step = _columns(step=[rank_step.step], rank=[rank_step.rank], model=[rank_step.model])
     if rank_step.target and rank_step.target.is_device:
         of_rank_step |= _columns(rank_is_device=[True])
@@ -58,7 +58,7 @@ def tabulate(rank_step: RankStep, pairs: Sequence[OpPair], ordered: bool, absenc
         "seq": pa.arange(0, len(both)),
         "op_seq": op_seq,
         **{name: pa.repeat(column[0], len(both)) for name, column in of_rank_step.items()},
-        **{name: column.take(op_seq) for name, column in of_ops.items()},
+        **{name: column.take(op_seq) for name, column in of_each_op.items()},
         **_of_leads(ours if all(map(is_, leads, targets)) else _transposed(leads, Tensor._fields)),
         **_fields(_transposed(bases, Basis._fields), evidence="evidence", status="status", reason="reason"),
         **_of_side(Side.TARGET, ours),
@@ -83,7 +83,7 @@ def own_places(pairs: Sequence[OpPair], target: Trace, golden: Trace) -> _Column
     return _columns(**columns)
 
 
-def _of_ops(ops: Sequence[Op], ordered: bool) -> _Columns:
+def of_ops(ops: Sequence[Op], ordered: bool) -> _Columns:
     plain = {name: name for name in ("phase", "parent", "source", "round_off", "may_precede")}
     of = _transposed(ops, Op._fields)
     exchanges = of("communication")
