@@ -1,15 +1,13 @@
 """One call of an op, as a formula sees it. Whatever a formula asks for and the call lacks raises ValueError."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from tensordrift.tensors import dtypes
 from tensordrift.tensors.views import View
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     """A call, with one of its results: an output, or the gradient of an operand."""
 
     type: str
@@ -18,7 +16,7 @@ class Call:
     output: int = 0  # the position of the result, among those of its pass
     arriving: View | None = None  # in the backward pass, the gradient of the first output
     operand: str | None = None  # whose gradient the result is, where the dump says so
-    attributes: Mapping[str, Any] = field(default_factory=dict)  # a module's
+    attributes: Mapping[str, Any] = {}  # a module's
     is_reused: bool = False  # the result is the gradient of a parameter that other calls use too
 
     @property
@@ -36,12 +34,12 @@ class Call:
 
     def renamed(self, names: Mapping[str, str]) -> Self:
         arguments = {names.get(key, key): value for key, value in self.arguments.items()}
-        return replace(self, arguments=arguments, operand=names.get(self.operand or "", self.operand))
+        return self._replace(arguments=arguments, operand=names.get(self.operand or "", self.operand))
 
     def with_views(self, change: Callable[[View], View]) -> Self:
         """Return the call with its operands, and the gradient that arrives, changed."""
-        changed = {name: change(view) for name, view in self.tensors.items()}
-        return replace(self, arguments={**self.arguments, **changed}, arriving=self.arriving and change(self.arriving))
+        changed = {name: change(each) if isinstance(each, View) else each for name, each in self.arguments.items()}
+        return self._replace(arguments=changed, arriving=self.arriving and change(self.arriving))
 
     def has(self, name: str) -> bool:
         return name in self.arguments or name in self.attributes

@@ -83,7 +83,7 @@ class Gradient(Formula):
         result = permute(call.result, (1, 0)) if self.transposed else call.result
         require(result.shape == call.real(self.operand).shape)
         assert call.arriving is not None
-        return self.of.backward(replace(call, result=result), call.arriving, self.operand)
+        return self.of.backward(call._replace(result=result), call.arriving, self.operand)
 
     def neighbours(self, call: Call) -> Iterable[Formula]:
         return (replace(self, of=other) for other in self.of.neighbours(call))

@@ -30,6 +30,7 @@ def specs(op_type: str | None) -> tuple[OpSpec, ...]:
     return tuple(spec for spec in CATALOGUE if anywhere & {*spec.words.split()} or last & {*spec.last_words.split()})
 
 
+@lru_cache(maxsize=4096)
 def named(op_type: str | None) -> OpSpec | None:
     """Return the entry that has the type's exact name, with or without its namespace and its outer underscores."""
     whole = (op_type or "").lower()

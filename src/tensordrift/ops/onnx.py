@@ -84,7 +84,7 @@ class _FlatSoftmax(Softmax):
     def forward(self, call: Call) -> Sequence[Computation]:
         shape = (*call.result.shape[: self.axis], -1)
         flat = call.with_views(lambda view: reshape(view, shape))
-        return super().forward(replace(flat, result=reshape(call.result, shape)))
+        return super().forward(flat._replace(result=reshape(call.result, shape)))
 
 
 def _softmax(call: Call, is_log: bool = False) -> Iterator[Formula]:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -17,6 +17,8 @@ from tensordrift.tensors.transforms import crop
 from tensordrift.tensors.views import Array, View
 
 _BLOCK = 1 << 15  # elements: a formula's steps each make an array, and all should stay in the CPU's cache
+_NONE = np.zeros(())
+_ones = lru_cache(maxsize=16)(np.ones)
 
 
 def add_blocks(tally: Tally, work: Blockwise, precision: Precision, is_plain: bool) -> None:
@@ -26,16 +28,17 @@ def add_blocks(tally: Tally, work: Blockwise, precision: Precision, is_plain: bo
     for box, observed, expected, spread in evaluate(work, precision, is_plain):
         error = observed - expected
         squares = [np.square(error, out=error), np.square(expected), precision.steps(observed), *[spread] * is_plain]
-        if not (np.isfinite(squares[0].sum()) and expected.min() > dtypes.MASK):
+        if not (math.isfinite(squares[0].sum()) and expected.min() > dtypes.MASK):
             masked = (expected < dtypes.MASK) & (np.abs(observed / expected - 1) < 2 * precision.round_off)
             kept = np.isfinite(observed) & np.isfinite(expected) & ~masked
             tally.unexplained += int(np.count_nonzero(np.isfinite(observed) & ~np.isfinite(expected)))
             squares = [np.where(kept, each, 0) for each in squares]
-        errors, sizes, *roundings = (each.reshape(-1, extent(box)[last] if box else 1) for each in squares)
+        width = extent(box)[last] if box else 1
+        errors, sizes, *roundings = [each.reshape(-1, width) for each in squares]
         found = []
         for index, axes in (0, slice(last)), (1, slice(last, last + 1)):
-            ones = np.ones(errors.shape[1 - index], errors.dtype)
-            error, once, *plain = ((each.T if index else each) @ ones for each in (errors, *roundings))
+            ones = _ones(errors.shape[1 - index], errors.dtype)
+            error, once, *plain = [(each.T if index else each) @ ones for each in (errors, *roundings)]
             of_plain = precision.relative * plain[0].astype(float) if plain else None
             found.append(
                 Slices(error, precision.once * once, of_plain, len(ones), partial(place, box[axes], shape[axes]))
@@ -51,21 +54,23 @@ def rough_blocks(work: Blockwise, precision: Precision) -> Iterator[tuple[Array,
 
 def evaluate(work: Blockwise, precision: Precision, is_plain: bool) -> Iterator[tuple[Box, Array, Array, Array]]:
     """Yield boxes of the result, each with its observed values, the right ones, and their spread if `is_plain`."""
-    steps = _steps(work, _BLOCK)
-    outer = tuple(size if axis in work.summed else steps[axis] for axis, size in enumerate(work.shape))
-    for box in tiles(whole(work.shape), outer):
-        blocks = (_block(work, inner, precision, is_plain) for inner in tiles(box, steps))
-        found = _summed(work, blocks, precision) if work.summed else next(blocks)
+    steps = _steps(work.shape, work.whole, _BLOCK // work.work)
+    outer = tuple([size if axis in work.summed else steps[axis] for axis, size in enumerate(work.shape)])
+    for box in [whole(outer)] if outer == work.shape else tiles(whole(work.shape), outer):
+        if work.summed:
+            found = _summed(work, (_block(work, inner, precision, is_plain) for inner in tiles(box, steps)), precision)
+        else:
+            found = _block(work, box, precision, is_plain)
         own = _within(work.observed, box, (*work.whole, *work.summed))
         observed = np.atleast_1d(work.observed.read(own).astype(precision.wide))
         spread = np.where(np.isfinite(found.spread), found.spread, 0) if isinstance(found, Rounded) else 0
         expected = np.asarray(value_of(found), precision.wide)
-        yield own, observed, np.broadcast_to(expected, observed.shape), np.broadcast_to(spread, observed.shape)
+        yield own, observed, _spread_over(expected, observed), _spread_over(spread, observed) if is_plain else _NONE
 
 
 def sample_of_blocks(work: Blockwise, elements: int) -> Blockwise:
     """Return the computation of about so many elements, from the middle of the result."""
-    steps = _steps(work, elements, work.summed)
+    steps = _steps(work.shape, (*work.whole, *work.summed), elements // work.work)
     box = middle(work.shape, steps)
     if extent(box) == work.shape:
         return work
@@ -74,11 +79,15 @@ def sample_of_blocks(work: Blockwise, elements: int) -> Blockwise:
     return replace(work, operands=operands, observed=observed, shape=extent(box))
 
 
-def _steps(work: Blockwise, elements: int, uncut: tuple[int, ...] = ()) -> Shape:
-    fixed = {*work.whole, *uncut}
-    free = tuple(1 if axis in fixed else size for axis, size in enumerate(work.shape))
-    steps = tile_shape(free, max(elements // work.work, 1))
-    return tuple(size if axis in fixed else steps[axis] for axis, size in enumerate(work.shape))
+@lru_cache(maxsize=1024)  # many ops have few shapes
+def _steps(shape: Shape, uncut: tuple[int, ...], most: int) -> Shape:
+    """Return the shape of a block that has at most so many indices on the axes that may be cut."""
+    steps = tile_shape(tuple(1 if axis in uncut else size for axis, size in enumerate(shape)), max(most, 1))
+    return tuple(size if axis in uncut else steps[axis] for axis, size in enumerate(shape))
+
+
+def _spread_over(values: Values, like: Array) -> Array:
+    return values if np.shape(values) == like.shape else np.broadcast_to(values, like.shape)
 
 
 def _within(view: View, box: Box, uncut: tuple[int, ...]) -> Box:

@@ -84,7 +84,7 @@ def _of_formulas(bound: Bound, golden: Call | None, sample: Tally) -> Iterator[_
             cause = Cause(*other.against(right, "the golden" if golden else "its name promises"))
             yield from _tried(other, call, cause)
     for name in call.tensors:
-        without = replace(call, arguments={**call.arguments, name: None})
+        without = call._replace(arguments={**call.arguments, name: None})
         yield from _tried(formula, without, Cause(Kind.FORMULA, f"leaves out its {name}"))
 
 

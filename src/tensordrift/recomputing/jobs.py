@@ -5,7 +5,6 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -18,7 +17,7 @@ from tensordrift.tensors.views import View
 from tensordrift.vocabulary import Phase, Role
 
 _OF_MODULE, _OF_KERNEL = "input target", "input weight bias running_mean running_var"  # the first arguments
-_OUTPUTS = 2  # a rotary embedding has two
+_OUTPUTS = "0", "1"  # a rotary embedding has two
 
 
 class OpJob(NamedTuple):
@@ -30,7 +29,8 @@ class OpJob(NamedTuple):
     @property
     def views(self) -> list[View]:
         calls = filter(None, (*self.calls.values(), self.golden))
-        return [view for call in calls for view in (*call.tensors.values(), call.arriving, call.result) if view]
+        held = [each for call in calls for each in (*call.arguments.values(), call.arriving, call.result)]
+        return [each for each in held if isinstance(each, View)]
 
     @property
     def bytes(self) -> int:
@@ -99,14 +99,12 @@ class _Calls:
             if not (arriving := _real(own(self._arriving.get(forward.name)))):
                 return None
             is_tied = self._gradients[result.statistics or result.view] > 1
-            call = replace(
-                call, is_reused=result.role is Role.GRADIENT and (is_tied or self._calls[forward.signature] > 1)
-            )
-            call = replace(call, arriving=arriving, operand=None if call.is_api else key)
-        elif key in map(str, range(_OUTPUTS)):
-            call = replace(call, output=int(key))
-        else:
+            is_reused = result.role is Role.GRADIENT and (is_tied or self._calls[forward.signature] > 1)
+            call = call._replace(is_reused=is_reused, arriving=arriving, operand=None if call.is_api else key)
+        elif key not in _OUTPUTS:
             return None
+        elif output := int(key):
+            call = call._replace(output=output)
         parameters = (t for t in tensors if t.role is Role.PARAMETER and t.view and not t.skip)
         return _named(call, forward, [tensor.slot.partition(".")[2] for tensor in parameters])
 
@@ -123,7 +121,7 @@ def _named(call: Call, op: Op, parameters: Sequence[str]) -> Call:
         spec = lookup.named(call.type)
         return call.named(spec.signature.split() if spec and spec.formulas else _OF_KERNEL.split())
     if op.phase is None:
-        return replace(call.named(_OF_KERNEL.split()), attributes={"class": "a graph's"})
+        return call.named(_OF_KERNEL.split())._replace(attributes={"class": "a graph's"})
     names = dict(zip("01", _OF_MODULE.split(), strict=True))
     inputs = [name for name in call.tensors if name not in parameters]
     if inputs and not {"0", "input"} & {*inputs}:

@@ -1,8 +1,8 @@
 """A formula bound to a call, and the error that the call's result has against it."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -95,14 +95,12 @@ def bind(formula: Formula, call: Call) -> Bound | None:
         if formula.rounds_operands and dtypes.itemsize(dtype) == 2:
             own = call.with_views(lambda view: cast(view, dtype) if view.dtype in ("float32", "float64") else view)
         parts = formula.forward(own)
-        return Bound(
-            formula, call, with_steps(parts, declared_inputs(call) * formula.rounds_operands), Precision.of(dtype)
-        )
+        if formula.rounds_operands:
+            parts = with_steps(parts, declared_inputs(call))
+        return Bound(formula, call, parts, Precision.of(dtype))
     return None
 
 
-@contextmanager
-def unless_unfit() -> Iterator[None]:
-    """Pass over what a formula raises for shapes and arguments that it cannot take. A dump may hold any."""
-    with suppress(ValueError, LookupError, ArithmeticError):
-        yield
+def unless_unfit() -> suppress:
+    """Return a context that passes over what a formula raises for shapes and arguments that it cannot take."""
+    return suppress(ValueError, LookupError, ArithmeticError)

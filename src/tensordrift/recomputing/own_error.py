@@ -2,8 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import cache
 from typing import NamedTuple
 
 from tensordrift.ops import lookup
@@ -129,10 +127,9 @@ class _Certifier:
             return None
         # Against a 16-bit target, an error far below its rounding will do, and is quick to show.
         enough = self._target.round_off / _FAR_FINER
-        rough = cache(
-            bound.rough_error if self._target.arithmetic.is_narrow and own.round_off < enough else lambda: math.nan
-        )
-        if is_named and rough() < enough:
+        is_far_finer = self._target.arithmetic.is_narrow and own.round_off < enough
+        rough = bound.rough_error() if is_far_finer and is_named else math.nan
+        if rough < enough:
             return bound, Basis.GOLDEN
         # A result may be nothing but rounding, if its terms cancel. Only a name makes that worth working out.
         hopeless = math.inf if is_named else _NEAR
@@ -143,9 +140,11 @@ class _Certifier:
             is_enough = self._target.round_off > _FITS_TFLOAT32 * Precision.of(TFLOAT32).round_off
             return (bound, Basis.GOLDEN if is_enough else Basis.NAME) if is_tf32 else None
         # All of it must fit, and not only the sample.
-        if bound.sample is bound or rough() < enough:
+        if is_far_finer and not is_named and bound.sample is not bound:
+            rough = bound.rough_error()
+        if bound.sample is bound or rough < enough:
             return bound, Basis.GOLDEN
-        if sample.rel_l2 < enough and rough() > self._target.round_off:
+        if sample.rel_l2 < enough and rough > self._target.round_off:
             return None
         return (bound, Basis.GOLDEN) if bound.measure(hopeless=hopeless).misfit <= _FITS else None
 
@@ -214,4 +213,4 @@ def _loaded(call: Call) -> Call:
             return Held(view.dtype, view.shape, view.read_all())
         return view.opened if isinstance(view, Deferred) else view
 
-    return replace(call.with_views(loaded), result=loaded(call.result))
+    return call.with_views(loaded)._replace(result=loaded(call.result))

@@ -24,7 +24,7 @@ def added_error(job: OpJob) -> float | None:
     if not golden or not (weight := next((name for name in _WEIGHTS if name in golden.tensors), None)):
         return None
     others = {name: view for name, view in target.tensors.items() if name != weight and name in golden.tensors}
-    wide = replace(golden, arguments={**golden.arguments, **others}, result=target.result)
+    wide = golden._replace(arguments={**golden.arguments, **others}, result=target.result)
     for formula in candidates(golden):
         if (own := bind(formula, golden)) and own.sample.tally(own.precision, is_plain=False).rel_l2 < _FITS:
             bound = bind(formula, wide)

@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib.resources import files
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -48,8 +48,8 @@ def script(name: str, bound: Bound, rounding: float) -> Script:
     writer, call = _Writer(), bound.call
     operands = {key: writer.named(key, view) for key, view in call.tensors.items()}
     arriving = call.arriving and writer.named("arriving_gradient", call.arriving)
-    call = replace(
-        call, arguments={**call.arguments, **operands}, arriving=arriving, result=writer.named("result", call.result)
+    call = call._replace(
+        arguments={**call.arguments, **operands}, arriving=arriving, result=writer.named("result", call.result)
     )
     described = {key: f"{view.dtype} {list(view.shape)}" for key, view in writer.arrays.items()}
     # A sum over ranks has operands that the call itself lacks.

@@ -13,6 +13,7 @@ Box = tuple[slice, ...]  # a start and a stop for each axis
 CHUNK_ELEMENTS = 1 << 19
 
 
+@lru_cache(maxsize=1024)  # many tensors have few shapes
 def whole(shape: Shape) -> Box:
     return tuple([slice(0, size) for size in shape])
 

@@ -1,7 +1,7 @@
 """Views: tensors that know their dtype and shape, and read only the box that is asked for."""
 
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -24,7 +24,7 @@ _SLAB_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
-class View(ABC):
+class View:  # no ABC, for which isinstance takes five times as long
     dtype: str
     shape: Shape
     only_moves: ClassVar[bool] = False  # it rearranges the elements of other views, and changes none
