@@ -19,15 +19,18 @@ def main() -> None:
     timing.compile_bytecode(peer.parents[1] / "lib")
     with tempfile.TemporaryDirectory() as scratch, running_server(Path(scratch)) as server:
         private = {"PREFECT_HOME": f"{scratch}/private", "PREFECT_API_URL": ""}
-        first = time_command([*TENSORDRIFT, "demo", "--store", Path(scratch, "store")], private)
-        print(f"A first run, which creates Prefect's database: {first.seconds:.1f} s")
+        demo = [*TENSORDRIFT, "demo", "--store", Path(scratch, "store")]
+        first = time_command(demo, private | {"XDG_CACHE_HOME": f"{scratch}/cache"})
+        print(f"The very first run, which compiles the kernel and creates Prefect's database: {first.seconds:.1f} s")
+        time_command([*demo, "--direct"])  # the rounds use the user's own compiled kernel
         for name in options.pairs:
             target, golden = (pairs.pair(name) / side for side in ("target", "golden"))
             theirs = [peer.with_name("msprobe"), "compare", "-tp", target / "step0", "-gp", golden / "step0"]
-            ours = [*TENSORDRIFT, "compare", target, golden, "--store", Path(scratch, "store"), "--no-recompute"]
+            ours = [*TENSORDRIFT, "compare", target, golden, "--store", Path(scratch, "store")]
             contenders = {
                 "msprobe": partial(time_command, [*theirs, "-o", Path(scratch, "peer")]),
                 "`--direct`": partial(time_command, [*ours, "--direct"]),
+                "`--direct --no-recompute`": partial(time_command, [*ours, "--direct", "--no-recompute"]),
                 "a running Prefect server": partial(time_command, ours, private | {"PREFECT_API_URL": server.url}),
                 "a private Prefect server": partial(time_command, ours, private),
                 "only reading the files": partial(timing.read_files, target, golden),

@@ -18,7 +18,7 @@ HUGE = 256, 64, 256, 256  # 4 GiB of float32
 
 def _ours(pair: Path, scratch: Path, *flags: object, codes: tuple[int, ...] = (0,)) -> partial[timing.Timing]:
     command = [*TENSORDRIFT, "compare", pair / "target", pair / "golden", "--store", scratch / "store", "--direct"]
-    return partial(time_command, [*command, "--no-recompute", *flags], codes=codes)
+    return partial(time_command, [*command, *flags], codes=codes)
 
 
 def _start_up(scratch: Path) -> dict[str, partial[timing.Timing]]:
@@ -30,16 +30,32 @@ def start(scratch: Path, rounds: int) -> None:
     timing.print_table(timing.side_by_side(contenders, [], max(rounds, 5)))
 
 
+def _against_reading(pair: Path, title: str, scratch: Path, rounds: int, cold: bool) -> None:
+    contenders = {
+        f"only reading {title}, {'cold' if cold else 'cached'}": partial(timing.read_files, pair),
+        "`--direct`": _ours(pair, scratch),
+        "`--direct --no-recompute`": _ours(pair, scratch, "--no-recompute"),
+    }
+    timings = timing.side_by_side(contenders | _start_up(scratch), [pair], rounds, cold)
+    timing.print_table(timings)
+    read, *ours, start_up = (each.seconds for each in timings.values())
+    for name, seconds in zip(list(timings)[1:], ours, strict=False):
+        print(f"{name}: {seconds / read:.2f} times the reading, and {(seconds - start_up) / read:.2f} start-up apart")
+    print()
+
+
 def reading(scratch: Path, rounds: int) -> None:
     """Copies, not links, so that no byte is read twice."""
     for side in "target", "golden":
         for step in range(5):
             shutil.copytree(pairs.pair("distilgpt2") / side / "step0", scratch / "pair" / side / f"step{step}")
-    contenders = {
-        "only reading 8.2 GB": partial(timing.read_files, scratch / "pair"),
-        "`--direct`": _ours(scratch / "pair", scratch),
-    }
-    timing.print_table(timing.side_by_side(contenders | _start_up(scratch), [scratch / "pair"], rounds))
+    for is_cold in False, True:
+        _against_reading(scratch / "pair", "8.2 GB", scratch, rounds, is_cold)
+
+
+def cold(scratch: Path, rounds: int) -> None:
+    for name in "distilgpt2", "small":
+        _against_reading(pairs.pair(name), pairs.TITLES[name], scratch, rounds, cold=True)
 
 
 def workers(scratch: Path, rounds: int) -> None:
@@ -75,7 +91,7 @@ def tenfold(scratch: Path, rounds: int) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (start, reading, workers, huge, tenfold)}
+    parts = {part.__name__: part for part in (start, reading, cold, workers, huge, tenfold)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), metavar=" | ".join(parts))
     parser.add_argument("--rounds", type=int, default=3)

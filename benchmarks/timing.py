@@ -47,6 +47,15 @@ def read_files(*folders: Path) -> Timing:
     return Timing(time.perf_counter() - began, time.process_time() - cpu, 0)
 
 
+def evict(*folders: Path) -> None:
+    """Drop these files from the page cache, and no others. Their folders and inodes stay cached."""
+    for folder in folders:
+        for path in filter(Path.is_file, folder.rglob("*")):
+            with path.open("rb", buffering=0) as file:
+                os.fdatasync(file.fileno())  # a page that is not yet written cannot be dropped
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def time_command(
     command: Sequence[object], env: Mapping[str, str] | None = None, codes: Sequence[int] = (0,)
 ) -> Timing:
@@ -73,13 +82,13 @@ def _sample_memory(pid: int, totals: list[int], done: threading.Event) -> None:
 
 
 def side_by_side(
-    contenders: Mapping[str, Callable[[], Timing]], inputs: Sequence[Path], rounds: int = 3
+    contenders: Mapping[str, Callable[[], Timing]], inputs: Sequence[Path], rounds: int = 3, cold: bool = False
 ) -> dict[str, Timing]:
-    """Medians over rounds in which the contenders take turns, each on a warm page cache."""
+    """Medians over rounds in which the contenders take turns, each on a warm page cache or on a cold one."""
     found: dict[str, list[Timing]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, run in contenders.items():
-            read_files(*inputs)
+            (evict if cold else read_files)(*inputs)
             found[name].append(run())
     return {
         name: Timing(*(statistics.median(values) for values in zip(*(vars(t).values() for t in timings), strict=True)))
