@@ -8,10 +8,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from tensordrift import startup
 from tensordrift.errors import InputError
 from tensordrift.locks import is_locked, locked
 
 PASSWORD = "tensordrift-password"
+_LOCK = "tensordrift.lock"
 
 
 def folder() -> Path:
@@ -72,7 +74,10 @@ def migration_lock() -> Iterator[None]:
     with ExitStack() as stack:
         try:
             folder().mkdir(parents=True, exist_ok=True, mode=0o700)
-            stack.enter_context(locked(folder() / "tensordrift.lock"))
+            is_first = not any((folder() / name).exists() for name in (_LOCK, "prefect.db"))
+            stack.enter_context(locked(folder() / _LOCK))
         except OSError as error:
             raise InputError(f"Prefect cannot write to {folder()}. Set PREFECT_HOME, or pass --direct.") from error
+        if is_first:
+            startup.explain_wait("Creating Prefect's database")
         yield

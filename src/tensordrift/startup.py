@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 _MMAP_THRESHOLD, _TRIM_THRESHOLD = -3, -1  # glibc's numbers for them
 _BLAS, _BLAS_IS_OURS = "OPENBLAS_NUM_THREADS", "_TENSORDRIFT_SET_BLAS"
+LOCK_FREE = "lock-free"  # the name of a thread that holds no lock which a forked worker could need
 _is_ours = _is_abandoned = False
 
 
@@ -19,6 +20,12 @@ def claim_process() -> None:
     if _BLAS not in os.environ:  # we do no linear algebra, and its threads slow the start
         os.environ[_BLAS] = os.environ[_BLAS_IS_OURS] = "1"
     tune_collector()
+
+
+def explain_wait(work: str) -> None:
+    """Tell the user of the command line why a first run takes longer."""
+    if _is_ours:
+        print(f"{work}. This is done once, and takes some 10 s.", file=sys.stderr, flush=True)
 
 
 def users_environment() -> dict[str, str]:
@@ -39,7 +46,8 @@ def is_abandoned() -> bool:
 
 def may_fork() -> bool:
     """Only where we know all that is loaded, no other thread could hold a lock, and the system's libraries allow it."""
-    is_alone = threading.active_count() == 1 and "obstore" not in sys.modules  # its threads are not Python's
+    threads = [thread for thread in threading.enumerate() if thread.name != LOCK_FREE]
+    is_alone = len(threads) == 1 and "obstore" not in sys.modules  # its threads are not Python's
     return _is_ours and is_alone and sys.platform == "linux"
 
 

@@ -82,7 +82,8 @@ def test_a_private_server_is_quiet_and_loses_no_state(sides, tmp_path):
     children = until(lambda: psutil.Process(process.pid).children())
     out, err = process.communicate()
     assert (process.returncode, json.loads(out)["verdict"]) == (1, "fail")
-    assert all(line.startswith("Read ") for line in err.splitlines()), err
+    assert err.startswith("Creating Prefect's database. ")
+    assert all(line.startswith(("Read ", "Compiling ")) for line in err.splitlines()[1:]), err
     until(lambda: not left_running(children), 10)
     with closing(sqlite3.connect(tmp_path / "prefect/prefect.db")) as database:
         assert set(database.execute("SELECT name, state_type FROM task_run")) == {(s, "COMPLETED") for s in STAGES}
@@ -124,7 +125,8 @@ def test_a_server_that_does_not_answer_is_named(sides, monkeypatch):
     address = f"127.0.0.1:{free_port()}/api"
     monkeypatch.setenv("PREFECT_API_URL", f"http://{address}")
     finished = command("compare", *sides)
-    assert (finished.returncode, len(finished.stderr.splitlines())) == (2, 1)
+    said = [line for line in finished.stderr.splitlines() if not line.startswith("Compiling ")]
+    assert (finished.returncode, len(said)) == (2, 1)
     assert f"{address}/ cannot be reached" in finished.stderr
 
 

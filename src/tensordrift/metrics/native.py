@@ -10,10 +10,12 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable
-from functools import cache
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from tensordrift import startup
 from tensordrift.metrics.code_cache import cached
 
 _POINTER, _INT, _FLOAT = ctypes.c_void_p, ctypes.c_int64, ctypes.c_double
@@ -32,7 +34,7 @@ def entry(name: str) -> Callable[..., int]:
     from llvmlite import binding as llvm
 
     cpu, features = processor()
-    code = cached(cache_key(name, cpu, features), lambda: _compile(name, cpu, features))
+    code = cached(cache_key(name, cpu, features), lambda: _made(name, cpu, features))
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(cpu, features))
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
@@ -56,6 +58,17 @@ def target_machine(cpu: str, features: str) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(cpu, features, opt=3, jit=True)
+
+
+def _made(name: str, cpu: str, features: str) -> bytes:
+    """Return an entry's code. Most runs that need the fast pass need the exact one, so that is made beside it."""
+    with ThreadPoolExecutor(1) as beside:
+        if name == "fast":
+            startup.explain_wait("Compiling the kernel for this CPU")
+            beside.submit(
+                cached, cache_key("exact_real", cpu, features), partial(_compile, "exact_real", cpu, features)
+            )
+        return _compile(name, cpu, features)
 
 
 def _compile(name: str, cpu: str, features: str) -> bytes:

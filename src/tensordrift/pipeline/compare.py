@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tensordrift.pairing.parts import RankStep
-from tensordrift.pipeline.convert.command import save_converted
 from tensordrift.pipeline.request import Request
 from tensordrift.pipeline.run import Run, open_run, retried
 from tensordrift.pipeline.stages.collect import collect
@@ -26,6 +25,8 @@ def compare(request: Request, progress: Progress = terminal_progress) -> Summary
     with open_run(request, progress=progress) as run:
         rank_steps = find_rank_steps(run)
         if request.save_converted:
+            from tensordrift.pipeline.convert.command import save_converted  # few runs need its imports
+
             save_converted(run, rank_steps)
         plans, tables = measure_rank_steps(run, rank_steps)
         return publish(run, tables, judge(run, plans, tables))

@@ -48,8 +48,8 @@ class _Lines:
 
         self._done += size
         now = time.monotonic()
-        if now - self._printed < _LINE_SECONDS and not (size and self._done == self._total):
+        if not self._done or (now - self._printed < _LINE_SECONDS and not (size and self._done == self._total)):
             return
         self._printed, rate = now, self._done / (now - self._began)
-        left = f", {(self._total - self._done) / rate:.0f} s left" if rate else ""
+        left = f", {(self._total - self._done) / rate:.0f} s left"
         print(f"Read {decimal(self._done)} of {decimal(self._total)}, {decimal(int(rate))}/s{left}", file=sys.stderr)

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from tensordrift import startup
 from tensordrift.errors import InputError
 from tensordrift.store import documents, owners
 
@@ -26,7 +27,7 @@ def turn(store: Path, folder: str) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(_give_back, store, ticket)
         _take(store, folder, ticket)
-        renewing = threading.Thread(target=_renew, args=(store, ticket, is_over), daemon=True)
+        renewing = threading.Thread(target=_renew, name=startup.LOCK_FREE, args=(store, ticket, is_over), daemon=True)
         renewing.start()
         stack.callback(renewing.join)
         stack.callback(is_over.set)
