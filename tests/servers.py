@@ -97,6 +97,9 @@ def running_server(home):
         "PREFECT_SERVER_UI_ENABLED": "false",
         "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
     }
+    for unused in ("CANCELLATION_CLEANUP", "EVENT_PERSISTER", "FOREMAN", "LATE_RUNS", "PAUSE_EXPIRATIONS", "TRIGGERS"):
+        environment[f"PREFECT_SERVER_SERVICES_{unused}_ENABLED"] = "false"
+    environment["PREFECT_SERVER_REGISTER_BLOCKS_ON_START"] = "false"
     serve = [*PREFECT, "server", "start", "--host", "127.0.0.1", "--port", str(port)]
     with background(serve, home / "server.log", env=environment, cwd=home) as process:
         server = Server(f"http://127.0.0.1:{port}/api")

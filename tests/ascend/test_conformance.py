@@ -12,7 +12,7 @@ from tensordrift.compat.msaccucmp.results import METRICS
 from tensordrift.pairing.fusion.graph import Edge
 from tensordrift.pairing.fusion.rule_files import read_rules
 from tests.ascend.graphs import write_golden, write_op
-from tests.conftest import CASES
+from tests.conftest import CASES, IN_PROCESS
 from tests.dumps import normal
 
 NAMES = sorted(path.parent.name for path in (CASES / "ascend").glob("*/case.json")) or ["convert_absent", "absent"]
@@ -24,6 +24,9 @@ EXITS = {"missing_dumps": 3, "truncated_dump": 3, "nan_inf": 1, "mapping_only": 
 
 @pytest.fixture
 def run_case(cases, cli, in_process, tmp_path, monkeypatch):
+    """Recomputing adds nothing to msaccucmp's files. The test of the planted faults has it."""
+    in_process[-1].write_text(json.dumps(IN_PROCESS | {"recompute": False}))
+
     def run(name):
         monkeypatch.chdir(cases / "ascend" / name)
         case = json.loads(Path("case.json").read_text())
