@@ -6,6 +6,7 @@ import resource
 
 import pytest
 
+from tensordrift.reports.html import overview
 from tensordrift.reports.html.overview import write_overview
 from tensordrift.store import index, missed
 from tests.inputs.mutations import ROUNDS, mangled, mutated
@@ -82,3 +83,18 @@ def test_a_damaged_note_of_who_was_told_silences_no_failure(site, store, inbox):
     (store / "jobs/gpt/notified.json").write_text("[]")
     site.night()
     assert len(inbox.messages) == 1
+
+
+def test_an_overtaken_writer_leaves_no_overview_with_older_news(store, monkeypatch):
+    write_night(store, 1, "pass")
+    render = overview.render
+
+    def overtaken(*arguments, **values):
+        monkeypatch.setattr(overview, "render", render)
+        write_night(store, 0, "fail", job="llama")
+        write_overview(store)
+        return render(*arguments, **values)
+
+    monkeypatch.setattr(overview, "render", overtaken)
+    write_overview(store)
+    assert "llama" in (store / "reports/index.html").read_text()

@@ -11,11 +11,12 @@ from typing import Any
 from tensordrift.reports import text
 from tensordrift.reports.html.rendering import FOLDER, OVERVIEW, render, report_name, source
 from tensordrift.reports.nights import Outcome
-from tensordrift.store import documents, sql, trends
+from tensordrift.store import documents, published, sql, trends
 
 Row = dict[str, Any]
 
 NIGHTS = 90  # of a job; and the days that are shown
+_WRITES = 5
 _GRACE = timedelta(hours=4)
 _RETIRED = timedelta(days=30)  # overdue for so long, a job no longer decides the page's headline
 _MARKS = {"bug": "!", "fail": "✕", "error": "!", "incomplete": "?", "no new dump": "○", "pass": "✓"}
@@ -80,6 +81,18 @@ class _Job:
 
 def write_overview(store: Path) -> str:
     """Return the location of `reports/index.html`, once it shows the store as it is now."""
+    for _ in range(_WRITES):  # another process may have shown a later night meanwhile, in the page that ours replaces
+        before, location = _listed(store), _write(store)
+        if _listed(store) == before:
+            break
+    return location
+
+
+def _listed(store: Path) -> set[str]:
+    return {*published.names(store), *documents.names(store, "missed")}
+
+
+def _write(store: Path) -> str:
     now = datetime.now(UTC).replace(tzinfo=None)
     nights, drift = _by_job(sql.records(store, _NIGHTS)), _by_job(trends.drift(store))
     jobs = [_Job(name, rows, drift[name], now) for name, rows in sorted(nights.items())]
