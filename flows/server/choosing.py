@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from importlib import import_module
 
+from tensordrift import startup
 from tensordrift.flows.server import connection, home
 from tensordrift.flows.server.process import ServerProcess, address, await_health, listen
 
@@ -24,7 +25,6 @@ _PRIVATE_SERVER = {
     "PREFECT_SERVER_SERVICES_TRIGGERS_ENABLED": "false",
     "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_ENABLED": "false",
     "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "200",
-    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",  # Prefect rounds it down, and spins on 0
 }
 
 
@@ -95,6 +95,7 @@ def _start_private(stack: ExitStack) -> None:
 
 def _fork_workers(stack: ExitStack) -> None:
     """Fork the workers with the library loaded, and if possible before Prefect is, so that they are small and ready."""
+    startup.spare_pandas()
     from tensordrift.pipeline import compare, run  # noqa: F401
     from tensordrift.runtime import budget, workers
 

@@ -7,12 +7,17 @@ parent that is killed. Given a store, it is a lasting one, which also has the sc
 import gc
 import logging
 import os
+import re
 import sys
 import threading
 from typing import Any
 
 _GRACE_SECONDS = 5.0
-_USED = ("/flows", "/flow_runs", "/task_runs", "/artifacts", "/logs", "/events", "/admin", "")
+_FLUSH_SECONDS = 0.1  # a command ends only once its tasks are recorded. Prefect's setting takes whole seconds
+_USED = re.compile(
+    r"GET /(admin/(version|storage)|csrf-token|flow(_run)?s/{id:uuid})|PATCH /(flow_runs|artifacts)/{id:uuid}"
+    r"|POST /((flows|flow_runs|artifacts|logs)/|flow_runs/{id:uuid}/set_state|task_runs/count)|WS /events/in"
+)
 
 
 def serve(descriptor: int, store: str | None = None) -> None:
@@ -22,16 +27,23 @@ def serve(descriptor: int, store: str | None = None) -> None:
     import socket
 
     import uvicorn
+    from fastapi import APIRouter
     from prefect.logging import configuration
     from prefect.server.api import server as api
+    from prefect.server.services import task_run_recorder as recorder
     from prefect.settings import Settings
 
     # Each of these serialises all settings, in two seconds together. One keys a cache of apps, and we make one app;
     # the other styles a log that nobody reads.
     Settings.hash_key = lambda self: "private"  # type: ignore[method-assign]
     configuration.setup_logging = lambda incremental=None: {}
-    # A route is prepared when a request first passes it, so those that a run uses go first.
-    api.API_ROUTERS = sorted(api.API_ROUTERS, key=lambda router: router.prefix not in _USED)  # type: ignore[assignment]
+    if not store:
+        # A router is prepared when a request first passes it, so the routes that a run uses also go into a first one.
+        used = APIRouter()
+        used.routes += [route for router in api.API_ROUTERS for route in router.routes if _is_used(route)]
+        api.API_ROUTERS = (used, *api.API_ROUTERS)  # type: ignore[assignment]
+        consumer: Any = recorder.consumer
+        recorder.consumer = lambda **options: consumer(**options | {"flush_every": _FLUSH_SECONDS})  # type: ignore[assignment]
     app: Any = api.create_app(ephemeral=not store)
     if store:
         from tensordrift.flows.server.pages import with_reports
@@ -43,6 +55,10 @@ def serve(descriptor: int, store: str | None = None) -> None:
     servers.append(server)
     server.run([socket.socket(fileno=descriptor)])
     os._exit(0)  # the database is closed, and tearing down the interpreter takes a second
+
+
+def _is_used(route: Any) -> bool:
+    return any(_USED.fullmatch(f"{method} {route.path}") for method in getattr(route, "methods", ["WS"]))
 
 
 def _stop_with_parent(servers: list[Any]) -> None:

@@ -16,8 +16,8 @@ def running(flow: str, directly: Callable[..., T], *request: Any, direct: bool) 
 
     The flow goes by its module's name, as it is imported only once the server is starting.
     """
-    startup.spare_pandas()
     if direct:
+        startup.spare_pandas()
         yield directly(*request)
         return
     from tensordrift.flows.server.choosing import prefect_server
