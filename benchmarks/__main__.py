@@ -5,7 +5,8 @@ import sys
 
 from benchmarks.timing import ROOT
 
-NAMES = "compare kernel scaling recomputing alignment decoding resnet50 ranks checkpoints history storage cluster thousand_ranks"
+NAMES = "compare kernel scaling recomputing alignment decoding resnet50 ranks checkpoints history storage"
+NAMES += " cluster thousand_ranks"
 
 for name in NAMES.split():
     print(f"\n# {name}\n", flush=True)

@@ -43,7 +43,7 @@ def serve(descriptor: int, store: str | None = None) -> None:
         used.routes += [route for router in api.API_ROUTERS for route in router.routes if _is_used(route)]
         api.API_ROUTERS = (used, *api.API_ROUTERS)  # type: ignore[assignment]
         consumer: Any = recorder.consumer
-        recorder.consumer = lambda **options: consumer(**options | {"flush_every": _FLUSH_SECONDS})  # type: ignore[assignment]
+        recorder.consumer = lambda **options: consumer(**options | {"flush_every": _FLUSH_SECONDS})
     app: Any = api.create_app(ephemeral=not store)
     if store:
         from tensordrift.flows.server.pages import with_reports

@@ -184,10 +184,13 @@ def test_is_right_on_a_plain_cpu_with_no_cache_folder(tmp_path):
     }
     check = (
         "from tests.metrics.test_kernel import *\n"
+        "from tensordrift import startup; startup.claim_process()\n"
         "for dtype in BF16, np.float16: assert_agrees(normal(9, 999).astype(dtype), normal(9, 999))"
     )
     root = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-    assert subprocess.run([sys.executable, "-c", check], env=environment, cwd=root).returncode == 0
+    done = subprocess.run([sys.executable, "-c", check], env=environment, cwd=root, capture_output=True, text=True)
+    assert (done.returncode, done.stderr.partition(". ")[0]) == (0, "Compiling the kernel for this CPU"), done.stderr
+    assert {path.name.partition("-")[0] for path in tmp_path.glob("*/*.o")} == {"fast", "exact_real"}
 
 
 def test_machines_of_two_architectures_never_share_machine_code(monkeypatch):

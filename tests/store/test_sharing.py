@@ -160,3 +160,12 @@ def test_queries_and_two_prunes_at_once(store):
     with ThreadPoolExecutor(4) as pool:
         removed = [run_id for each in pool.map(work, [9, 9, 6, 6, 3, 3, 0, 0]) for run_id in each]
     assert (len(removed), len(set(removed)), os.listdir(store / "runs")) == (11, 11, [kept])
+
+
+def test_a_job_that_holds_its_turn_may_still_fork_its_workers(store):
+    check = (
+        "import pathlib, sys; from tensordrift import startup; from tensordrift.store import folders\n"
+        "startup.claim_process()\n"
+        "with folders.turn_of_job(pathlib.Path(sys.argv[1]), 'job'): assert startup.may_fork()"
+    )
+    subprocess.run([sys.executable, "-c", check, store], check=True)

@@ -4,13 +4,17 @@ Parsing an archive costs several times as much as measuring a small tensor. But 
 begin alike but for their own names, have the same layout.
 """
 
+import numpy as np
+
 from tensordrift.errors import UnreadableError
 from tensordrift.files import RandomAccess
 from tensordrift.formats import torch_save
 from tensordrift.formats.archives import Archive
 from tensordrift.formats.region_files import as_file
+from tensordrift.tensors import dtypes
 from tensordrift.tensors.deferred import SMALL_BYTES
 from tensordrift.tensors.regions import FileRegion, MemoryRegion
+from tensordrift.tensors.taken import Held
 from tensordrift.tensors.views import Stored, View
 
 _HEAD = 2048
@@ -28,6 +32,10 @@ def open_tensor(path: str, inner: FileRegion | None = None) -> View:
     likeness = _likeness(size, head) if end.startswith(_END) else None
     if known := _LAYOUTS.get(likeness):
         view, start = known
+        if len(head) == size and not (inner or view.big_endian or 0 in view.shape):
+            dtype = dtypes.to_numpy(view.dtype)
+            strides = [stride * dtype.itemsize for stride in view.strides]
+            return Held(view.dtype, view.shape, np.ndarray(view.shape, dtype, head, start + view.offset, strides))
         region = MemoryRegion(path, head) if len(head) == size else inner or FileRegion(path, 0, size)
         return Stored(view.dtype, view.shape, region, start + view.offset, view.strides, view.big_endian)
     parsed = _parsed(path, inner)
