@@ -28,7 +28,7 @@ from tensordrift.pipeline.stages.further import plan_further
 from tensordrift.pipeline.stages.rank_errors import rank_jobs
 from tensordrift.pipeline.stages.recompute import plan_ops
 from tensordrift.pipeline.stages.repeats import repeated
-from tensordrift.pipeline.stages.rows import own_places, tabulate
+from tensordrift.pipeline.stages.rows import Job, own_places, tabulate
 from tensordrift.pipeline.stages.slices import Extent
 from tensordrift.pipeline.stages.tokens import token_jobs
 from tensordrift.pipeline.stages.updates import plan_updates
@@ -77,7 +77,7 @@ def pair(run: Run, rank_steps: Sequence[RankStep]) -> list[Plan]:
 
 def plan_rank_step(rank_step: RankStep, plan: Plan, last_attempt: bool) -> None:
     if found := repeated(rank_step, partial(_pair, rank_step, plan)):
-        plan.save(Planned({"tensors": _tensors(found.columns)}, found.paired.notes, found.paired.problems), [], [])
+        _save_rows(rank_step, plan, found.paired, found.columns, [])
         return
     target, target_absence = _read(rank_step.target, Side.TARGET, rank_step, last_attempt)
     golden, golden_absence = _read(rank_step.golden, Side.GOLDEN, rank_step, last_attempt)
@@ -142,10 +142,6 @@ def _pin(run: Run, plans: Sequence[Plan]) -> None:
             run.notes.append(f"{words}. To pin them, copy {pinned} and give it to --{flag}.")
 
 
-def _tensors(columns: Mapping[str, pa.Array]) -> pa.Table:
-    return arrow.table({name: schema.TENSORS[name] for name in columns}, columns)
-
-
 def _save(
     rank_step: RankStep,
     plan: Plan,
@@ -158,7 +154,13 @@ def _save(
     if isinstance(paired, SamplePairs):
         columns["by_samples"] = pa.repeat(True, len(columns["seq"]))
     columns |= paired.metrics if isinstance(paired, MeasuredPairs) else {}
-    tables = {"tensors": _tensors(columns)}
+    _save_rows(rank_step, plan, paired, columns, jobs)
+
+
+def _save_rows(
+    rank_step: RankStep, plan: Plan, paired: Paired, columns: Mapping[str, pa.Array], jobs: list[Job]
+) -> None:
+    tables = {"tensors": arrow.table({name: schema.TENSORS[name] for name in columns}, columns)}
     place = {"step": rank_step.step, "rank": rank_step.rank, "model": rank_step.model}
     for name, records in paired.tables.items():
         tables[name] = arrow.from_records(schema.TABLES[name], [{**place, **record} for record in records])
