@@ -45,16 +45,16 @@ def compare(
         if request.save_converted:
             tasks.save_converted(run, rank_steps)
         plans = tasks.pair(run, rank_steps)
-        batches = tasks.split(run, plans)
 
-        # Read each pair of tensors once: a task a batch, side by side in worker processes.
-        measured = run.map(tasks.convert_and_compare, batches)
-
-        # Compute each op again from the target's own inputs, which gives the error that the op itself adds.
-        recomputed = run.map(tasks.recompute, tasks.split_ops(run, plans))
-
-        # Measure what only some rows have: a weight's update, the distributions of logits, each rank's part.
-        further = run.map(tasks.measure_further, tasks.split_further(run, plans))
+        # A task a batch, side by side in worker processes.
+        measured, recomputed, further = run.map_in_step(
+            # Read each pair of tensors once.
+            (tasks.convert_and_compare, tasks.split(run, plans)),
+            # Compute each op again from the target's own inputs, which gives the error that the op itself adds.
+            (tasks.recompute, tasks.split_ops(run, plans)),
+            # Measure what only some rows have: a weight's update, the distributions of logits, each rank's part.
+            (tasks.measure_further, tasks.split_further(run, plans)),
+        )
         tables = tasks.merge_ranks(run, plans, measured, recomputed, further)
 
         # Tell faults from noise, as diagnosis/judge.py describes, and write the Parquet tables.

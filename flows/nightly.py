@@ -81,9 +81,11 @@ def _compare(tonight: Tonight, request: NightRequest) -> Summary:
             rank_steps = comparing.parse_fusion_rules(run, rank_steps)
         plans = comparing.pair(run, rank_steps)
         fingerprint = tasks.check_freshness(run, tonight, rank_steps, plans)
-        measured = run.map(comparing.convert_and_compare, comparing.split(run, plans))
-        recomputed = run.map(comparing.recompute, comparing.split_ops(run, plans))
-        further = run.map(comparing.measure_further, comparing.split_further(run, plans))
+        measured, recomputed, further = run.map_in_step(
+            (comparing.convert_and_compare, comparing.split(run, plans)),
+            (comparing.recompute, comparing.split_ops(run, plans)),
+            (comparing.measure_further, comparing.split_further(run, plans)),
+        )
         tables = comparing.merge_ranks(run, plans, measured, recomputed, further)
         tables = tasks.add_history(run, tonight, tables, fingerprint)
         return comparing.publish(run, tables, comparing.judge(run, plans, tables))

@@ -10,6 +10,7 @@ from tensordrift.pipeline.stages.discover import discover
 from tensordrift.pipeline.stages.pair import pair
 from tensordrift.pipeline.stages.split import split
 from tensordrift.runtime import budget
+from tensordrift.runtime.batches import Batch, in_step
 from tensordrift.settings import load_settings
 from tests.dumps import normal, write_npy
 
@@ -58,3 +59,11 @@ def test_the_lowest_cgroup_limit_counts(tmp_path, membership, files, limit):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert budget.cgroup_limit(tmp_path, membership) == limit
+
+
+def test_later_stages_follow_the_first_through_the_dumps(tmp_path):
+    def stage(name, *sizes):
+        return [Batch(tmp_path / name, f"{name}{at}", size) for at, size in enumerate(sizes)]
+
+    order = in_step([stage("read", 9, 9, 9), stage("ops", 20, 20, 20), [], stage("rest", 0)])
+    assert " ".join(batch.name for batch in order) == "read0 ops0 read1 ops1 rest0 read2 ops2"

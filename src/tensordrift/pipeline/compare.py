@@ -46,7 +46,9 @@ def measure_rank_steps(run: Run, rank_steps: Sequence[RankStep]) -> tuple[list[P
 
 def measure_plans(run: Run, plans: Sequence[Plan]) -> Path:
     """Return the file of the tables that are ready to be judged."""
-    measured = run.map(retried(measure), split(run, plans))
-    recomputed = run.map(retried(recompute), split_ops(run, plans))
-    further = run.map(retried(measure_further), split_further(run, plans))
+    measured, recomputed, further = run.map_in_step(
+        (retried(measure), split(run, plans)),
+        (retried(recompute), split_ops(run, plans)),
+        (retried(measure_further), split_further(run, plans)),
+    )
     return collect(run, plans, measured, recomputed, further)

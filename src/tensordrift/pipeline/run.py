@@ -14,7 +14,7 @@ from tensordrift.errors import InputError
 from tensordrift.formats.records import Setup
 from tensordrift.pipeline.request import Request
 from tensordrift.reports.progress import Progress, terminal_progress
-from tensordrift.runtime.batches import Batch
+from tensordrift.runtime.batches import Batch, in_step
 from tensordrift.runtime.budget import Budget, budget_for
 from tensordrift.runtime.cluster import Cluster
 from tensordrift.runtime.dispatch import run_batches
@@ -61,6 +61,16 @@ class Run(Workplace):
         """Return `stage(run, batch, *arguments)` of each batch, as many at a time as there are workers."""
         with self.progress(sum(batch.bytes for batch in batches)) as advance:
             return run_batches(self.workers, batches, lambda batch: stage(self, batch, *arguments), advance)
+
+    def map_in_step(self, *stages: tuple[Callable[..., Path], Sequence[Batch]]) -> list[list[Path]]:
+        """Return what `map` would for each stage. They go through the dumps together, just behind the first.
+
+        So the others find their files in the page cache, and compute while the first waits for the disk.
+        """
+        by_folder = {batch.folder: stage for stage, batches in stages for batch in batches}
+        batches = in_step([batches for _, batches in stages])
+        results = self.map(lambda run, batch: by_folder[batch.folder](run, batch), batches)
+        return [[path for path in results if by_folder[path.parent] is stage] for stage, _ in stages]
 
 
 def retried(stage: Callable[Concatenate[Run, P], T]) -> Callable[Concatenate[Run, P], T]:

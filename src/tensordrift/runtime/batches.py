@@ -54,6 +54,16 @@ def make_batches(plans: Sequence[Plan], budget: Budget, may_cut: bool, opening: 
     ]
 
 
+def in_step(stages: Sequence[Sequence[Batch]]) -> list[Batch]:
+    """Return several stages' batches in one order. Each follows those of the first that begin before its middle."""
+    places: dict[Batch, float] = {}
+    for number, batches in enumerate(stages):
+        ends = np.cumsum([0.0, *(batch.bytes + 1 for batch in batches)])
+        shares = ((ends[:-1] + ends[1:]) / 2 if number else ends[:-1]) / max(ends[-1], 1)
+        places.update(zip(batches, shares.tolist(), strict=True))
+    return sorted(places, key=places.__getitem__)
+
+
 def batch_limit(total: int, budget: Budget) -> int:
     """Return the bytes of one batch, and so the size from which a tensor is big: at most a worker's share of memory.
 
