@@ -36,7 +36,7 @@ def follow(tmp_path, monkeypatch, cli, in_process):
             monkeypatch.setattr(sys, "argv", words)
             if not Path(words[1]).exists():  # the golden is captured once
                 runpy.run_path(words[0])
-        elif words[0] == "serve":  # it never ends: tests/nightly/test_schedule.py
+        elif words[0] == "serve":  # it never ends: tests/nightly/test_serve.py
             app.parse_args(words, print_error=False, exit_on_error=False)
         else:
             flags = {"inspect": (), "nightly": in_process[:1]}.get(words[0], in_process)

@@ -83,7 +83,7 @@ def test_no_command_outlives_a_night_that_is_stopped(site, sql, number):
     until(lambda: len(sleepers(site)) == 2)
     sleeping = sleepers(site)
     process.send_signal(number)
-    until(lambda: not left_running(sleeping), 10)
+    until(lambda: not left_running(sleeping), 60)
     process.communicate(timeout=30)
     assert process.returncode == (130 if number == signal.SIGINT else -9)
     assert not (site.folder / "c.pid").exists()

@@ -17,8 +17,8 @@ from tensordrift import startup
 from tensordrift.pipeline.nightly.side_by_side import stoppable
 
 _GRACE_SECONDS = 10  # between SIGTERM and SIGKILL
-# Its standard input closes when we end, even by SIGKILL. It then ends the process group that it was given.
-_GUARD = f'read _; kill -s TERM -- "-$1" && sleep {_GRACE_SECONDS} && kill -s KILL -- "-$1"'
+# Its standard input closes when we end, even by SIGKILL. It then ends the process group that it has read.
+_GUARD = f'read id || exit; read _; kill -s TERM -- "-$id" && sleep {_GRACE_SECONDS} && kill -s KILL -- "-$id"'
 # These would make the command's own flows parts of ours, or put the server's password into its log.
 _WITHHELD = ("PREFECT__", "PREFECT_API_AUTH_STRING", "PREFECT_SERVER_API_AUTH_STRING")
 
@@ -30,23 +30,19 @@ def run(
     shell = ["bash", "-e", "-o", "pipefail"] if shutil.which("bash") else ["sh", "-e"]
     environment = {key: value for key, value in startup.users_environment().items() if not key.startswith(_WITHHELD)}
     start = partial(subprocess.Popen, start_new_session=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    process = start(
-        [*shell, "-c", command],
-        cwd=folder,
-        env=environment | dict(values),
-        stdin=subprocess.DEVNULL,
-        stdout=out,
-        stderr=errors,
-    )
-    guard = start(["sh", "-c", _GUARD, "guard", str(process.pid)], stdin=subprocess.PIPE)
-    with process, guard:
+    with start(["sh", "-c", _GUARD], stdin=subprocess.PIPE) as guard:
+        assert guard.stdin
+        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": errors}
+        process = start([*shell, "-c", command], cwd=folder, env=environment | dict(values), **streams)
         try:
+            os.write(guard.stdin.fileno(), b"%d\n" % process.pid)
             with stoppable(partial(_end, process)):
                 code = process.wait(seconds)
         except subprocess.TimeoutExpired:
             return f"was stopped at its limit of {seconds / 60:g} minutes"
         finally:
             _end(process)
+            process.wait()
             guard.kill()
     if code < 0:
         return f"was killed by signal {-code} ({signal.strsignal(-code)})"
