@@ -8,6 +8,9 @@ import pandas as pd
 import pytest
 
 from tensordrift.formats.msprobe import layout
+from tensordrift.pairing.parts import RankStep
+from tensordrift.pipeline.stages.pair import plan_rank_step
+from tensordrift.runtime.plans import Plan
 
 RANKS = 3
 ODD = float("nan"), float("-inf"), True, None, "1.5", -3, 0, 5e-324, 1e-05
@@ -121,3 +124,23 @@ def test_a_rank_with_other_ops_or_tensors_or_with_damage_is_read_whole(both_ways
 def test_numbers_that_only_look_like_statistics_are_compared_as_they_are(both_ways, monkeypatch):
     monkeypatch.setitem(globals(), "transfer", lambda op, held: tensor(random.Random(f"{op}{held}"), type=None))
     assert both_ways(0) == 2 * RANKS
+
+
+def planned(folder, may_repeat):
+    """Return the rows that are planned for the first rank, less the columns that are empty."""
+    parts = [layout.find(f"{folder}/{side}/step0/rank0", side, None).parts[0] for side in ("target", "golden")]
+    plan_rank_step(RankStep(0, 0, None, *parts, may_repeat=may_repeat), plan := Plan(folder, 0), last_attempt=True)
+    rows = plan.rows().tables["tensors"]
+    return {name: repr(rows[name].to_pylist()) for name in rows.column_names if rows[name].null_count < len(rows)}
+
+
+def test_a_damaged_file_gives_the_same_rows_either_way(tmp_path):
+    path = write(tmp_path, 1, 1)[0] / "step0/rank0/dump.json"
+    sound, draw = path.read_bytes(), random.Random(0)
+    for _ in range(60):
+        at, new = (
+            draw.randrange(len(sound)),
+            draw.choice([b"", b"0", b"-", b"e", b'"', b"\0", b"\n", b" ", b"%", b"\\"]),
+        )
+        path.write_bytes(sound[:at] + new + sound[at + draw.randrange(3) :])
+        assert planned(tmp_path, may_repeat=True) == planned(tmp_path, may_repeat=False), (at, new)
