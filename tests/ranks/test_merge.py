@@ -155,6 +155,7 @@ def test_a_long_table_goes_on_in_further_sheets(tmp_path, monkeypatch):
     assert pages == {"rows": [1.5, "nan"], "rows 2": ["-inf", str(2**60)], "rows 3": [True]}
 
 
+@pytest.mark.xdist_group("prefect")
 def test_the_flow_imports_joins_and_arranges(write_results, server, sql, tmp_path):
     results = write_results(bad=2)
     (tmp_path / "host").mkdir()
