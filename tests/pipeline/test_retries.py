@@ -2,6 +2,7 @@ import errno
 import os
 import shutil
 import traceback
+from collections import Counter
 
 import psutil
 import pytest
@@ -82,16 +83,17 @@ def test_an_io_error_at_each_place_that_reads_changes_no_result(make, tmp_path, 
     (folder := tmp_path / "dumps").mkdir()
     function, sides, options = make(folder)
     config = {"resources": {"workers": 0, "retry_delays_seconds": [0] * 99}}
-    expected, places, real_open = function(*sides, config=config, **options), set(), os.open
+    expected, places, real_open = function(*sides, config=config, **options), Counter(), os.open
 
-    def failing_once(path, *arguments, **keywords):
+    def failing_at_first(path, *arguments, **keywords):
+        """One probe of a placement seldom decides it, so more of those fail."""
         place = frozenset(frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
-        if str(path).startswith(str(folder)) and place not in places:
-            places.add(place)
+        if str(path).startswith(str(folder)) and places[place] < (9 if "probing.py" in str(place) else 1):
+            places[place] += 1
             raise OSError(errno.EIO, "Input/output error")
         return real_open(path, *arguments, **keywords)
 
-    monkeypatch.setattr(os, "open", failing_once)
+    monkeypatch.setattr(os, "open", failing_at_first)
     found = function(*sides, config=config, **options)
     assert len(places) > 2
     assert (found.verdict, found.first_fault) == (expected.verdict, expected.first_fault)
