@@ -1,6 +1,6 @@
 """Time and memory against the number of ranks: `python -m benchmarks.thousand_ranks [RANKS...]`.
 
-The pair is that of 8 ranks of statistics, its ranks repeated as hard links. 1,024 ranks need about 20 GB of disk.
+The pair is that of 8 ranks of statistics, its ranks repeated as hard links. 1,024 ranks need about 22 GB of disk.
 """
 
 import argparse

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from tensordrift.columns import among, flags, numbers
-from tensordrift.diagnosis.arrays import Numbers, changes
+from tensordrift.diagnosis.arrays import Numbers, changes, narrow
 from tensordrift.vocabulary import Role
 
 COLUMNS = ("step", "rank", "op_seq", "role", "local_ratio", "limit_rel_l2")  # of `tensors`, that it is made from
@@ -48,7 +48,7 @@ class Covered:
         if not self._ops:
             return None
         limits = np.concatenate(self._limits)
-        sizes = (float(np.median(limits)), float(limits.max())) if len(limits) else (None, None)
+        sizes = (float(np.median(limits, overwrite_input=True)), float(limits.max())) if len(limits) else (None, None)
         return Coverage(self._ops, self._recomputed, *sizes)
 
     def _count(self, rows: Numbers) -> None:
@@ -57,4 +57,4 @@ class Covered:
             limits = np.fmax.reduceat(np.where(is_recomputed, np.nan, rows[:, 4]), starts)
             self._ops += len(starts)
             self._recomputed += int(np.logical_or.reduceat(is_recomputed, starts).sum())
-            self._limits.append(limits[limits > 0])
+            self._limits.append(narrow(limits[limits > 0]))

@@ -15,7 +15,7 @@ from tensordrift.diagnosis.faults import Fault
 from tensordrift.reports import coverage, distributions, grids, order
 from tensordrift.reports.coverage import Coverage, Covered
 from tensordrift.reports.left_out import LeftOut, left_out
-from tensordrift.store import arrow
+from tensordrift.store import arrow, schema
 from tensordrift.vocabulary import Evidence, Status, Verdict
 
 _WORST = 5
@@ -66,6 +66,7 @@ class Digest:
         self._first = next((Fault(**row) for row in tables["faults"].slice(0, 1).select(_OF_FAULT).to_pylist()), None)
         self._tallies: dict[str, Counter[Any]] = defaultdict(Counter)
         self._rows: dict[str, list[pa.Table]] = defaultdict(list)
+        self._rows["rare"].append(arrow.table({name: schema.TENSORS[name] for name in _RARE}, {}))
         self._covered = Covered()
 
     def add(self, tensors: pa.Table) -> None:
@@ -76,7 +77,7 @@ class Digest:
         for name, column in counted.items():
             self._tallies[name].update({each["values"]: each["counts"] for each in column.value_counts().to_pylist()})
         self._covered.add(tensors)
-        kept = {"worst": _worst(tensors), "rare": tensors.select(_RARE)[:0]}
+        kept = {"worst": _worst(tensors)}
         if filled := [name for name in (*distributions.COLUMNS, "sqnr_db") if tensors[name].null_count < len(tensors)]:
             kept["rare"] = tensors.select(_RARE).filter(reduce(pc.or_, (tensors[name].is_valid() for name in filled)))
         if self._first:

@@ -61,6 +61,7 @@ def _seen_by(digest: Digest, pieces: Iterable[pa.Table]) -> Iterator[pa.Table]:
     for piece in pieces:
         digest.add(piece)
         yield piece
+        pa.default_memory_pool().release_unused()
 
 
 def _last_night(run: Run) -> datetime | None:
