@@ -1,7 +1,7 @@
 """Handing batches to the workers, and going on when a file is damaged or kills its worker."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from tensordrift.runtime import scratch
 from tensordrift.runtime.batches import Batch, Pieces
 from tensordrift.runtime.plans import job_at
 from tensordrift.runtime.workers import Pool
+from tensordrift.storage.records import Extent
 from tensordrift.tensors.extents import extents
 from tensordrift.tensors.views import View
 
@@ -70,7 +71,7 @@ def work_through(batch: Batch, last_attempt: bool, do: Callable[[Any, JobKey, ra
     pieces, done, failures = batch.pieces(), [], {}
     jobs = ((job_at(batch.folder, *piece[:2]), piece[:2], range(*piece[2:4])) for piece in pieces.tolist())
     with batch.file("position").open("wb", buffering=0) as position:
-        for index, (job, key, chunks) in enumerate(storage.ahead(jobs, extents)):
+        for index, (job, key, chunks) in enumerate(storage.ahead(jobs, _from_start)):
             os.pwrite(position.fileno(), index.to_bytes(8), 0)  # outlives us, if this piece kills us
             try:
                 do(job, key, chunks)
@@ -84,6 +85,12 @@ def work_through(batch: Batch, last_attempt: bool, do: Callable[[Any, JobKey, ra
                     raise
                 failures[key] = f"{_files(job)}: every attempt to read it failed: {error}"
     return BatchResult(pieces[done], failures)
+
+
+def _from_start(piece: tuple[Any, JobKey, range]) -> Iterable[Extent]:
+    """Return the bytes of a job's first piece. Its others go on through a large file, which needs no notice."""
+    job, _, chunks = piece
+    return () if chunks.start else extents(job)
 
 
 def _suspect_and_rest(batch: Batch, error: WorkerLostError) -> list[Batch]:

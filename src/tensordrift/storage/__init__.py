@@ -9,8 +9,9 @@ import re
 from contextlib import suppress
 
 from tensordrift.storage import archives, s3, sources
+from tensordrift.storage.prefetching import ahead, head
 from tensordrift.storage.records import Stat, missing
-from tensordrift.storage.runs import ahead, archive_of, as_now, carried, head, is_remote, reading, source_of
+from tensordrift.storage.runs import archive_of, as_now, carried, is_remote, reading, source_of
 from tensordrift.storage.trees import Tree
 
 __all__ = ["ahead", "archive_of", "as_now", "carried", "head", "is_remote", "reading", "source_of"]

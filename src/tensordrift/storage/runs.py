@@ -1,7 +1,6 @@
 """Reading dumps that are no local files: what holds for the length of a run, in it and in its workers."""
 
 import os
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
@@ -11,15 +10,11 @@ from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
 from tensordrift.storage import archives, s3
-from tensordrift.storage.blocks import HEAD, REQUESTS
-from tensordrift.storage.records import Extent
 from tensordrift.storage.sources import Sources
 
 T = TypeVar("T")
 
 _SOURCES: ContextVar[Sources | None] = ContextVar("sources", default=None)
-_AHEAD_ITEMS, _AHEAD_BYTES = 4 * REQUESTS, 48 << 20
-_MOST_REQUESTED = 4 << 20  # of one extent: only a part of a longer one may be wanted, and blocks follow a reader
 
 
 @contextmanager
@@ -80,28 +75,6 @@ def source_of(path: str) -> Sources | None:
     return held if held and held.root(path) else None
 
 
-def ahead(items: Iterable[T], extents: Callable[[T], Iterable[Extent]]) -> Iterator[T]:
-    """Yield the items, with requests under way for the bytes in S3 that the next ones will read."""
-    if not (held := _SOURCES.get()):
-        yield from items
-        return
-    waiting, size = deque[tuple[T, int]](), 0
-    for item in items:
-        waiting.append((item, sum(_request(held, *extent) for extent in extents(item))))
-        size += waiting[-1][1]
-        while len(waiting) > _AHEAD_ITEMS or size > _AHEAD_BYTES:
-            size -= waiting[0][1]
-            yield waiting.popleft()[0]
-    yield from (item for item, _ in waiting)
-
-
-def head(path: str) -> list[Extent]:
-    """Return the extent of a file's header, for `ahead`."""
-    return [(path, 0, HEAD)]
-
-
-def _request(held: Sources, path: str, start: int, count: int) -> int:
-    with suppress(OSError):  # reading it will report that
-        if is_remote(path) and count <= _MOST_REQUESTED and is_remote((place := held.place(path)).holder):
-            return held.blocks.request(place.holder, place.version, place.start + start, min(count, place.size - start))
-    return 0
+def held_sources() -> Sources | None:
+    """Return what reads the run's dumps; None, if they are all local folders."""
+    return _SOURCES.get()
