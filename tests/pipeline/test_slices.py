@@ -4,13 +4,16 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import duckdb
 import numpy as np
 import pandas as pd
 import pytest
 
 from tensordrift.diagnosis import whole
+from tensordrift.pipeline import rejudge
 from tensordrift.pipeline.stages import slices
 from tensordrift.reports.stored import stored_summary
+from tensordrift.store import parquet
 from tests.dumps import BF16, forward, normal, write_msprobe
 from tests.nightly.sites import Site
 
@@ -70,6 +73,31 @@ def test_steps_and_a_noise_run(tmp_path, compare, store, rank_by_rank, wrong):
     assert [(fault.step, fault.rank) for fault in at_once.faults.itertuples()] == [wrong] * bool(wrong)
     rank_by_rank()
     assert_same(at_once, compare(*sides, noise_run=noise), store)
+
+
+@pytest.mark.parametrize("wrong", [None, (1, 1)])
+def test_a_stored_run_is_judged_again_in_slices(tmp_path, compare, cli, sql, rank_by_rank, monkeypatch, wrong):
+    monkeypatch.setattr(parquet, "_GROUP_ROWS", 4)  # so that ranks lie across row groups
+    sides = write_run(tmp_path / "target", BF16, wrong), write_run(tmp_path / "golden", np.float32)
+    first = compare(*sides, config={"rules": {"overrides": [{"match": "*", "rel_l2": 10}]}})
+    (tmp_path / "rules.yaml").write_text("rules: {overrides: []}")
+    assert first.verdict == "pass"
+
+    def judged(name):
+        assert cli("judge", first.run_id, "--config", tmp_path / "rules.yaml", "--name", name).code == bool(wrong)
+        of_run = f"WHERE run_id = (SELECT run_id FROM runs WHERE name = '{name}')"
+        return [sql(f"SELECT * EXCLUDE (run_id) FROM {table} {of_run}") for table in ("tensors", "faults")]
+
+    at_once = judged("whole")
+    rank_by_rank()
+    monkeypatch.setattr(rejudge, "_judge", None)
+    assert judged("sliced") == at_once
+    for suffix in "csv", "parquet", "duckdb":
+        assert cli("export", "--out", tmp_path / f"out.{suffix}").code == 0
+    with duckdb.connect(tmp_path / "out.duckdb") as database:
+        exported = [database.sql("FROM tensors").df(), pd.read_csv(tmp_path / "out.csv")]
+    for rows in *exported, pd.read_parquet(tmp_path / "out.parquet"):
+        assert list(rows["name"]) == [row["name"] for row in at_once[0]]
 
 
 def test_what_is_lost_on_one_rank_keeps_the_run_from_passing(tmp_path, compare, rank_by_rank):

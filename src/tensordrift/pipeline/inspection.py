@@ -1,6 +1,5 @@
 """A close look at one pair of a stored run. It pairs that step and rank again, and reads the two tensors."""
 
-import difflib
 import json
 import math
 import tempfile
@@ -10,10 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.compute as pc
-
-from tensordrift.columns import among, numbers
 from tensordrift.diagnosis.rows import Row
 from tensordrift.errors import InputError, UnreadableError
 from tensordrift.files import storable
@@ -24,6 +19,7 @@ from tensordrift.inspection.samples import by_sequence_and_position
 from tensordrift.paths import make_folder
 from tensordrift.pipeline import check, checkpoint
 from tensordrift.pipeline.compare import find_rank_steps
+from tensordrift.pipeline.lookup import chosen_row, rows_around
 from tensordrift.pipeline.rejudge import is_of_checkpoints
 from tensordrift.pipeline.request import Request
 from tensordrift.pipeline.run import Run, open_run
@@ -39,7 +35,7 @@ from tensordrift.runtime.plans import Plan
 from tensordrift.store import parquet
 from tensordrift.tensors.boxes import Chunks
 from tensordrift.tensors.views import View
-from tensordrift.vocabulary import Evidence, Phase, Side, Status
+from tensordrift.vocabulary import Evidence, Phase, Side
 
 _PLACE = ("step", "rank", "model", "seq")
 _CHANGED = "The dumps have changed since the run. Compare them again."
@@ -49,8 +45,7 @@ def inspect(
     store: Path, run_id: str, name: str, place: Mapping[str, int | None], save: Path | None, reproduce: Path | None
 ) -> Inspection:
     """Return a close look at the tensor. `place` may fix the step and the rank."""
-    tensors = parquet.read(store, run_id, "tensors")
-    row = _choose(tensors, storable(name), place, reproduce is not None)
+    row = chosen_row(store, run_id, storable(name), place, reproduce is not None)
     faults = parquet.read(store, run_id, "faults").select([*_PLACE, "detail"]).to_pylist()
     evidence = next((each["detail"] for each in faults if all(each[key] == row[key] for key in _PLACE)), None)
     by_values = row["evidence"] == Evidence.VALUES
@@ -74,7 +69,7 @@ def inspect(
             if save and job:
                 arrays = {save / f"{Side.TARGET}.npy": job.target, save / f"{Side.GOLDEN}.npy": job.golden}
         written = _reproduction(op_job, row, reproduce) if reproduce else {}
-        groups = by_head_and_token(found, row, _around(tensors, row)) if found else {}
+        groups = by_head_and_token(found, row, rows_around(store, run_id, row)) if found else {}
         if job and samples and row["name"] in samples[1]:  # its rows are the tokens of many calls
             groups.pop("token", None)
             groups |= by_sequence_and_position(job.target, job.golden, samples[0], samples[1][row["name"]])
@@ -91,14 +86,6 @@ def _run_again(record: Mapping[str, Any], row: Row) -> Iterator[Run]:
             yield run
         except (UnreadableError, OSError) as error:
             raise InputError(f"{row['name']} cannot be inspected: {error}") from error
-
-
-def _around(tensors: pa.Table, row: Row) -> list[Row]:
-    """Return the roles and shapes of the rows of the same module."""
-    rows = tensors.select(["step", "op", "parent", "role", "shape"]).filter(numbers(tensors["step"]) == row["step"])
-    modules = list(filter(None, (row["op"], row["parent"])))
-    found: list[Row] = rows.filter(pc.or_(among(rows["op"], *modules), among(rows["parent"], *modules))).to_pylist()
-    return found
 
 
 def _profile(job: Job | None, row: Row) -> ErrorProfile:
@@ -118,31 +105,6 @@ def _reproduction(job: OpJob | None, row: Row, folder: Path) -> dict[Path, View 
     rounding = row["local_rel_l2"] / row["local_ratio"] if row["local_ratio"] else row["local_rounding"]  # as judged
     text, arrays = script(row["name"], found.bound, rounding)
     return {**{folder / f"{name}.npy": view for name, view in arrays.items()}, folder / "reproduce.py": text}
-
-
-def _choose(tensors: pa.Table, name: str, place: Mapping[str, int | None], wants_recomputed: bool) -> Row:
-    """Return the row of that tensor or op. Among several, it is the earliest faulty one, or else the worst."""
-    rows = tensors.filter(pc.is_null(tensors["check_kind"]))
-    for column, number in place.items():
-        if number is not None:
-            rows = rows.filter(numbers(rows[column]) == number)
-    blamed = rows.filter(pc.and_(among(rows["maker_op"], name), among(rows["status"], Status.FAULT)))
-    for column in ("name", "golden_name", "op"):
-        if found := rows.filter(among(rows[column], name)):
-            if blamed and not wants_recomputed:  # a function with no partner shows in what it leads to
-                found = blamed
-            if wants_recomputed:
-                found = found.filter(found["local_ratio"].is_valid()) or found
-            born = found.filter(among(found["status"], Status.FAULT))
-            found, keys = (born, [("step", "ascending")]) if born else (found, [])
-            order = pc.sort_indices(found, [*keys, ("rel_l2", "descending")])
-            chosen: Row = found.take(order[:1]).to_pylist()[0]
-            return chosen
-    names = rows["name"].unique().to_pylist()
-    near = [each for each in names if name in each][:3] or difflib.get_close_matches(name, names[:20_000])
-    where = "".join(f" in {column} {number}" for column, number in place.items() if number is not None)
-    hint = f"Did you mean {' or '.join(near)}?" if near else "`tensordrift sql` lists the names in `tensors`."
-    raise InputError(f"The run has no tensor or op named {name!r}{where}. {hint}")
 
 
 def _planned_again(

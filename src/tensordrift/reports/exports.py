@@ -15,9 +15,10 @@ from tensordrift.errors import InputError
 from tensordrift.paths import location
 from tensordrift.reports.saving import output, replacing
 from tensordrift.reports.sheets import Sheet, write_csv, write_xlsx
-from tensordrift.store import documents, parquet
+from tensordrift.store import documents, parquet, schema
 
 SUFFIXES = (".csv", ".xlsx", ".parquet", ".duckdb")
+_DATABASE_MEMORY = "1GB"  # DuckDB would keep all that it writes
 
 
 def export(store: Path, run_id: str, out: Path, table: str | None) -> str:
@@ -34,8 +35,8 @@ def _write(store: Path, run_id: str, path: Path, table: str | None) -> None:
     if table is not None and table not in names:
         raise InputError(f"Run {run_id} has no table {table!r}. It has: {', '.join(names)}.")
     names = [table] if table else names if suffix in (".xlsx", ".duckdb") else ["tensors"]
-    tables = {name: parquet.read(store, run_id, name) for name in names}
-    sheets = [Sheet(name, rows.column_names, _rows(rows)) for name, rows in tables.items()]
+    tables = {name: parquet.pieces(store, run_id, name) for name in names}
+    sheets = [Sheet(name, list(schema.TABLES[name]), _rows(pieces)) for name, pieces in tables.items()]
     if suffix == ".csv":
         write_csv(path, sheets[0].with_header())
     elif suffix == ".xlsx":
@@ -43,25 +44,27 @@ def _write(store: Path, run_id: str, path: Path, table: str | None) -> None:
     else:
         with replacing(path) as partial:
             if suffix == ".parquet":
-                parquet.write([tables[names[0]]], partial)
+                parquet.write(tables[names[0]], partial)
             else:
                 _write_database(tables, partial)
 
 
-def _write_database(tables: dict[str, pa.Table], path: Path) -> None:
+def _write_database(tables: dict[str, Iterator[pa.Table]], path: Path) -> None:
     """DuckDB misreads a path with a ?, a backslash or bytes that are not UTF-8, so it writes elsewhere first."""
     try:
         with tempfile.TemporaryDirectory() as folder:
-            with duckdb.connect(f"{folder}/run.duckdb") as database:
-                for name, rows in tables.items():
-                    database.from_arrow(rows).create(name)
+            with duckdb.connect(f"{folder}/run.duckdb", config={"memory_limit": _DATABASE_MEMORY}) as database:
+                for name, pieces in tables.items():
+                    database.from_arrow(next(pieces)).create(name)
+                    for piece in pieces:
+                        database.from_arrow(piece).insert_into(name)
             shutil.copyfile(f"{folder}/run.duckdb", path)
     except duckdb.IOException as error:
         raise OSError(str(error)) from error
 
 
-def _rows(table: pa.Table) -> Iterator[tuple[Any, ...]]:
-    for batch in table.to_batches(10_000):
+def _rows(pieces: Iterator[pa.Table]) -> Iterator[tuple[Any, ...]]:
+    for batch in (batch for piece in pieces for batch in piece.to_batches(10_000)):
         yield from zip(*map(_cells, batch.columns), strict=True)
 
 

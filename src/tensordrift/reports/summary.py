@@ -109,12 +109,6 @@ class Digest:
         )
 
 
-def summarise(store: Path, tables: Mapping[str, pa.Table]) -> Summary:
-    digest = Digest(tables)
-    digest.add(tables["tensors"])
-    return digest.summary(store)
-
-
 def _in_order(counts: Mapping[str, int], words: Iterable[str]) -> dict[str, int]:
     return {str(word): counts[word] for word in words if word in counts}
 

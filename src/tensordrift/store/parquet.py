@@ -1,7 +1,8 @@
 """Writing a run's Parquet files, and reading them back."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 
@@ -38,18 +39,30 @@ def stored_tables(store: Path, run_id: str) -> list[str]:
 
 
 def read(store: Path, run_id: str, name: str) -> pa.Table:
-    """One table of a stored run, with today's columns."""
+    """Return one table of a stored run, with today's columns."""
+    with _opened(store, run_id, name) as file:
+        return arrow.completed(schema.TABLES[name], file.read())
+
+
+def pieces(store: Path, run_id: str, name: str) -> Iterator[pa.Table]:
+    """Yield what `read` returns, in at least one piece, and hold no more than that."""
+    with _opened(store, run_id, name) as file:
+        for group in range(file.num_row_groups or 1):
+            yield arrow.completed(schema.TABLES[name], file.read_row_groups([group][: file.num_row_groups]))
+
+
+@contextmanager
+def _opened(store: Path, run_id: str, name: str) -> Iterator[pq.ParquetFile]:
     file = published.file(run_id, name)
     documents.fetch(store, {each: stat for each, stat in published.files(store, run_id).items() if each == file})
     try:
         with pa.OSFile(os.fsencode(store / file)) as source:
-            table = pq.ParquetFile(source).read()
+            yield pq.ParquetFile(source)
     except (OSError, pa.ArrowException) as error:
         if not published.files(store, run_id):
             raise published.gone(store, run_id) from error
         path = documents.location(store, file)
         raise InputError(f"{path} cannot be read ({error}). Restore it, or remove that run's folder.") from error
-    return arrow.completed(schema.TABLES[name], table)
 
 
 def batches(path: Path, columns: Sequence[str]) -> pa.RecordBatchReader:
@@ -59,15 +72,15 @@ def batches(path: Path, columns: Sequence[str]) -> pa.RecordBatchReader:
     return pa.RecordBatchReader.from_batches(fields, file.iter_batches(columns=columns))
 
 
-def write(pieces: Iterable[pa.Table], path: Path) -> None:
+def write(tables: Iterable[pa.Table], path: Path) -> None:
     """Write a table, a piece at a time. Coded text is written as it stands, and reads back as plain text."""
-    table = next(pieces := iter(pieces))
+    table = next(tables := iter(tables))
     # Parquet's minimum and maximum leave NaN out, and a reader that trusts them would hide it.
     summarised = [name for name in table.column_names if plain(table[name][:0]).type in (pa.string(), pa.int64())]
     options = {"use_dictionary": summarised, "write_statistics": summarised, "store_schema": False}
     with path.open("wb") as file:
         with pq.ParquetWriter(file, table.schema, dictionary_pagesize_limit=_DICTIONARY_BYTES, **options) as to:
-            for piece in chain([table], pieces):
+            for piece in chain([table], tables):
                 for start in range(0, len(piece) or 1, _GROUP_ROWS):
                     group = piece[start : start + _GROUP_ROWS]
                     to.write_table(pa.table(list(map(_with_own_dictionary, group.columns)), schema=table.schema))

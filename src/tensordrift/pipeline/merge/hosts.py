@@ -47,7 +47,7 @@ def join_hosts(runs: Sequence[StoredRun], store: Path, config: Config, flow_run_
         "problems": [*_gaps(tables["tensors"]), *(problem for record in records for problem in record["problems"])],
         "notes": [note for record in records for note in record["notes"]],
     }
-    return judge_anew(store, record, tables, config).run_id
+    return judge_anew(store, record, lambda _: tables, config).run_id
 
 
 def _places(rows: pa.Table) -> Any:

@@ -12,7 +12,7 @@ from tensordrift.diagnosis import whole
 from tensordrift.diagnosis.faults import Judgement
 from tensordrift.diagnosis.joining import joined
 from tensordrift.diagnosis.verdict.asked import Asked
-from tensordrift.pipeline.run import Run
+from tensordrift.pipeline.run import Run, Workplace
 from tensordrift.pipeline.stages import second_look
 from tensordrift.pipeline.stages.grids import with_grids
 from tensordrift.pipeline.stages.slices import RankSlice, Sliced, in_workers
@@ -29,7 +29,7 @@ def judge(run: Run, plans: Sequence[Plan], collected: Path) -> Path:
     pa.default_memory_pool().release_unused()  # or what collecting freed would lie beside the table
     tables, asked = scratch.load(collected), Asked.of(run.request.arguments())
     if isinstance(tables, Sliced):
-        judgement = _of_slices(run, tables.slices, asked)
+        judgement = of_slices(run, tables.slices, asked)
         tensors = _around_first_faults(tables.slices, judgement)
     else:
         tensors = second_look.with_excess(run, plans, with_grids(run, plans, tables["tensors"]))
@@ -42,7 +42,7 @@ def judge(run: Run, plans: Sequence[Plan], collected: Path) -> Path:
     return path
 
 
-def _of_slices(run: Run, slices: Sequence[RankSlice], asked: Asked) -> Judgement:
+def of_slices(run: Workplace, slices: Sequence[RankSlice], asked: Asked) -> Judgement:
     """Return the judgement of the run. Workers judge its slices, and again those that were misled about the others."""
 
     def judge_some(due: dict[int, whole.Answers | None]) -> list[whole.Questions]:

@@ -1,16 +1,18 @@
 """Publish: write the judged tables as a run of the store."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
+from tensordrift.diagnosis.faults import Judgement
 from tensordrift.pairing.setups import described
 from tensordrift.pipeline.run import Run
-from tensordrift.pipeline.stages.slices import Sliced
+from tensordrift.pipeline.stages.slices import Measured, Sliced
 from tensordrift.reports.summary import Digest, Summary
 from tensordrift.runtime import scratch
 from tensordrift.store import folders, parquet, runs
@@ -38,23 +40,27 @@ def publish(run: Run, collected: Path, judgement: Path) -> Summary:
         "problems": run.problems,
         "notes": run.notes,
     }
-    measured = scratch.load(collected)
-    tables = runs.assemble(
-        record, measured.tables if isinstance(measured, Sliced) else measured, scratch.load(judgement)
-    )
+    return write_run(request.store, run.scratch, record, scratch.load(collected), scratch.load(judgement))
+
+
+def write_run(
+    store: Path, folder: Path, record: Mapping[str, Any], measured: Measured, judgement: Judgement
+) -> Summary:
+    """Return the summary of a run whose row of `runs` is `record`, once it has gone from `folder` into the store."""
+    tables = runs.assemble(record, measured.tables if isinstance(measured, Sliced) else measured, judgement)
     pieces = (
-        map(partial(runs.of_run, run.id), measured.judged())
+        map(partial(runs.of_run, record["run_id"]), measured.judged())
         if isinstance(measured, Sliced)
         else [tables.pop("tensors")]
     )
-    digest, file = Digest(tables), parquet.staged(run.scratch) / "tensors.parquet"
+    digest, file = Digest(tables), parquet.staged(folder) / "tensors.parquet"
     parquet.write(_seen_by(digest, pieces), file)
     if "night_inputs" in tables:
         from tensordrift.store import history  # only a night pays for loading DuckDB
 
         tables["op_errors"] = history.op_errors(parquet.batches(file, history.OP_COLUMNS))
-    parquet.publish(request.store, run.id, run.scratch, tables)
-    return digest.summary(request.store)
+    parquet.publish(store, record["run_id"], folder, tables)
+    return digest.summary(store)
 
 
 def _seen_by(digest: Digest, pieces: Iterable[pa.Table]) -> Iterator[pa.Table]:

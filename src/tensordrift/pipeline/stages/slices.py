@@ -13,7 +13,7 @@ import pyarrow as pa
 from tensordrift.columns import numbers
 from tensordrift.errors import InputError, WorkerLostError
 from tensordrift.pairing.parts import number_ranges
-from tensordrift.pipeline.run import Run
+from tensordrift.pipeline.run import Run, Workplace
 from tensordrift.runtime import scratch
 from tensordrift.runtime.plans import Plan
 from tensordrift.runtime.retries import with_retries
@@ -49,10 +49,13 @@ class RankSlice:
 
     def save(self, kind: str, table: pa.Table, steps: pa.ChunkedArray) -> None:
         """Write the table, whose rows have these steps."""
-        self.folder.mkdir(exist_ok=True)
         own, of_rows = self.steps, numbers(steps)
         for step in own:
-            scratch.save(self.folder / f"{kind}-{step}", table.filter(of_rows == step) if len(own) > 1 else table)
+            self.save_step(kind, step, table.filter(of_rows == step) if len(own) > 1 else table)
+
+    def save_step(self, kind: str, step: int, table: pa.Table) -> None:
+        self.folder.mkdir(exist_ok=True)
+        scratch.save(self.folder / f"{kind}-{step}", table)
 
     def load(self, kind: str, steps: Iterable[int] | None = None) -> pa.Table:
         return pa.concat_tables([scratch.load(self.folder / f"{kind}-{step}") for step in steps or self.steps])
@@ -75,6 +78,9 @@ class Sliced(NamedTuple):
             yield from (each.judged(step) for each in self.slices if step in each.steps)
 
 
+Measured = Sliced | dict[str, pa.Table]  # a run's tables, to be judged
+
+
 def cut(run: Run, plans: Sequence[Plan]) -> list[RankSlice]:
     """Return the run's slices; none if it is judged at once, as a small run is, and one whose ranks were joined."""
     compared = [plan for plan in plans if plan.place]
@@ -85,13 +91,8 @@ def cut(run: Run, plans: Sequence[Plan]) -> list[RankSlice]:
     sizes = Counter[int]()
     for plan, rank in zip(compared, ranks.tolist(), strict=True):
         sizes[rank] += extents[plan].rows
-    if sizes.total() <= MOST_AT_ONCE:
+    if not (number_of := slice_numbers(sizes)):
         return []
-    number_of, number, filled = {}, 0, 0
-    for rank in sorted(sizes):
-        if filled and sizes[rank] and filled + sizes[rank] > SLICE_ROWS:
-            number, filled = number + 1, 0
-        number_of[rank], filled = number, filled + sizes[rank]
     members = defaultdict(list)
     for plan, rank in zip(compared, ranks.tolist(), strict=True):
         members[number_of[rank]].append(plan)
@@ -100,10 +101,20 @@ def cut(run: Run, plans: Sequence[Plan]) -> list[RankSlice]:
         goldens = {extents[plan].golden_rank for plan in own}
         noise = [plan for plan in plans[len(compared) :] if extents[plan].golden_rank in goldens]
         slices.append(RankSlice(run.scratch / f"slice-{number}", (*own, *noise)))
-    return slices if len(slices) > 1 else []
+    return slices
 
 
-def in_workers(run: Run, function: Callable[..., T], arguments: Iterable[tuple[Any, ...]]) -> list[T]:
+def slice_numbers(sizes: Counter[int]) -> dict[int, int]:
+    """Return the slice of each rank, given its rows; or nothing, if all are judged at once."""
+    number_of, number, filled = {}, 0, 0
+    for rank in sorted(sizes):
+        if filled and sizes[rank] and filled + sizes[rank] > SLICE_ROWS:
+            number, filled = number + 1, 0
+        number_of[rank], filled = number, filled + sizes[rank]
+    return number_of if number and sizes.total() > MOST_AT_ONCE else {}
+
+
+def in_workers(run: Workplace, function: Callable[..., T], arguments: Iterable[tuple[Any, ...]]) -> list[T]:
     """Return the function of each tuple of arguments. It is tried again after an I/O error, or if its worker dies."""
     delays = run.settings.resources.retry_delays_seconds
     with run.workers.threads() as start:

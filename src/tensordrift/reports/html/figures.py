@@ -17,21 +17,21 @@ ROWS = 5000
 OPS = 20_000  # of the tree
 
 # `place` counts ops through the steps and models. `gravity` orders rows, so that a summary keeps the one that matters.
+# They are views, so that no query holds the rows of a large run.
 _RUN = """
-CREATE TEMP TABLE run AS
-WITH own AS (
-    SELECT step, rank, coalesce(model, '') AS model, seq, coalesce(op_seq, seq) AS op_seq, op, name, role, status,
-           reason, failed_check, allowance, rel_l2, limit_rel_l2, cosine, max_abs_err, dtype, shape, ordered,
-           local_ratio, if(local_ratio IS NULL, NULL, local_rel_l2) AS local_rel_l2, formula, parent
-    FROM tensors
-), parts AS (
-    SELECT step, model, sum(max(op_seq) + 1) OVER (ORDER BY step, model) - max(op_seq) - 1 AS start
-    FROM own GROUP BY step, model
-)
+CREATE TEMP VIEW own AS
+SELECT step, rank, coalesce(model, '') AS model, seq, coalesce(op_seq, seq) AS op_seq, op, name, role, status,
+       reason, failed_check, allowance, rel_l2, limit_rel_l2, cosine, max_abs_err, dtype, shape, ordered,
+       local_ratio, if(local_ratio IS NULL, NULL, local_rel_l2) AS local_rel_l2, formula, parent
+FROM tensors;
+CREATE TEMP TABLE starts AS
+SELECT step, model, sum(max(op_seq) + 1) OVER (ORDER BY step, model) - max(op_seq) - 1 AS start
+FROM own GROUP BY step, model;
+CREATE TEMP VIEW run AS
 SELECT *, (start + op_seq)::BIGINT AS place,
        CASE WHEN status IN ('fault', 'shape_mismatch') THEN 4 WHEN status = 'unreadable' THEN 3
             WHEN status = 'inherited' THEN 2 WHEN status IN ('ok', 'identical') THEN 1 ELSE 0 END AS gravity
-FROM own JOIN parts USING (step, model)
+FROM own JOIN starts USING (step, model)
 """
 _SIZE = "SELECT coalesce(max(place), 0) + 1, count(*), count(DISTINCT coalesce(op, name)), bool_or(ordered) FROM run"
 _WORST = "(gravity, coalesce(rel_l2, -1), -seq)"
@@ -60,12 +60,14 @@ GROUP BY "column", band ORDER BY band, "column"
 _STEPS = "SELECT step, min(place) AS place FROM run GROUP BY step ORDER BY step"
 # Every status gets its share of the rows: the earliest faults, and the largest errors of the others.
 _TABLE = f"""
-SELECT step, rank, name, status, failed_check, allowance, rel_l2, limit_rel_l2, local_rel_l2, local_ratio, cosine,
-       max_abs_err, dtype, shape, reason
-FROM run WHERE rowid IN (
-    SELECT id FROM (
-        SELECT unnest(ids) AS id, generate_subscripts(ids, 1) AS turn, status FROM (
-            SELECT status, arg_min(rowid, (if(gravity = 4, 0, -coalesce(rel_l2, 0)), place, rank, seq), {ROWS}) AS ids
+SELECT * EXCLUDE (gravity, place, seq) FROM (
+    SELECT unnest(row) FROM (
+        SELECT unnest(rows) AS row, generate_subscripts(rows, 1) AS turn, status FROM (
+            SELECT status, arg_min(
+                struct_pack(step, rank, name, status, failed_check, allowance, rel_l2, limit_rel_l2, local_rel_l2,
+                            local_ratio, cosine, max_abs_err, dtype, shape, reason, gravity, place, seq),
+                (if(gravity = 4, 0, -coalesce(rel_l2, 0)), place, rank, seq), {ROWS}
+            ) AS rows
             FROM run GROUP BY status
         )
     ) ORDER BY turn, status LIMIT {ROWS}
@@ -111,7 +113,7 @@ GROUP BY night, run_id, shown.started_at, verdict ORDER BY night
 
 # An output that was joined from several ranks stands in the heat map as a whole, and as each rank's part.
 _PARTS = """
-CREATE TEMP TABLE cells AS
+CREATE TEMP VIEW cells AS
 WITH parts AS (SELECT step, coalesce(model, '') AS model, seq, rank, rel_l2 FROM rank_errors)
 SELECT place, step, seq, op, role, parts.rank, parts.rel_l2, least(gravity, 2) AS gravity,
        if(gravity > 2, 'part of a fault', status) AS status
