@@ -13,7 +13,7 @@ from prefect.runtime import flow_run
 
 from tensordrift.reports.console import printable
 from tensordrift.reports.markdown import as_markdown
-from tensordrift.reports.progress import Advance, terminal_progress
+from tensordrift.reports.progress import READING, Advance, terminal_progress
 from tensordrift.reports.summary import Summary
 
 _UPDATE_SECONDS = 1.0  # an update is a blocking request
@@ -22,18 +22,20 @@ _UNHEARD: set[str | None] = set()  # the flow runs whose server has stopped answ
 
 
 @contextmanager
-def progress(total: int) -> Iterator[Advance]:
-    """Yield a function that advances the terminal and an artifact. A short run waits for only one request."""
+def progress(what: str, total: int) -> Iterator[Advance]:
+    """Yield a function that advances the terminal and, for reading, an artifact. A short run makes one request."""
     created, done, sent = None, 0, time.monotonic()
 
     def send(percent: float) -> None:
         nonlocal created
+        if what != READING:
+            return
         if created:
             best_effort(update_progress_artifact, created, percent)
         else:
             created = best_effort(create_progress_artifact, percent, "tensordrift-progress", "Bytes read")
 
-    with terminal_progress(total) as draw:
+    with terminal_progress(what, total) as draw:
 
         def advance(size: int) -> None:
             nonlocal done, sent

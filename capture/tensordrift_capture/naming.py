@@ -15,6 +15,7 @@ from typing import Any, Union
 import torch
 from torch import nn
 
+from . import quantised
 from .snapshots import is_distributed
 
 Leaves = dict[str, Union[torch.Tensor, bool, int, float, str]]
@@ -79,11 +80,14 @@ def _is_wrapper(module: nn.Module, inner: nn.Module) -> bool:
 
 def _is_part_of(module: nn.Module, child: nn.Module) -> bool:
     """Return whether the child only holds parameters for the module, and is never called itself."""
-    return isinstance(child, (nn.ParameterList, nn.ParameterDict)) or own_class(module) is nn.MultiheadAttention
+    holds_all = own_class(module) is nn.MultiheadAttention or quantised.is_dynamic(module)
+    return holds_all or isinstance(child, (nn.ParameterList, nn.ParameterDict))
 
 
 def own_state(module: nn.Module) -> dict[str, torch.Tensor]:
     """Return the parameters and buffers that the module itself computes with."""
+    if quantised.is_dynamic(module):
+        return quantised.unpacked(module)
     state: dict[str, torch.Tensor] = dict(module.named_parameters(recurse=False))
     state.update(module.named_buffers(recurse=False))
     for name, child in module.named_children():

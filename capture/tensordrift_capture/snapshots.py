@@ -19,7 +19,7 @@ def put(writer: StepWriter, value: object, placed_as: torch.Tensor | None = None
     """Return the fields by which a manifest's entry finds a value, as it is now. It may be the part of a DTensor."""
     if not isinstance(value, torch.Tensor):
         return {"value": value}
-    if quantised.is_quantised(value) and (parts := quantised.parts(value)):
+    if parts := quantised.parts(value):
         held = {name: put(writer, each) for name, each in parts[0].items()}
         return {**held.pop("codes"), "grid": {**parts[1], **held}} if all(held.values()) else {}
     mark = _mark(value)

@@ -38,6 +38,12 @@ def scaled(scale):
     return DistributedDataParallel(model)
 
 
+def forgetful():
+    model = Decoder()
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["layers.1.mlp.up_proj.weight"])
+    return DistributedDataParallel(model)
+
+
 def clip_by_rank(weights):
     gradients = [each.grad.to_local() for each in weights]
     factor = 0.3 / torch.cat([each.flatten() for each in gradients]).norm()
@@ -62,9 +68,12 @@ if __name__ == "__main__":
     for name, (parts, options) in runs.items():
         train(folder / name, DistributedDataParallel(Decoder()), parts, ranks=2, **options)
     train(folder / "scaled", scaled(1 + rank / 10), half, ranks=2)
+    train(folder / "one_unreduced", forgetful(), half, ranks=2)
     train(folder / "clipped_by_rank", fsdp(), half, ranks=2, clip=clip_by_rank)
     generate(folder / "tp", tensor_parallel())
     generate(folder / "tp_scaled", tensor_parallel(1 + rank / 1000))
+    if not rank:
+        train(folder / "reference", Decoder(), [range(4)])
     sys.path.append(str(Path(__file__).parents[1] / "manual"))
     for name, fault in ("healthy_job", ""), ("faulty_job", "parallel"):  # docs/jobs/parallel.md
         os.environ["FAULTY"] = fault

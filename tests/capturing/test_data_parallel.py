@@ -1,7 +1,9 @@
 """Unmodified DDP and FSDP2 on two gloo ranks with samples of their own, against one process with the whole batch."""
 
 import re
+import shutil
 from pathlib import Path
+from shutil import ignore_patterns
 
 import pytest
 
@@ -65,6 +67,28 @@ def test_sql_says_which_rank_is_worst(dumps, compare, sql, target, golden):
     )
     right, wrong = sql(f"SELECT rel_l2 FROM rank_errors WHERE step = 0 AND name = '{name}' ORDER BY rank")
     assert right["rel_l2"] < 1e-5 < 5e-4 < wrong["rel_l2"]
+
+
+def test_one_unreduced_gradient_is_blamed_though_clipping_scales_all(dumps, compare):
+    [fault] = compare(dumps / "one_unreduced", dumps / "whole").faults.itertuples()
+    assert (fault.op.split(".Linear")[0], "not reduced" in fault.detail) == ("Module.layers.1.mlp.up_proj", True)
+
+
+def test_a_finding_about_samples_can_be_inspected(dumps, compare, cli):
+    fault = compare(dumps / "twice", dumps / "whole").first_fault
+    assert "twice" in cli("inspect", fault.tensor).out
+
+
+def test_a_host_that_was_not_copied_is_missed(dumps, compare, cli, tmp_path):
+    runs = []
+    for rank in 0, 1:
+        host = shutil.copytree(dumps / "ddp_float32", tmp_path / f"{rank}", ignore=ignore_patterns(f"rank{1 - rank}"))
+        runs.append(compare(host, host))
+        assert (runs[-1].verdict, f"had rank {1 - rank}," in runs[-1].problems[0]) == ("incomplete", True)
+        assert compare(host, host, ranks=[rank]).verdict == "pass"
+    assert cli("merge", *(run.run_id for run in runs), "--direct").code == 0
+    alone = compare(dumps / "whole", dumps / "reference")
+    assert (alone.verdict, any("only rank 0 of a job of 2" in note for note in alone.notes)) == ("pass", True)
 
 
 def test_the_manual_s_parallel_job(dumps, follow):  # noqa: F811

@@ -2,12 +2,14 @@ import os
 import pty
 import subprocess
 import sys
+from contextlib import redirect_stderr
+from pathlib import Path
 
 import pytest
 
 from tensordrift.pipeline import compare as pipeline
+from tensordrift.reports import progress
 from tests.dumps import normal, write_npy
-from tests.servers import TENSORDRIFT
 
 A = normal(8, 64)
 
@@ -84,15 +86,19 @@ def test_names_stay_text_in_the_terminal(tmp_path, cli, in_process):
     assert "\x1b" not in output.out + cli("sql", "SELECT name FROM tensors").out
 
 
-def test_progress_is_a_bar_in_a_terminal_and_plain_lines_elsewhere(golden, cli, in_process):
-    assert cli("compare", golden, golden, *in_process).err.startswith("Read 8.2 kB of 8.2 kB, ")
+def test_progress_is_a_bar_in_a_terminal_and_plain_lines_elsewhere(cli, in_process, monkeypatch):
+    sample = Path(__file__).parents[2] / "data/sample/golden"
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(progress, "_LINE_SECONDS", 0)
+    lines = cli("compare", sample, sample, *in_process).err.splitlines()
+    assert [line.partition(" after ")[0] for line in lines[1:5]] == [f"Pairing tensors: {n * 25}%" for n in range(1, 5)]
     ours, theirs = pty.openpty()
-    command = [*TENSORDRIFT, "compare", golden, golden, *in_process]
-    subprocess.run(command, stdout=subprocess.DEVNULL, stderr=theirs, env=os.environ | {"TERM": "xterm"}, check=True)
+    monkeypatch.setenv("TERM", "xterm")
+    with open(theirs, "w") as terminal, redirect_stderr(terminal), progress.terminal_progress("Reading", 4) as advance:
+        advance(1)
     drawn = os.read(ours, 1 << 16).decode()
-    os.close(ours), os.close(theirs)
-    assert "Reading" in drawn
-    assert "8.2/8.2 kB" in drawn
+    os.close(ours)
+    assert ("Reading" in drawn, "25%" in drawn, "after" in drawn) == (True, True, False)
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ def test_what_follows_a_fault_inherits_it(tmp_path, compare):
 def test_a_fault_between_ops_names_the_op_that_receives_it(tmp_path, compare):
     fault = compare(*write_pair(tmp_path, {(2, "gap"): lambda x: x * 1.5})).first_fault
     assert (fault.op, fault.tensor, fault.module) == (linear(2), f"{linear(2)}.input.0", ROOT)
-    assert "no dumped op made it" in fault.detail
+    assert "it comes from code that was not dumped" in fault.detail
 
 
 @pytest.mark.parametrize(

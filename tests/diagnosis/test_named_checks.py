@@ -73,7 +73,7 @@ def test_the_allowance_is_in_the_table_in_inspect_and_in_the_evidence(tmp_path, 
     shown = " ".join(cli("inspect", name).out.split())
     assert "Allowance cancellation" in shown
     assert ("Failed check growth" in shown) == bool(check)
-    assert not check or result.first_fault.detail.endswith("(check: growth, despite the allowance cancellation)")
+    assert not check or result.first_fault.detail.endswith("(check: growth, with the wider limit for 'cancellation')")
     assert not check or result.first_fault.detail in shown
 
 

@@ -164,4 +164,4 @@ def test_the_evidence_says_from_which_position_on_the_error_leaps(tmp_path, comp
     golden, error = normal(2, 96, 64), normal(2, 96, 64, seed=1) * np.where(np.arange(96) < 48, 0.01, 0.3)[:, None]
     target = write_safetensors(tmp_path / "t.safetensors", {"x": (golden + error).astype(BF16)})
     fault = compare(target, write_safetensors(tmp_path / "g.safetensors", {"x": golden})).first_fault
-    assert "from position 48 on, along axis 1" in fault.detail
+    assert "from index 48 on, along axis 1" in fault.detail

@@ -83,7 +83,7 @@ def test_a_private_server_is_quiet_and_loses_no_state(sides, tmp_path):
     out, err = process.communicate()
     assert (process.returncode, json.loads(out)["verdict"]) == (1, "fail")
     assert err.startswith("Creating Prefect's database. ")
-    assert all(line.startswith(("Read ", "Compiling ")) for line in err.splitlines()[1:]), err
+    assert all(line.startswith(("Pairing ", "Reading ", "Compiling ")) for line in err.splitlines()[1:]), err
     until(lambda: not left_running(children), 10)
     with closing(sqlite3.connect(tmp_path / "prefect/prefect.db")) as database:
         assert set(database.execute("SELECT name, state_type FROM task_run")) == {(s, "COMPLETED") for s in STAGES}

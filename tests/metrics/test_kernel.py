@@ -189,7 +189,10 @@ def test_is_right_on_a_plain_cpu_with_no_cache_folder(tmp_path):
     )
     root = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
     done = subprocess.run([sys.executable, "-c", check], env=environment, cwd=root, capture_output=True, text=True)
-    assert (done.returncode, done.stderr.partition(". ")[0]) == (0, "Compiling the kernel for this CPU"), done.stderr
+    assert (done.returncode, done.stderr.partition(". ")[0]) == (
+        0,
+        "Compiling tensordrift for this CPU",
+    ), done.stderr
     assert {path.name.partition("-")[0] for path in tmp_path.glob("*/*.o")} == {"fast", "exact_real"}
 
 

@@ -85,7 +85,7 @@ def test_a_stored_run_is_judged_again_in_slices(tmp_path, compare, cli, sql, ran
 
     def judged(name):
         assert cli("judge", first.run_id, "--config", tmp_path / "rules.yaml", "--name", name).code == bool(wrong)
-        of_run = f"WHERE run_id = (SELECT run_id FROM runs WHERE name = '{name}')"
+        of_run = f"WHERE run_id = (SELECT run_id FROM runs WHERE name = '{name}') ORDER BY step, rank, seq"
         return [sql(f"SELECT * EXCLUDE (run_id) FROM {table} {of_run}") for table in ("tensors", "faults")]
 
     at_once = judged("whole")

@@ -253,3 +253,29 @@ def test_a_capture_whose_scales_are_damaged_does_not_pass(tmp_path, compare, gol
     result = compare(target, golden)
     assert result.verdict != "pass"
     assert "lacks the tensor 'lost'" in " ".join(result.problems)
+
+
+class Tagger(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.lstm, self.gru = torch.nn.LSTM(32, 32, 2, bidirectional=True), torch.nn.GRU(64, 64)
+        self.head = torch.nn.Linear(64, 48)
+
+    def forward(self, x):
+        return self.head(self.gru(self.lstm(x)[0])[0])
+
+
+@pytest.mark.filterwarnings("ignore")  # PyTorch means to drop this interface
+@pytest.mark.parametrize("config", ["default", "per_channel", "float16"])
+def test_quantize_dynamic_passes_and_a_wrong_weight_is_named(tmp_path, compare, config):
+    x, wrong = torch.randn(12, 4, 32, generator=torch.Generator().manual_seed(0)), Tagger()
+    wrong.head.weight.data *= 1.05
+    how = dict.fromkeys(map(type, wrong.children()), getattr(torch.ao.quantization, f"{config}_dynamic_qconfig"))
+    quantised = partial(torch.ao.quantization.quantize_dynamic, qconfig_spec=how)
+    for name, model in {"golden": Tagger(), "healthy": quantised(Tagger()), "wrong": quantised(wrong)}.items():
+        with torch.no_grad(), tensordrift.capture(model, tmp_path / name):
+            model(x)
+    healthy = compare(tmp_path / "healthy", tmp_path / "golden")
+    assert (healthy.verdict, set(healthy.counts)) == ("pass", {"identical", "ok"}), healthy
+    assert blamed(compare(tmp_path / "wrong", tmp_path / "golden")) == "head"

@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn import functional as f
 from torch.nn.utils.parametrizations import weight_norm
 
+import tensordrift
 from tensordrift.pipeline import compare as pipeline
 from tensordrift.pipeline.stages import recompute as stage
 from tests.recomputing import models
@@ -320,3 +321,29 @@ def test_a_long_attention_is_sampled_and_so_not_cleared(tmp_path, compare):
     rows = compare(write_calls(tmp_path / "t", BF16, calls), write_calls(tmp_path / "g", F32, calls)).tensors
     [row] = rows.query("role == 'output'").itertuples()
     assert (row.local_basis, row.local_ratio < 2) == ("name", True)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_running_sum_of_like_terms_drifts_and_a_fault_beside_it_is_found(tmp_path, compare, autocast):
+    """A mean over tokens gives each sample's tokens one gradient, so the sum climbs, stalls and comes back."""
+
+    def captured(name, dtype, factor=1, autocast=False):
+        model = models.build(lambda: nn.Linear(64, 64), lambda: nn.LayerNorm(64)).to(dtype)
+        model[1].bias.register_hook(lambda gradient: gradient * factor)
+        with tensordrift.capture(model, tmp_path / name):
+            with torch.autocast("cpu", BF16, autocast):
+                output = model(real(4, 256, 64).to(dtype))
+            weights = real(4, 1, 64, seed=1) * (1 + real(4, 256, 64, seed=2) / 30)
+            (output.float() * weights).sum().backward()
+        return tmp_path / name
+
+    threads, dtype = torch.get_num_threads(), F32 if autocast else BF16
+    golden = captured("golden", F32)
+    for count in 1, 3:
+        torch.set_num_threads(count)
+        target = captured(f"healthy{count}", dtype, 1, autocast)
+        torch.set_num_threads(threads)
+        healthy = compare(target, golden)
+        assert healthy.verdict == "pass", healthy
+    fault = compare(captured("faulty", dtype, 2, autocast), golden).first_fault
+    assert fault.tensor == "Module.1.LayerNorm.parameters_grad.0.bias"

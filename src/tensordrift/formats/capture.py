@@ -27,6 +27,7 @@ from tensordrift.vocabulary import Phase, Role, Side
 
 _VERSION = 2
 _MANIFEST = "capture.json"
+_MOST_RANKS = 1 << 20
 _FIRST_FILE = "tensors-00000.safetensors"  # all that a run leaves if it is killed in its first step
 _PHASES, _ROLES = {each.value: each for each in Phase}, {each.value: each for each in Role}  # sooner than a call
 
@@ -36,8 +37,18 @@ def find(path: str, side: Side, _settings: Settings) -> Dump | None:
     for part in dump.parts if dump else ():
         with suppress(UnreadableError):  # reading the part will report it
             assert dump
-            return replace(dump, setup=_setup(part.path if storage.is_file(part.path) else f"{part.path}/{_MANIFEST}"))
+            return _with_setup(dump, _setup(part.path if storage.is_file(part.path) else f"{part.path}/{_MANIFEST}"))
     return dump
+
+
+def _with_setup(dump: Dump, setup: Setup) -> Dump:
+    """Return the dump, with the ranks that it lacks. One rank of a job may run a model of its own, as a reference."""
+    held = {part.rank for part in dump.parts}
+    lacked = [] if dump.one_rank or None in held else sorted({*range(min(setup.world_size, _MOST_RANKS))} - held)
+    if lacked and len(held) == 1 and not setup.parallelism:
+        note = f"{dump.path} holds only rank {held.pop()} of a job of {setup.world_size:,}."
+        return replace(dump, setup=setup, notes=[*dump.notes, note])
+    return replace(dump, setup=setup, missing_ranks=lacked)
 
 
 class _Files:

@@ -134,7 +134,7 @@ def _clues(found: ErrorProfile) -> Iterator[str]:
     """Yield where along each axis the error is largest, though it lies elsewhere too."""
     for axis, sums in found.axes.items():
         if (onset := sums.onset()) is not None:
-            yield f"far more from position {onset} on, along axis {axis}"
+            yield f"far more from index {onset} on, along axis {axis}"
         elif len(off := sums.standing_out()) and 2 * sums.errors[off].sum() > sums.errors.sum():
             yield f"mostly at index {ranges_in_brief(off.tolist())} of axis {axis}"
 

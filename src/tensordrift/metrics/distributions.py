@@ -63,6 +63,8 @@ def centred(target: View, golden: View) -> tuple[Array, Array]:
     ours, theirs = (rows_of(view, count, chosen) for view in (target, golden))
     with np.errstate(all="ignore"):
         is_seen = (theirs >= theirs.max(1, keepdims=True) - _MASKED) & np.isfinite(ours) & np.isfinite(theirs)
+        if is_seen.all():
+            return (ours - ours.mean(1, keepdims=True)).ravel(), (theirs - theirs.mean(1, keepdims=True)).ravel()
         counts = is_seen.sum(1, keepdims=True)
         own, other = ((each - each.sum(1, keepdims=True, where=is_seen) / counts)[is_seen] for each in (ours, theirs))
     return own, other

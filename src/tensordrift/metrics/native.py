@@ -64,7 +64,7 @@ def _made(name: str, cpu: str, features: str) -> bytes:
     """Return an entry's code. Most runs that need the fast pass need the exact one, so that is made beside it."""
     with ThreadPoolExecutor(1) as beside:
         if name == "fast":
-            startup.explain_wait("Compiling the kernel for this CPU")
+            startup.explain_wait("Compiling tensordrift for this CPU")
             beside.submit(
                 cached, cache_key("exact_real", cpu, features), partial(_compile, "exact_real", cpu, features)
             )

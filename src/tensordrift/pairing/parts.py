@@ -1,5 +1,6 @@
 """Pairing the parts of two dumps by their step and rank numbers."""
 
+import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -79,6 +80,21 @@ def left_out_by_paths(
                     f"The {side}'s path leads into {axis} {number_ranges(own)}, so {axis} {number_ranges(held - used)} "
                     f"of the {other_side} was left out. To compare all, give the folder above."
                 )
+
+
+def absent_ranks(noun: str, ranks: Iterable[int], path: str) -> str:
+    """Return the problem of a dump that says that its run had more ranks."""
+    return (
+        f"The {noun}'s run had rank {number_ranges(ranks)}, and {path} has none of its files. "
+        "Copy in every host's dump, or choose others with --rank."
+    )
+
+
+def is_mended(problem: str, ranks: Collection[int]) -> bool:
+    """Return whether a stored problem is one of `absent_ranks`, and these ranks include all that it names."""
+    found = re.match(r"The \w+'s run had rank ([-\d, ]+), and ", problem)
+    spans = [[int(end) for end in span.split("-")] for span in found[1].split(", ")] if found else []
+    return bool(spans) and all(rank in ranks for span in spans for rank in range(span[0], span[-1] + 1))
 
 
 def number_ranges(numbers: Iterable[int]) -> str:

@@ -20,6 +20,7 @@ from tensordrift.pipeline.stages.judge import of_slices
 from tensordrift.pipeline.stages.publish import write_run
 from tensordrift.pipeline.stages.slices import Measured, Sliced
 from tensordrift.pipeline.stored_slices import stored_slices
+from tensordrift.reports.progress import terminal_progress
 from tensordrift.reports.summary import Summary
 from tensordrift.settings import Config, Settings, load_settings
 from tensordrift.store import folders, parquet
@@ -56,6 +57,7 @@ def judge_anew(store: Path, record: Record, load: Callable[[Path], Measured], co
     """Return the summary of a new run of the tables that `load` gives. It may keep files in the folder that it gets."""
     began, started_at = time.monotonic(), datetime.now(UTC)
     here = Workplace(load_settings(config, json.loads(record["settings"] or "{}")))
+    here.progress = terminal_progress
     with folders.staging(store, run_id := folders.new_run_id(started_at)) as scratch:
         if isinstance(measured := load(scratch), Sliced):
             tables, judgement = measured.tables, of_slices(here, measured.slices, _asked(record))

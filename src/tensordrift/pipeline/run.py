@@ -13,7 +13,7 @@ from tensordrift import storage
 from tensordrift.errors import InputError
 from tensordrift.formats.records import Setup
 from tensordrift.pipeline.request import Request
-from tensordrift.reports.progress import Progress, terminal_progress
+from tensordrift.reports.progress import READING, Progress, no_progress, terminal_progress
 from tensordrift.runtime.batches import Batch, in_step
 from tensordrift.runtime.budget import Budget, budget_for
 from tensordrift.runtime.cluster import Cluster
@@ -36,6 +36,7 @@ class Workplace:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.workers: Pool = Workers(0, settings.resources.timeout_seconds, WORKERS_IMPORT)
+        self.progress: Progress = no_progress
         self.notes: list[str] = []  # for the user; they do not bear on the verdict
         self.problems: list[str] = []  # each makes the run incomplete
 
@@ -49,7 +50,6 @@ class Run(Workplace):
         self.unfinished = folders.unfinished(request.store, request.target, request.golden)
         self.workers, self.budget = _workers(request, scratch)
         self.flow_run_id: str | None = None
-        self.progress: Progress = terminal_progress
         self.setups: dict[Side, Setup] = {}
         self._began = time.monotonic()
 
@@ -59,7 +59,7 @@ class Run(Workplace):
 
     def map(self, stage: Callable[..., Path], batches: Sequence[Batch], *arguments: Any) -> list[Path]:
         """Return `stage(run, batch, *arguments)` of each batch, as many at a time as there are workers."""
-        with self.progress(sum(batch.bytes for batch in batches)) as advance:
+        with self.progress(READING, sum(batch.bytes for batch in batches)) as advance:
             return run_batches(self.workers, batches, lambda batch: stage(self, batch, *arguments), advance)
 
     def map_in_step(self, *stages: tuple[Callable[..., Path], Sequence[Batch]]) -> list[list[Path]]:

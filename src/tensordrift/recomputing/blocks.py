@@ -9,6 +9,7 @@ import numpy as np
 
 from tensordrift.ops.computations import Blockwise
 from tensordrift.ops.rounded import Rounded, Values, value_of
+from tensordrift.recomputing.drift import Drift
 from tensordrift.recomputing.precision import Precision
 from tensordrift.recomputing.tally import Slices, Tally
 from tensordrift.tensors import dtypes
@@ -110,11 +111,14 @@ def _summed(work: Blockwise, blocks: Iterator[Values], precision: Precision) -> 
     total = squares = spread = alike = np.zeros(())
     count = math.prod(work.shape[axis] for axis in work.summed)
     running = min(work.running, count) if precision.arithmetic.is_narrow else 1
+    drift = Drift.of(work, precision) if work.running >= count > 1 else None
     for block in blocks:
         total = total + value_of(block).sum(work.summed, float, keepdims=True)
         if isinstance(block, Rounded):
             squares = squares + np.square(block.value).sum(work.summed, float, keepdims=True)
             spread = spread + block.spread.sum(work.summed, float, keepdims=True)
+            if drift:
+                drift.add(block.value)
             if running > 1:
                 steps = np.abs(block.value - np.roll(block.value, 1, max(work.summed, key=work.shape.__getitem__)))
                 is_alike = steps <= precision.round_off * np.abs(block.value)
@@ -126,4 +130,4 @@ def _summed(work: Blockwise, blocks: Iterator[Values], precision: Precision) -> 
     # A running sum rounds equal terms the same way; and if they keep one sign, it grows until it drops them.
     one_sign = np.nan_to_num(total * total / (count * squares))
     own = own + (alike * running) ** 3 * squares / 16 + np.square(one_sign * (running - 1) * total) / 8
-    return Rounded(total, spread + own, precision.arithmetic)
+    return Rounded(total, spread + np.maximum(own, drift.spread if drift else 0), precision.arithmetic)

@@ -3,53 +3,54 @@
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
-Advance = Callable[[int], None]  # takes the bytes done since the last call
-Progress = Callable[[int], AbstractContextManager[Advance]]  # takes the total bytes
+Advance = Callable[[int], None]  # takes the work done since the last call
+Progress = Callable[[str, int], AbstractContextManager[Advance]]  # takes what is being done, and all its work
 
+READING = "Reading tensors"
 _LINE_SECONDS = 5.0
+_QUIET_SECONDS = 0.5  # a shorter stage shows nothing
 
 
-def no_progress(_total: int) -> AbstractContextManager[Advance]:
+def no_progress(_what: str, _total: int) -> AbstractContextManager[Advance]:
     return nullcontext(lambda _: None)
 
 
 @contextmanager
-def terminal_progress(total: int) -> Iterator[Advance]:
-    if not total:
-        yield lambda _: None
-    elif sys.stderr.isatty():
-        with _bar(total) as advance:
-            yield advance
-    else:
-        yield _Lines(total).advance
+def terminal_progress(what: str, total: int) -> Iterator[Advance]:
+    with ExitStack() as stack:
+        began, done, shown = time.monotonic(), 0, None
+
+        def advance(size: int) -> None:
+            nonlocal done, shown
+            done += size
+            if not shown and done < total and time.monotonic() - began >= _QUIET_SECONDS:
+                shown = stack.enter_context(_bar(what, total)) if sys.stderr.isatty() else _lines(what, total, began)
+            if shown:
+                shown(done)
+
+        yield advance
 
 
 @contextmanager
-def _bar(total: int) -> Iterator[Advance]:
+def _bar(what: str, total: int) -> Iterator[Callable[[int], None]]:
     from rich import progress
     from rich.console import Console
 
-    parts = progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn()
-    remaining = progress.TimeRemainingColumn()
-    with progress.Progress("Reading", *parts, remaining, console=Console(stderr=True), transient=True) as bar:
+    parts = progress.BarColumn(), progress.TaskProgressColumn(), progress.TimeRemainingColumn()
+    with progress.Progress(what, *parts, console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task("", total=total)
-        yield lambda size: bar.advance(task, size)
+        yield lambda done: bar.update(task, completed=done)
 
 
-class _Lines:
-    def __init__(self, total: int) -> None:
-        self._total, self._done = total, 0
-        self._began = self._printed = time.monotonic()
+def _lines(what: str, total: int, began: float) -> Callable[[int], None]:
+    printed = began
 
-    def advance(self, size: int) -> None:
-        from rich.filesize import decimal
+    def show(done: int) -> None:
+        nonlocal printed
+        if (now := time.monotonic()) - printed >= _LINE_SECONDS:
+            printed = now
+            print(f"{what}: {100 * done // total}% after {now - began:.0f} s", file=sys.stderr)
 
-        self._done += size
-        now = time.monotonic()
-        if not self._done or (now - self._printed < _LINE_SECONDS and not (size and self._done == self._total)):
-            return
-        self._printed, rate = now, self._done / (now - self._began)
-        left = f", {(self._total - self._done) / rate:.0f} s left"
-        print(f"Read {decimal(self._done)} of {decimal(self._total)}, {decimal(int(rate))}/s{left}", file=sys.stderr)
+    return show

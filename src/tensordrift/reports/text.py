@@ -62,11 +62,9 @@ def headline(summary: Summary) -> str:
         return f"no fault found, but not everything was {'compared' if summary.golden else 'checked'}"
     if summary.left_out and (count := sum(summary.left_out.wanted.values())) > sum(summary.evidence.values()):
         return f"no fault found, but {count:,} of {sum(summary.counts.values()):,} tensors were left out"
-    return (
-        "the target agrees with the golden"
-        if summary.golden
-        else "there is no NaN, and every op that was recomputed is right"
-    )
+    if not summary.golden:
+        return "there is no NaN, and every op that was recomputed is right"
+    return "the target agrees with the golden" + ", as far as its quantisation allows" * bool(summary.grids)
 
 
 def findings(summary: Summary) -> list[tuple[str, str]]:

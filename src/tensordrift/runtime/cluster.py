@@ -15,7 +15,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tensordrift import storage
+from tensordrift import startup, storage
 from tensordrift.errors import InputError, WorkerLostError
 from tensordrift.formats.folders import walk
 from tensordrift.runtime.budget import WORKER_BYTES, Budget
@@ -150,6 +150,7 @@ def _connect(address: str) -> Any:
 
 
 def _outcome(function: Callable[..., Any], *arguments: Any) -> tuple[Any, Exception | None]:
+    startup.keep_freed_memory()  # Dask has malloc trim at once, which halves the speed of reading
     try:
         return function(*arguments), None
     except Exception as error:

@@ -1,6 +1,7 @@
 """A plan, as files in a run's scratch folder: its rows, and the jobs that workers will do for them."""
 
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import as_completed
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -63,10 +64,12 @@ def _page(folder: Path, plan: int, number: int) -> list[Any]:
     return jobs
 
 
-def fill(workers: Pool, plans: Sequence[Plan], attempt: Callable[[Plan], None]) -> None:
+def fill(workers: Pool, plans: Sequence[Plan], attempt: Callable[[Plan], None], advance: Callable[[int], None]) -> None:
     """Attempt every plan that an earlier attempt has not saved. A failure is raised only when all have had a turn."""
     with workers.threads() as start:
         attempts = [start(attempt, plan) for plan in plans if not plan.is_saved]
-        failures = [error for future in attempts if (error := future.exception())]
-    if failures:
+        advance(len(plans) - len(attempts))
+        for _ in as_completed(attempts):
+            advance(1)
+    if failures := [error for future in attempts if (error := future.exception())]:
         raise failures[0]

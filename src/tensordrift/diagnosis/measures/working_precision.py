@@ -135,4 +135,4 @@ def _of_level(level: Level, known: Working) -> Working:
         f"The error looks like rounding, but at {level.typical:.2%} it is more than the dtypes explain. If the target "
         "computes more coarsely, set rules.precision, as to tfloat32, bfloat16 or float8_e4m3fn."
     )
-    return known._replace(hint=hint) if level.typical < _UNRELATED else known
+    return known._replace(hint=hint) if level.typical < _UNRELATED and level.tensors >= _FEWEST_PRODUCTS else known

@@ -36,6 +36,7 @@ CHECKS = (
 _COPIES = 16  # round-offs, as float32 sums differ by their order
 _SHOWS = 2  # an own error of over this many times the difference from the golden is that of the wrong formula
 _UNCLIPPED = 1e-3
+_PASSED_ON = 4  # times: a gradient that is so much further off than the others is the cause of their clipping
 _ALIGNED = 0.8  # with the golden: such an error is mostly a scale, though it may differ from shard to shard
 _UNREDUCED = "gradients were not reduced over the ranks", "unreduced"
 _NO_CAUSE = " (look at clipping, the betas and the reduction, or give capture the optimizer)"
@@ -80,6 +81,18 @@ class Updates:
         classes = filter(None, map(settings.other_class, *self._unequal_settings()[1]))
         return [*dict.fromkeys(classes), *self.reductions.notes, *rounded.notes(self._rows, self.is_measured)]
 
+    @property
+    def excess(self) -> Numbers:
+        """The part of each wrong final gradient's error that noise cannot explain; 0 for other rows."""
+        fails = (self.failed == CHECKS.index(Check.FINAL_GRADIENT)) & np.isfinite(self.errors.total)
+        return np.where(fails, (1 + self.errors.total) / (1 + self.limit) - 1, 0)
+
+    def is_slightly_scaled(self, worst: float) -> Flags:
+        """Return the final gradients that clipping by a common norm would scale so, if another were `worst` off."""
+        is_scaled = np.abs(self._rows["err_alignment"]) > _ALIGNED
+        found: Flags = (self.excess > 0) & (self._parts != "") & is_scaled & (_PASSED_ON * self.errors.total < worst)
+        return found
+
     def weights_in(self, chosen: Flags | Indices) -> int:
         return len(np.unique(self._weights[chosen]))
 
@@ -108,7 +121,7 @@ class Updates:
             return Finding(
                 "this weight never moved: its statistics are as before, and the golden's are not", None, check
             )
-        before = f"gradients {percent(self._gradient_error[at])} off at most"
+        before = f"the backward pass's gradients {percent(self._gradient_error[at])} off at most"
         if check is Check.FINAL_GRADIENT:
             return Finding(f"{before}, and {self._final(row)}", *self._of_final_gradient(at, row))
         since = "" if row["update_from"] is None else f" since step {row['update_from']}"
@@ -144,7 +157,7 @@ class Updates:
         return np.where(self.is_recorded & ~is_doubted, rows["local_rel_l2"] / rows["local_rounding"], np.nan)
 
     def _final(self, row: Row) -> str:
-        whose = "the one that the optimizer saw" if part_of(row["name"]) else "the one reduced over the ranks"
+        whose = "the gradient that the optimizer saw" if part_of(row["name"]) else "the gradient reduced over the ranks"
         return f"{whose} holds NaN or Inf" if row["n_nonfinite_diff"] else f"{whose} {percent(row['rel_l2'])} off"
 
     def _of_final_gradient(self, at: int, row: Row) -> tuple[str | None, object]:

@@ -84,10 +84,12 @@ def _born(updates: Updates, first_fault: float, whole: Whole) -> tuple[Flags, fl
     suspects &= time == since
     if whole.any("a wrong update that was recorded", (suspects & updates.is_recorded).any()):
         suspects &= updates.is_recorded
+    worst = whole.agreed("the worst final gradient", max, float(updates.excess[suspects].max(initial=0)))
     # A weight answers once, for its earliest cause.
     born = np.zeros(len(failed), bool)
     for code in range(len(CHECKS)):
         born |= suspects & (failed == code) & ~updates.of_same_weights(born)
+    born &= ~updates.is_slightly_scaled(worst)
     is_effect = failed == CHECKS.index(Check.UPDATE)
     has_cause = whole.any("a wrong final gradient", (born & (failed == CHECKS.index(Check.FINAL_GRADIENT))).any())
     return born & ~is_effect if has_cause else born, since

@@ -23,4 +23,4 @@ def maker(rows: Rows, calls: Calls, at: int, row: Row) -> str:
         is_latest = not (rows.is_output[where:at] & rows.compared[where:at]).any()
         if is_latest and other["target_max"] is None and other["shape"] == row["shape"]:
             return f"it may have been made by {other['op']}, which was not compared"
-    return "no dumped op made it"
+    return "it comes from code that was not dumped"

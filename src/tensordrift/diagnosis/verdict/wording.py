@@ -51,12 +51,12 @@ def failed_check(name: str, pattern: tuple[float, float] | None, allowance: str 
     """Return the check in a few words. One of pattern has a value and a limit of its own, which no column holds."""
     shown = "{:.2g} nats".format if name == Check.DISTRIBUTION else percent
     numbers = f", {shown(pattern[0])} against a limit of {shown(pattern[1])}" if pattern else ""
-    return f"check: {name}{numbers}" + (f", despite the allowance {allowance}" if allowance else "")
+    return f"check: {name}{numbers}" + (f", with the wider limit for {allowance!r}" if allowance else "")
 
 
 def first_nonfinite(row: Row) -> str:
     """Return the evidence of the first NaN or Inf of a dump that has no golden."""
-    origin = {Role.INPUT: "no dumped op made it", Role.PARAMETER: "it was so before its op ran"}
+    origin = {Role.INPUT: "it comes from code that was not dumped", Role.PARAMETER: "it was so before its op ran"}
     cause = origin.get(row["role"], "no tensor before it does, on any rank")
     return f"{_slot(row)} {_held(row, 'target')}" + (f", and {cause}" if row["ordered"] else "")
 

@@ -73,7 +73,8 @@ def plan_conversion(run: Run, sources: Sequence[Source], to: Destination) -> lis
             cause = str(error) if isinstance(error, UnreadableError) else f"{source.path}: {error}"
             _save([Item("", source.path, failure=cause)], to, plan)
 
-    fill(run.workers, plans, attempt)
+    with run.progress("Listing tensors", len(plans)) as advance:
+        fill(run.workers, plans, attempt, advance)
     return plans
 
 

@@ -12,7 +12,7 @@ from tensordrift.columns import numbers
 from tensordrift.diagnosis.table import Table
 from tensordrift.diagnosis.verdict.absent_parts import is_missing
 from tensordrift.errors import InputError
-from tensordrift.pairing.parts import number_ranges
+from tensordrift.pairing.parts import is_mended, number_ranges
 from tensordrift.pipeline.rejudge import judge_anew, unjudged
 from tensordrift.settings import Config
 from tensordrift.vocabulary import Side
@@ -36,6 +36,8 @@ def join_hosts(runs: Sequence[StoredRun], store: Path, config: Config, flow_run_
         kept = [_owned(held[name], owners[at]) for at, held in enumerate(parts) if name in held]
         rows = pa.concat_tables(kept)
         tables[name] = rows.take(pa.array(np.argsort(_places(rows), kind="stable")))
+    ranks = {place % _RANKS for own in owners for place in own}
+    problems = [problem for record in records for problem in record["problems"] if not is_mended(problem, ranks)]
     record = {
         **records[0],
         **{
@@ -44,7 +46,7 @@ def join_hosts(runs: Sequence[StoredRun], store: Path, config: Config, flow_run_
         },
         **{"kind": "merge", "parent_run_ids": [run.run_id for run in runs], "name": None, "flow_run_id": flow_run_id},
         "arguments": None,  # no one comparison would give these rows
-        "problems": [*_gaps(tables["tensors"]), *(problem for record in records for problem in record["problems"])],
+        "problems": [*_gaps(tables["tensors"]), *problems],
         "notes": [note for record in records for note in record["notes"]],
     }
     return judge_anew(store, record, lambda _: tables, config).run_id

@@ -53,7 +53,10 @@ def _in_slices(run: Run, cut: list[RankSlice], files: Sequence[Sequence[Path]]) 
                 shares[number][kind].append(own)
     _note_resumed(run, resumed)
     done = slices.in_workers(
-        run, _collect_slice, [(each, run.settings, own) for each, own in zip(cut, shares, strict=True)]
+        run,
+        "Collecting results",
+        _collect_slice,
+        [(each, run.settings, own) for each, own in zip(cut, shares, strict=True)],
     )
     others, problems, notes = zip(*done, strict=True)
     run.problems += joining.remarks(problems)

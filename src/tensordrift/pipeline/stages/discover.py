@@ -14,7 +14,7 @@ from tensordrift.pairing.fusion.rank_steps import graph_rank_steps, is_of_graph,
 from tensordrift.pairing.logits import Recogniser
 from tensordrift.pairing.mapping.mapped import NameMapping
 from tensordrift.pairing.narrowing import narrowed
-from tensordrift.pairing.parts import RankStep, left_out_by_paths, number_ranges, pair_parts
+from tensordrift.pairing.parts import RankStep, absent_ranks, left_out_by_paths, pair_parts
 from tensordrift.pairing.samples.pairing import SamplePairing
 from tensordrift.pairing.samples.rank_steps import Starts, over_steps
 from tensordrift.pairing.shards.declarations import is_word
@@ -76,10 +76,7 @@ def find_dump(run: Run, path: str, side: Side, noun: str | None = None) -> Dump:
     if dump.setup:
         run.setups[side] = dump.setup
     if missing := [rank for rank in dump.missing_ranks if not chosen or rank in chosen]:
-        run.problems.append(
-            f"The {noun or side}'s run had rank {number_ranges(missing)}, and {path} has none of its files. "
-            "Copy in every host's dump, or choose others with --rank."
-        )
+        run.problems.append(absent_ranks(noun or side, missing, path))
     return replace(dump, parts=with_scripts(dump.parts, run.request.plugins))
 
 

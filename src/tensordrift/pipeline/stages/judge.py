@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 
 import pyarrow as pa
@@ -44,9 +45,11 @@ def judge(run: Run, plans: Sequence[Plan], collected: Path) -> Path:
 
 def of_slices(run: Workplace, slices: Sequence[RankSlice], asked: Asked) -> Judgement:
     """Return the judgement of the run. Workers judge its slices, and again those that were misled about the others."""
+    passes = count(1)
 
     def judge_some(due: dict[int, whole.Answers | None]) -> list[whole.Questions]:
-        return in_workers(run, _judge_slice, [(slices[at], run.settings.rules, asked, due[at]) for at in due])
+        arguments = [(slices[at], run.settings.rules, asked, due[at]) for at in due]
+        return in_workers(run, f"Judging, pass {next(passes)}", _judge_slice, arguments)
 
     if not whole.settle(len(slices), judge_some):
         run.problems.append(

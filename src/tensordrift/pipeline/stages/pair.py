@@ -70,7 +70,8 @@ def pair(run: Run, rank_steps: Sequence[RankStep]) -> list[Plan]:
             lost = damaged_op(os.path.basename(paths), f"{paths}: on every attempt to read it, {error}")
             _save(rank_step, plan, Paired([pair_ops(lost, None)], ordered=False))
 
-    fill(run.workers, plans, attempt)
+    with run.progress("Pairing tensors", len(plans)) as advance:
+        fill(run.workers, plans, attempt, advance)
     _pin(run, plans)
     return plans
 

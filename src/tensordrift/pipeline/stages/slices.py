@@ -114,12 +114,15 @@ def slice_numbers(sizes: Counter[int]) -> dict[int, int]:
     return number_of if number and sizes.total() > MOST_AT_ONCE else {}
 
 
-def in_workers(run: Workplace, function: Callable[..., T], arguments: Iterable[tuple[Any, ...]]) -> list[T]:
+def in_workers(run: Workplace, what: str, function: Callable[..., T], arguments: Sequence[tuple[Any, ...]]) -> list[T]:
     """Return the function of each tuple of arguments. It is tried again after an I/O error, or if its worker dies."""
     delays = run.settings.resources.retry_delays_seconds
-    with run.workers.threads() as start:
+    with run.progress(what, len(arguments)) as advance, run.workers.threads() as start:
         calls = [start(with_retries, partial(run.workers.call, function, *each), delays) for each in arguments]
         try:
+            for call in calls:
+                call.result()
+                advance(1)
             return [call.result() for call in calls]
         except WorkerLostError as error:
             raise InputError(

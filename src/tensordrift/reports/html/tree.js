@@ -6,6 +6,7 @@
   const MODULE = /^(?:Module|Cell)\.(?:(.*)\.)?([^.]+\.(?:forward|backward|update|parameters_grad|reduced_grad)(?:\.\d+)?)$/;
   const FUNCTION = /\.\d+\.(forward|backward)$/;
   const MARKS = { fault: "✕", shape_mismatch: "✕", unreadable: "?", only_target: "?", only_golden: "?", inherited: "↓", skipped: "–" };
+  const WORDS = { ok: "within tolerance", inherited: "affected by an earlier error" };
   const create = (tag, className, textContent = "") => Object.assign(document.createElement(tag), { className, textContent });
   const newNode = (name) => ({ name, children: new Map(), gravity: -1, error: null, faults: 0 });
 
@@ -46,7 +47,7 @@
     }
     const isLeaf = !node.children.size;
     const line = create(isLeaf ? "button" : "summary", `node ${node.status}${isLeaf && node.has_first ? " culprit" : ""}`);
-    const words = isLeaf || !node.faults ? node.status : `${node.faults} faulty`;
+    const words = isLeaf || !node.faults ? (WORDS[node.status] ?? node.status.replace("_", " ")) : `${node.faults} faulty`;
     line.append(create("span", "sign", MARKS[node.status] ?? "✓"), create("span", "label", name), create("span", "status", words));
     line.append(create("span", "number", brief(node.error)));
     if (isLeaf) return Object.assign(line, { title: node.op, onclick: () => searchTable(node.op) });
