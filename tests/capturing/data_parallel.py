@@ -63,6 +63,7 @@ if __name__ == "__main__":
         "unrecorded": (half, {"recorded": False}),
         "unsynced": (half, {"synced": False}),
         "means": (half, {"loss": "means"}),
+        "same": ([[0, 1]], {}),
         "twice": ([[0, rank + 2]], {}),
     }
     for name, (parts, options) in runs.items():

@@ -48,6 +48,7 @@ def test_a_healthy_run_passes_with_everything_paired(dumps, compare, target, gol
         ("unsynced", "gradients were not reduced over the ranks"),
         ("means", "a mean of means over unequal parts"),
         ("twice", "twice, as in row 0 of rank 0 and in row 0 of rank 1; no rank of the target took 1"),
+        ("same", "all 2 ranks of the target took the same samples"),
         ("clipped_by_rank", "gradients were clipped by rank"),
     ],
 )

@@ -123,6 +123,8 @@ class SamplePairing:
 
         # Other samples give other gradients. With none, they only leave something unchecked.
         if is_training and (words := [*samples.repeated(), *samples.lacking()]):
+            if found.only_golden and sides[0].run.replicas == 1 and (count := len(sides[0].run.lanes)) > 1:
+                words.append(f"all {count:,} ranks of the target took the same samples")
             first.append(findings.finding("samples", Kind.INPUTS_DIFFER, "; ".join(words), "other samples", "the same"))
         else:
             lacking = [f"{each[0].upper()}{each[1:]}. Feed both runs the same." for each in samples.lacking()]
