@@ -21,8 +21,17 @@ def main() -> None:
         inputs = [pairs.pair("ranks")]
         with tempfile.TemporaryDirectory(dir=DATA) as scratch:
             pair = pairs.multiplied("ranks", ranks // 8, Path(scratch))
-            command = [*TENSORDRIFT, "compare", pair / "target", pair / "golden", "--store", pair / "store", "--direct"]
-            timing.print_table(timing.side_by_side({f"{ranks:,} ranks": partial(time_command, command)}, inputs, 1))
+            commands = [
+                ["compare", pair / "target", pair / "golden", "--direct"],
+                ["inspect", "Functional.embedding.0.forward"],
+                ["report"],
+                ["judge"],
+            ]
+            contenders = {
+                f"{ranks:,} ranks, {each[0]}": partial(time_command, [*TENSORDRIFT, *each, "--store", pair / "store"])
+                for each in commands
+            }
+            timing.print_table(timing.side_by_side(contenders, inputs, 1))
 
 
 if __name__ == "__main__":
