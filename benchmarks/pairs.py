@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -37,20 +38,23 @@ def multiplied(name: str, times: int, folder: Path) -> Path:
 
 
 def _repeat_ops(source: Path, times: int, folder: Path) -> None:
-    """Each repeat's modules and APIs get a name of their own."""
+    """Each repeat's modules get names of their own, and its APIs call numbers: their names choose their formulas."""
     (folder / "dump_tensor_data").mkdir(parents=True)
     documents = {name: json.loads((source / name).read_text()) for name in ("dump.json", "construct.json")}
     records = {"dump.json": documents["dump.json"]["data"], "construct.json": documents["construct.json"]}
     texts = {name: json.dumps(held) for name, held in records.items()}
+    calls = len(records["dump.json"])
     for held in records.values():
         held.clear()
     for repeat in range(times):
         for name, held in records.items():
-            held |= json.loads(
-                texts[name].replace('"Module.', f'"Module.r{repeat}.').replace('"Torch.', f'"Torch.r{repeat}_')
-            )
+            held |= json.loads(_renamed(texts[name], repeat, calls))
         for file in (source / "dump_tensor_data").iterdir():
-            renamed = file.name.replace("Module.", f"Module.r{repeat}.", 1).replace("Torch.", f"Torch.r{repeat}_", 1)
-            os.link(file, folder / "dump_tensor_data" / renamed)
+            os.link(file, folder / "dump_tensor_data" / _renamed(file.name, repeat, calls))
     for name, document in documents.items():
         (folder / name).write_text(json.dumps(document))
+
+
+def _renamed(text: str, repeat: int, calls: int) -> str:
+    text = re.sub(r'(?:^|(?<="))Module\.', f"Module.r{repeat}.", text)
+    return re.sub(r"(Torch\.\w+\.)(\d+)", lambda found: f"{found[1]}{int(found[2]) + repeat * calls}", text)

@@ -93,12 +93,13 @@ def update_error(target: Change, golden: Change, gradients: tuple[View, View] | 
     chunks, has_moved, parts = Chunks.of(target.after.shape), False, []
     for box, _ in chunks:
         values = [np.asarray(view.read(box)).ravel() for view in (*target, *golden)]
-        moved = np.flatnonzero((values[0] != values[1]) | (values[2] != values[3]))
+        ours_moved = values[0] != values[1]
+        moved = np.flatnonzero(ours_moved | (values[2] != values[3]))
         stride = len(moved) // max(_SAMPLE // chunks.count, 256) | 1  # odd, so that it visits every column
         values += [np.asarray(view.read(box)).ravel() for view in gradients or ()]
         taken = [each[moved[::stride]].astype(np.float64) for each in values]
         parts.append([np.full(len(taken[0]), stride), *taken])
-        has_moved = has_moved or not np.array_equal(values[0], values[1])
+        has_moved = has_moved or bool(ours_moved.any())
     counts, t0, t1, g0, g1, *of_gradients = map(np.concatenate, zip(*parts, strict=True))
     ours, theirs = _Side(t0, t1, target.after.dtype), _Side(g0, g1, golden.after.dtype)
     sample = _Sample(g0, t1 - t0, g1 - g0, ours.narrowest().spacing() + theirs.narrowest().spacing(), counts)
