@@ -1,6 +1,6 @@
 """Score recomputing on the zoo of kernels' faults: `python -m benchmarks.score_kernels`.
 
-The first run writes the zoo, 27 GB, with the peer's interpreter.
+The first run writes the split's pairs with the peer's interpreter. All three splits take 27 GB.
 """
 
 import argparse
@@ -20,11 +20,11 @@ ZOO = DATA / "kernel_zoo"
 TINY = 2e-5  # a relative error: faults below it are sized against the rounding of float32
 
 
-def make_zoo() -> list[Pair]:
-    """Return the zoo's pairs, having written those that are not there yet."""
-    make = [peer_python(), "-m", "benchmarks.kernel_zoo.make", ZOO]
+def make_zoo(split: str) -> list[Pair]:
+    """Return a split's pairs, having written those that are not there yet."""
+    make = [peer_python(), "-m", "benchmarks.kernel_zoo.make", ZOO, "--split", split]
     subprocess.run(make, check=True, cwd=ROOT, env=os.environ | {"PYTHONPATH": "src"})
-    return json.loads((ZOO / "pairs.json").read_text())
+    return [pair for pair in json.loads((ZOO / "pairs.json").read_text()) if pair["split"] == split]
 
 
 def judged(recompute: bool, pair: Pair) -> tuple[str, str]:
@@ -51,7 +51,7 @@ def main() -> None:
     parser.add_argument("--split", choices=["blind", "held_out", "development"], default="blind")
     parser.add_argument("--no-recompute", action="store_true", help="compare with the golden alone")
     options = parser.parse_args()
-    pairs = [pair for pair in make_zoo() if pair["split"] == options.split]
+    pairs = make_zoo(options.split)
     scores = defaultdict[str, Counter[str]](Counter)
     with pool() as processes:
         for pair, (found, evidence) in zip(
